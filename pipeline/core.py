@@ -1,0 +1,185 @@
+"""`Pipeline`: a chain of stages, and everything that can be asked of one."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from pipeline import distributed, elastic
+from pipeline.context import Context
+from pipeline.distributed import Team, Topology
+from pipeline.explain import Explanation, explain, preview
+from pipeline.integers import ENDLESS
+from pipeline.plan import Plan
+from pipeline.rows import Item
+from pipeline.schedule import Meta, Schedule
+from pipeline.shards import Shards, Sourced
+from pipeline.stage import Stage, Traits
+from pipeline.stream import stream
+
+if TYPE_CHECKING:
+    from pipeline.dataset import TorchDataset
+
+
+class Pipeline:
+    """Stages joined by `|`. It never changes, and it reads nothing until it is asked something.
+
+    >>> from stages import Batch, FromIterable, SplitByNode
+    >>> rows = FromIterable(lambda: ({"x": x} for x in range(5)))
+    >>> recipe = rows | SplitByNode(rank=1, world_size=2) | Batch(2)
+    >>> [(batch["x"], batch.valid.tolist()) for batch in recipe]
+    [([3, 4], [True, True]), ([4], [False])]
+    >>> len(recipe), recipe.meta.padding, recipe.meta.remainder
+    (2, 1, 1)
+    """
+
+    _epoch = 0
+    _topology_override: Topology | None = None
+
+    def __init__(self, stages: tuple[Stage, ...]) -> None:
+        for stage in stages[1:]:
+            if stage._is_source:
+                raise ValueError(f"{stage} is a source, so it comes first. Join sources with Mix.")
+        if stages[0]._is_source:
+            Traits.of(stages)
+        self._chain = stages
+
+    def __or__(self, other: Stage | Pipeline) -> Pipeline:
+        if not isinstance(other, (Stage, Pipeline)):
+            raise TypeError(
+                f"Only stages can be joined with |, not {other!r}. Wrap a function in Map(...), "
+                "and call a stage's class, as in Shuffle()."
+            )
+        more = other._stages if isinstance(other, Pipeline) else (other,)
+        joined = Pipeline((*self._stages, *more))
+        joined._epoch = self._epoch
+        return joined
+
+    def __iter__(self) -> Iterator[Item]:
+        return stream(self._schedule())
+
+    def __len__(self) -> int:
+        return self._length(self._schedule())
+
+    def __bool__(self) -> bool:
+        return True  # or `if recipe:` would take a census
+
+    def __repr__(self) -> str:
+        return " | ".join(map(str, self._stages))
+
+    def _repr_html_(self) -> str:
+        return preview(self)._repr_html_()
+
+    @property
+    def meta(self) -> Meta:
+        """Exactly what this pipeline will yield."""
+        return self._schedule().meta
+
+    def at_epoch(self, epoch: int) -> Pipeline:
+        """The same recipe in another epoch."""
+        if not isinstance(epoch, numbers.Integral) or epoch < 0:
+            raise ValueError(f"An epoch is an integer from 0 on, not {epoch!r}.")
+        return self._variant(int(epoch), self._topology_override)
+
+    def prepare(self, group: Any = None) -> Pipeline:
+        """Divide the census and any `Cache` among the ranks. Every rank must call it."""
+        team = Team.of(group)
+        # What one rank remembers and another does not would put their messages out of step.
+        if team.size > 1:
+            self._memory.clear()
+        context = self._context().but(team=team)
+        # Every rank plans rank 0 first, so that all of them ask for the same things in turn.
+        Schedule(self._stages, context.but(rank=0), elastic.bind(self._stages, context)).plans  # noqa: B018
+        return self
+
+    def explain(self) -> Explanation:
+        """A table of each stage's rows, what it drops and why, and the filler and steps."""
+        return explain(self._schedule())
+
+    def to_torch(self) -> TorchDataset:
+        """An `IterableDataset` for `DataLoader(..., batch_size=None)`."""
+        from pipeline.dataset import TorchDataset
+
+        self._schedule()  # any census is taken now, once, and workers inherit it
+        return TorchDataset(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_schedules"}
+
+    @property
+    def _stages(self) -> tuple[Stage, ...]:
+        return self._chain
+
+    @functools.cached_property
+    def _memory(self) -> dict[Any, Any]:
+        return {}
+
+    @functools.cached_property
+    def _schedules(self) -> dict[Any, Schedule]:
+        return {}
+
+    def _variant(self, epoch: int, topology: Topology | None) -> Pipeline:
+        """The same stages and memory, in another epoch or on another rank."""
+        other = Pipeline(self._stages)
+        other._epoch, other._topology_override, other._memory = epoch, topology, self._memory
+        return other
+
+    def _traits_so_far(self) -> Traits:
+        if not self._stages[0]._is_source:
+            raise TypeError(f"{self} has no source. Begin with one, as in ReadParquet(...) | ...")
+        return Traits.of(self._stages)
+
+    def _topology(self) -> Topology:
+        split = self._traits_so_far().split
+        return Topology() if split is None else self._topology_override or split._topology()
+
+    def _context(self) -> Context:
+        rank, world_size = self._topology()
+        return Context(self._memory, self._epoch, rank=rank, world_size=world_size)
+
+    def _schedule(self, epoch: int | None = None, legs: tuple[elastic.Leg, ...] = ()) -> Schedule:
+        """The plan of an epoch, or of what is left of it after some legs on other topologies."""
+        context = self._context().but(epoch=self._epoch if epoch is None else epoch)
+        key = context.epoch, context.rank, context.world_size, legs
+        if key not in self._schedules:
+            ranks = distributed.detect().world_size
+            if ranks > 1 and self._traits_so_far().split is None:
+                warnings.warn(
+                    f"There are {ranks} ranks and no SplitByNode, so each of them gets every row. "
+                    "Add SplitByNode(), or SplitByNode(rank=0, world_size=1) if that is meant.",
+                    stacklevel=3,
+                )
+            schedule = Schedule(self._stages, context, elastic.bind(self._stages, context, legs))
+            self._schedules.clear()
+            self._schedules[key] = schedule
+        return self._schedules[key]
+
+    @staticmethod
+    def _length(schedule: Schedule) -> int:
+        if schedule.steps == ENDLESS:
+            raise TypeError(
+                f"This pipeline has no length, since {schedule.traits.endless} never ends. "
+                "Give Repeat a number of times, or add Take."
+            )
+        return schedule.steps
+
+
+class Source(Stage, Pipeline):
+    """A stage with no upstream. It is a pipeline by itself."""
+
+    _is_source = True
+    __or__ = Pipeline.__or__
+
+    @property
+    def _stages(self) -> tuple[Stage, ...]:
+        return (self,)
+
+    def _open(self, context: Context) -> Shards:
+        """Find out what the source holds. This happens once for a pipeline."""
+        raise NotImplementedError
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        return Sourced(context.once("shards", lambda: self._open(context)), context)

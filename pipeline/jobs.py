@@ -1,0 +1,139 @@
+"""Long preparatory work, on all cores and with a progress bar."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import multiprocessing
+import os
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import cloudpickle
+import loky
+from tqdm import tqdm
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+PATIENCE = 1.0
+"""Seconds of work after which it pays to start helper processes and to show progress."""
+
+_REQUESTS = 32
+_work: Callable[[Any], Any]  # in a helper process
+
+
+class Progress(tqdm):  # type: ignore[type-arg]
+    """A progress bar that leaves no thread or semaphore behind."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
+
+
+def cores() -> int:
+    """This process's share of the machine."""
+    return max(int(loky.cpu_count()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+
+
+def concurrently(function: Callable[[T], R], values: Sequence[T], threads: bool = True) -> list[R]:
+    """Map a function that mostly waits for a network."""
+    if not threads or len(values) < 2:
+        return [function(value) for value in values]
+    with ThreadPoolExecutor(_REQUESTS, "evenfeed-request") as pool:
+        return list(pool.map(function, values))
+
+
+def run(
+    work: Callable[[T], R],
+    tasks: Sequence[T],
+    finish: Callable[[T, R], None],
+    rows: Sequence[int],
+    description: str,
+) -> None:
+    """Call `finish(task, work(task))` for every task, in any order and one call at a time.
+
+    This thread starts at once, and helper processes join it if the work turns out to be long.
+    What a helper fails to do is done again here, so errors keep their type and traceback.
+    """
+    waiting = collections.deque(range(len(tasks)))
+    lock, over = threading.Lock(), threading.Event()
+    bar = Progress(total=sum(rows), desc=description, unit=" rows", unit_scale=True, delay=PATIENCE)
+
+    def drain(do: Callable[[T], R]) -> None:
+        while True:
+            with lock:
+                if not waiting:
+                    return
+                number = waiting.popleft()
+            try:
+                result = do(tasks[number])
+                with lock:
+                    finish(tasks[number], result)
+                    bar.update(rows[number])
+            except BaseException:
+                waiting.appendleft(number)
+                raise
+
+    count = 0 if multiprocessing.current_process().daemon else min(cores(), len(tasks)) - 1
+    helpers = [_Helper(work, drain, over) for _ in range(count)]
+    try:
+        drain(work)
+        over.set()
+        for helper in helpers:
+            helper.settle()
+        drain(work)
+    finally:
+        over.set()
+        for helper in helpers:
+            helper.dismiss()
+        bar.close()
+
+
+class _Helper(threading.Thread):
+    """Feeds tasks to one process."""
+
+    def __init__(
+        self, work: Callable[[Any], Any], drain: Callable[[Any], None], over: threading.Event
+    ) -> None:
+        super().__init__(name="evenfeed-helper", daemon=True)
+        self._work, self._drain, self._over = work, drain, over
+        self._lock, self._busy = threading.Lock(), threading.Lock()
+        self._process: loky.ProcessPoolExecutor | None = None
+        self.start()
+
+    def run(self) -> None:
+        if self._over.wait(PATIENCE):
+            return
+        with contextlib.suppress(Exception, CancelledError):  # the calling thread does the rest
+            pickled = cloudpickle.dumps(self._work)
+            with self._lock:
+                if self._over.is_set():
+                    return
+                # The timeout ends a process whose parent was killed.
+                process = self._process = loky.ProcessPoolExecutor(1, timeout=10)
+            process.submit(_learn, pickled).result()
+            with self._busy:
+                self._drain(lambda task: process.submit(_do, task).result())
+
+    def settle(self) -> None:
+        """Wait for the task in hand, but not for a process that is still starting."""
+        with self._busy:
+            pass
+
+    def dismiss(self) -> None:
+        with self._lock:
+            if self._process is not None:
+                self._process.shutdown(kill_workers=True)
+        self.join()
+
+
+def _learn(pickled: bytes) -> None:
+    global _work
+    _work = pickle.loads(pickled)  # sent by the parent process a moment ago
+
+
+def _do(task: Any) -> Any:
+    return _work(task)

@@ -1,0 +1,190 @@
+"""A DataLoader that knows about epochs, resuming and devices."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from pipeline import distributed, resume
+from pipeline.core import Pipeline
+from pipeline.dataset import TorchDataset
+from pipeline.devices import on_device
+from pipeline.integers import ENDLESS
+from pipeline.jobs import Progress
+from pipeline.resume import Position
+from pipeline.rows import Item
+from pipeline.schedule import Meta, Schedule
+
+_RECIPES_JOB = {
+    "batch_size": (None, "add Batch(size)"),
+    "batch_sampler": (None, "add Batch(size)"),
+    "drop_last": (False, "use Batch(size, remainder='drop')"),
+    "shuffle": (False, "add Shuffle()"),
+    "sampler": (None, "add Shuffle() and SplitByNode()"),
+    "in_order": (True, "leave it out, since resuming relies on the order"),
+}
+
+
+class Loader:
+    """Iterates a pipeline with tensors, and moves to the next epoch after each whole pass.
+
+    Other options are DataLoader's. `device` moves each batch there, and `progress` shows a bar on
+    rank 0.
+
+    >>> from stages import Batch, Collate, FromIterable
+    >>> recipe = FromIterable(lambda: ({"x": x} for x in range(5))) | Batch(2) | Collate()
+    >>> loader = Loader(recipe)
+    >>> next(iter(loader))
+    {'x': tensor([0, 1])}
+    >>> resumed = Loader(recipe)
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> list(resumed), resumed.epoch
+    ([{'x': tensor([2, 3])}, {'x': tensor([4])}], 1)
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        num_workers: int = 0,
+        *,
+        device: torch.device | str | int | None = None,
+        pin_memory: bool = False,
+        progress: bool = False,
+        **options: Any,
+    ) -> None:
+        if not isinstance(pipeline, Pipeline):
+            raise TypeError(f"Loader takes a pipeline, not a {type(pipeline).__name__}.")
+        pipeline._traits_so_far()
+        for name, (harmless, instead) in _RECIPES_JOB.items():
+            if options.pop(name, None) not in (None, harmless):
+                raise ValueError(f"Loader takes no {name}: {instead}.")
+        self.pipeline, self.num_workers, self.progress = pipeline, num_workers, progress
+        self.device = None if device is None else torch.device(device)
+        self.pin_memory, self._options = pin_memory, options
+        self._epoch = pipeline._epoch
+        self._resume_point = Position(-1)
+        self._reached: Position | None = None  # by the latest iterator
+        self._latest: object = None
+        self._torch_loader = self._new_torch_loader()
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next pass."""
+        return self._epoch
+
+    @property
+    def meta(self) -> Meta:
+        """What the next pass would yield from the start of its epoch."""
+        return self.pipeline._schedule(self._epoch).meta
+
+    @property
+    def dataset(self) -> TorchDataset:
+        """The dataset that the workers iterate."""
+        return self._torch_loader.dataset  # type: ignore[return-value]
+
+    @property
+    def sampler(self) -> Loader:
+        """The loader itself, for loops that call `loader.sampler.set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass. A resume point within that epoch stays."""
+        epoch = self.pipeline.at_epoch(epoch)._epoch
+        if epoch != self._epoch:
+            self._epoch, self._reached, self._latest = epoch, None, None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed out, as JSON values that all ranks agree on."""
+        position = self._reached or self._start()
+        return resume.save(position, self._schedule(position))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Begin the next pass at a saved place, which may be from another world size."""
+        position = resume.load(state, self.pipeline._schedule)
+        steps = self._schedule(position).steps
+        if position.step > steps and self._schedule(position).even:
+            raise ValueError(f"The state is at step {position.step} of an epoch of {steps}.")
+        self._resume_point, self._epoch = position, position.epoch
+        self._reached = self._latest = None
+        self._torch_loader = self._new_torch_loader()  # running workers know only the old legs
+
+    def __len__(self) -> int:
+        start = self._start()
+        return start.earlier_steps + Pipeline._length(self._schedule(start))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Item]:
+        # A generator, so that iter() alone does nothing: trainers call it before they set up.
+        start = self._start()
+        steps = self._schedule(start).steps
+        self._latest = this = object()
+        self._reached, step = start, start.step
+        if step >= steps:
+            self._finish(start)
+            return
+        with self._bar(start, steps) as bar:
+            for step, batch in enumerate(self._batches(start), start.step + 1):
+                # Trainers pull exactly len() batches, so nothing after the last yield would run.
+                if self._latest is this:
+                    self._reached = dataclasses.replace(start, step=step)
+                    if step == steps:
+                        self._finish(start)
+                elif self._options.get("persistent_workers"):
+                    raise RuntimeError("A later iterator has taken over the persistent workers.")
+                bar.update()
+                yield batch
+        if step != steps:
+            raise RuntimeError(f"The workers ended after {step} of {steps} steps.")
+
+    def _start(self) -> Position:
+        resumed = self._resume_point.epoch == self._epoch
+        return self._resume_point if resumed else Position(self._epoch)
+
+    def _schedule(self, position: Position) -> Schedule:
+        return self.pipeline._schedule(position.epoch, position.legs)
+
+    def _finish(self, start: Position) -> None:
+        self._epoch, self._resume_point, self._reached = start.epoch + 1, Position(-1), None
+
+    def _batches(self, start: Position) -> Iterator[Item]:
+        if self.dataset._resumed.legs and not start.legs:
+            self._torch_loader = self._new_torch_loader()
+        self.dataset._seek(start)
+        pin = self.pin_memory and torch.accelerator.is_available()
+        direct = not (self.num_workers or pin or self._options.get("collate_fn"))
+        return on_device(iter(self.dataset if direct else self._torch_loader), self.device)
+
+    def _new_torch_loader(self) -> DataLoader[Item]:
+        # Without a generator, starting a pass would draw from torch's global one, and a resumed
+        # run would then see other random numbers than an unbroken one.
+        options = {
+            "generator": torch.Generator().manual_seed(torch.initial_seed()),
+            **self._options,
+        }
+        options["collate_fn"] = options.get("collate_fn") or _unchanged
+        return DataLoader(
+            TorchDataset(self.pipeline),
+            batch_size=None,
+            num_workers=self.num_workers,
+            pin_memory=self.pin_memory,
+            **options,
+        )
+
+    def _bar(self, start: Position, steps: int) -> Progress:
+        return Progress(
+            desc=f"Epoch {start.epoch}",
+            initial=start.earlier_steps + start.step,
+            total=None if steps == ENDLESS else start.earlier_steps + steps,
+            disable=not self.progress
+            or any((distributed.detect().rank, self.pipeline._topology().rank)),
+        )
+
+
+def _unchanged(item: Item) -> Item:
+    return item

@@ -1,0 +1,115 @@
+"""A folder, local or remote, in which files appear whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.fingerprint import digest
+from pipeline.storage.downloads import local_root, locked
+from pipeline.storage.systems import File, Remote, System, locate
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """Where censuses, footers and caches are kept."""
+
+    system: System
+    path: str
+
+    @classmethod
+    def at(cls, url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Folder:
+        """The folder at a path or URL. It need not exist."""
+        return cls(*locate(os.fspath(url), options))
+
+    def __truediv__(self, name: str) -> Folder:
+        return Folder(self.system, self._inside(name))
+
+    def __str__(self) -> str:
+        return self.system.show(self.path)
+
+    @property
+    def remote(self) -> bool:
+        """Whether each access is a network request."""
+        return self.system.remote
+
+    def file(self, name: str) -> File | None:
+        """A file in this folder, if it is there."""
+        return self.system.info(self._inside(name))
+
+    def read(self, name: str) -> bytes | None:
+        """A file's content, if it is there."""
+        path = self._inside(name)
+        try:
+            if isinstance(self.system, Remote):
+                return bytes(self.system.call(path, lambda fs: fs.cat_file(path)))
+            return Path(path).read_bytes()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def map(self, name: str) -> pa.Buffer | None:
+        """A file's content as a memory map, if it is there. A remote file is copied here first."""
+        if self.remote:
+            mirror = Folder.at(local_root() / "mirror-v1" / digest(str(self).encode()))
+            if mirror.file(name) is None and (content := self.read(name)) is not None:
+                try:
+                    mirror.write(name, content)
+                except OSError:
+                    return pa.py_buffer(content)
+            return mirror.map(name)
+        try:
+            with pa.memory_map(self._inside(name)) as mapped:
+                return mapped.read_buffer()  # the map outlives the file descriptor
+        except OSError:
+            return None
+
+    def write(self, name: str, content: bytes) -> None:
+        """Create or replace a file."""
+        with self.creating(name) as draft:
+            draft.write_bytes(content)
+
+    @contextlib.contextmanager
+    def creating(self, name: str) -> Iterator[Path]:
+        """A local path to write to. If the block ends well, that becomes the file."""
+        path = self._inside(name)
+        drafts = Path(tempfile.gettempdir() if self.remote else self.path)
+        drafts.mkdir(parents=True, exist_ok=True)
+        draft = drafts / f".{name}.{uuid.uuid4().hex}"
+        try:
+            yield draft
+            if isinstance(self.system, Remote):
+                self.system.call(path, lambda fs: fs.put_file(str(draft), path))
+            else:
+                with draft.open("rb+") as written:
+                    os.fsync(written.fileno())
+                draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def claim(self, name: str) -> Iterator[None]:
+        """Keep other processes from making the same files, and clear what a killed one left."""
+        place = digest(f"{self}/{name}".encode())
+        with locked(
+            local_root() / "locks" / place if self.remote else Path(self._inside(f".{name}.lock"))
+        ):
+            if not self.remote:
+                for draft in Path(self.path).glob(f".{name}-*.*"):
+                    draft.unlink(missing_ok=True)
+            yield
+
+    def _inside(self, name: str) -> str:
+        return f"{self.path.rstrip('/')}/{name}"
+
+
+def census_folder() -> Folder:
+    """The folder or URL in `EVENFEED_CACHE`, else the user's cache folder."""
+    return Folder.at(os.environ.get("EVENFEED_CACHE") or local_root())

@@ -1,0 +1,111 @@
+"""From a file, folder or glob to the shards that it means."""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pipeline.jobs import concurrently
+from pipeline.storage.retry import redact
+from pipeline.storage.systems import File, Remote, System, locate
+
+# What writers and repositories leave beside their shards. Anything else is taken for a shard, so
+# that an unusual name gives an error and not a silent loss of rows.
+_COMPANION = re.compile(
+    r"(?i).*(\.(json|md|txt|ya?ml|toml|crc|log|lock|py|ipynb|sql|png|jpe?g|pdf|md5|sha\d*)|_\$folder\$)"
+    r"|readme|licen[cs]e|notice|manifest|thumbs\.db|desktop\.ini"
+)
+
+
+class Found(NamedTuple):
+    """A shard, and the folder that was searched for it, if one was."""
+
+    file: File
+    root: str | None
+
+
+def find_files(patterns: Sequence[str], options: Mapping[str, Any]) -> list[Found]:
+    """The files of each pattern in turn, each pattern's in sorted order."""
+    remote = any("://" in pattern for pattern in patterns)
+    lists = concurrently(lambda pattern: _find(pattern, options), patterns, threads=remote)
+    return [found for files in lists for found in files]
+
+
+def _find(pattern: str, options: Mapping[str, Any]) -> list[Found]:
+    system, path = locate(pattern, options)
+    web = isinstance(system, Remote) and system.is_web
+    parts = path.split("/")
+    magic = [
+        n for n, part in enumerate(parts) if glob.has_magic(part) and not (web and "?" in part)
+    ]
+    # A name that exists is meant literally, brackets and all.
+    exact = None if magic and system.remote else system.info(path)
+    if exact and not exact.is_folder and not (web and pattern.endswith("/")):
+        return [Found(_sized(exact), None)]
+    root = "/".join(parts[: magic[0]]) if magic and not exact else path
+    try:
+        rest = parts[magic[0] :] if magic and not exact else ["**"]
+        files = _match(system, root.rstrip("/") or "/", rest) if exact or magic or web else []
+    except (FileNotFoundError, NotADirectoryError):
+        files = []
+    if not files:
+        raise FileNotFoundError(
+            f"No shard matches {redact(pattern)!r}. Check the path and the pattern."
+        )
+    unique = sorted({file.path: file for file in files}.values(), key=lambda file: file.path)
+    return [Found(file, root) for file in concurrently(_sized, unique, threads=web)]
+
+
+def _match(system: System, root: str, pattern: list[str]) -> list[File]:
+    """Search level by level, listing the folders of a level at the same time."""
+    files: list[File] = []
+    level = [(root, pattern)]
+    while level:
+        listings = concurrently(lambda at: system.children(at[0]), level, threads=system.remote)
+        steps = [
+            step
+            for (_, rest), children in zip(level, listings, strict=True)
+            for step in _steps(children, rest)
+        ]
+        files += [file for file, rest in steps if not file.is_folder and not rest]
+        level = [(file.path, rest or ["**"]) for file, rest in steps if file.is_folder]
+    return files
+
+
+def _steps(children: list[File], pattern: list[str]) -> list[tuple[File, list[str]]]:
+    """The children that the pattern's first part matches, each with the rest of the pattern."""
+    part, *rest = pattern
+    named = {child.path.rpartition("/")[2]: child for child in children}
+    if part in named:
+        return [(named[part], rest)]
+    # `datasets` keeps the results of its maps beside a saved dataset's shards.
+    saved_dataset = "state.json" in named
+
+    def wanted(name: str, child: File) -> bool:
+        if name.startswith((".", "_")) and "=" not in name and name[0] != part[0]:
+            return False
+        if child.is_folder:
+            return True
+        companion = not part.rpartition("*")[2] and _COMPANION.fullmatch(name)
+        return not companion and not (saved_dataset and name.startswith("cache-"))
+
+    visible = {name: child for name, child in named.items() if wanted(name, child)}
+    if part != "**":
+        return [(child, rest) for name, child in visible.items() if fnmatch.fnmatchcase(name, part)]
+    deeper = [(child, pattern) for child in visible.values() if child.is_folder]
+    if rest:
+        return deeper + _steps(children, rest)
+    return deeper + [(child, []) for child in visible.values() if not child.is_folder]
+
+
+def _sized(file: File) -> File:
+    """A web page's links come without sizes."""
+    found = file if file.size is not None else file.system.info(file.path)
+    if found is None:
+        raise FileNotFoundError(f"{file.name} is listed, but does not exist. Is it a broken link?")
+    if found.size is None:
+        raise OSError(f"The server gives no size for {file.name}, so it cannot be read in parts.")
+    return found

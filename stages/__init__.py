@@ -1,0 +1,42 @@
+"""Evenfeed's stages. Join them with `|`, beginning with a source."""
+
+from stages.batch import Batch
+from stages.batch_by_tokens import BatchByTokens
+from stages.cache import Cache
+from stages.collate import Collate
+from stages.filter import Filter
+from stages.flat_map import FlatMap
+from stages.from_dataset import FromDataset
+from stages.from_iterable import FromIterable
+from stages.map import Map
+from stages.mix import Mix
+from stages.pack import Pack
+from stages.read_arrow import ReadArrow
+from stages.read_parquet import ReadParquet
+from stages.repeat import Repeat
+from stages.shuffle import Shuffle
+from stages.split_by_node import SplitByNode
+from stages.take_skip import Skip, Take
+from stages.tokenize import Tokenize
+
+__all__ = [
+    "Batch",
+    "BatchByTokens",
+    "Cache",
+    "Collate",
+    "Filter",
+    "FlatMap",
+    "FromDataset",
+    "FromIterable",
+    "Map",
+    "Mix",
+    "Pack",
+    "ReadArrow",
+    "ReadParquet",
+    "Repeat",
+    "Shuffle",
+    "Skip",
+    "SplitByNode",
+    "Take",
+    "Tokenize",
+]

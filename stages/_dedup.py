@@ -1,0 +1,182 @@
+"""Arranging one window of rows into batches in which no key repeats."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pipeline.integers import Hashes, Ints, ceil_div, generator, offsets, runs, span
+from stages._keys import NULL
+
+_FREE = -1  # in place of a key that no other row has, or of a batch for a row that has none
+_FEW = 8  # when at most one row in so many can clash, the others are left in their order
+_ATTEMPTS = 16
+
+
+class Arrangement(NamedTuple):
+    """The rows batch by batch, the batches' sizes, and the commonest key with its count."""
+
+    order: Ints
+    sizes: Ints
+    commonest: int
+    count: int
+
+
+def arrange(hashes: Hashes, size: int, drop: bool, seed: int = 0) -> Arrangement:
+    """Batches for rows that each have some keys. With `drop`, only full ones.
+
+    >>> order, sizes, *_ = arrange(np.array([[7], [7], [7], [8], [9]], np.uint64), 4, drop=False)
+    >>> order.tolist(), sizes.tolist()
+    ([0, 3, 1, 4, 2], [2, 2, 1])
+    """
+    rows = len(hashes)
+    keys, counts, commonest = _shared_keys(hashes)
+    most = int(counts.max(initial=1))
+    batches = span(0, rows) // size
+    if _clashes(keys, batches):
+        shared = (keys != _FREE).sum(axis=1)
+        room = _room(rows, size, counts, drop)
+        exact = shared.max() == 1
+        if not exact or np.count_nonzero(shared) * _FEW <= rows or rows <= 64:
+            batches = _first_fit(keys, room, size, drop)
+            exact &= not np.array_equal(np.bincount(batches[batches != _FREE]), room)
+        if exact:
+            batches = _dealt(keys.max(axis=1), room, seed)
+    placed = np.flatnonzero(batches != _FREE)
+    sizes = np.bincount(batches[placed])
+    if drop:
+        placed, sizes = placed[sizes[batches[placed]] == size], sizes[sizes == size]
+    numbers = batches[placed].astype(np.min_scalar_type(batches.max(initial=0)))
+    return Arrangement(
+        placed[np.argsort(numbers, kind="stable")], sizes[sizes > 0], commonest, most
+    )
+
+
+def _shared_keys(hashes: Hashes) -> tuple[Ints, Ints, int]:
+    """Number the keys that several rows have. Also gives their counts, and the commonest's hash."""
+    hashes = np.sort(hashes, axis=1) if hashes.shape[1] > 1 else hashes.copy()
+    hashes[:, 1:][hashes[:, 1:] == hashes[:, :-1]] = NULL  # a repeat inside one row is no clash
+    values, numbers, counts = np.unique(hashes.ravel(), return_inverse=True, return_counts=True)
+    shared = (counts > 1) & (values != NULL)
+    keys = np.where(shared, np.cumsum(shared) - 1, _FREE)[numbers].reshape(hashes.shape)
+    commonest = int(values[shared][counts[shared].argmax()]) if shared.any() else NULL
+    return keys, counts[shared], commonest
+
+
+def _clashes(keys: Ints, batches: Ints) -> bool:
+    pairs = np.sort((keys * len(keys) + batches[:, None])[keys != _FREE])
+    return bool((pairs[1:] == pairs[:-1]).any())
+
+
+def _room(rows: int, size: int, counts: Ints, drop: bool) -> Ints:
+    """The best batch sizes, which can always be met if no row has two shared keys."""
+    batches = rows // size if drop else ceil_div(rows, size)
+    if drop:
+        # A key can give each batch one row. Find the most batches that are then left enough.
+        common = np.sort(counts[counts > 1])
+        candidates, sums = span(0, batches + 1), offsets(common)
+        fitting = np.searchsorted(common, candidates, side="right")
+        excess = sums[-1] - sums[fitting] - (len(common) - fitting) * candidates
+        return np.full(np.flatnonzero(rows - excess >= candidates * size).max(initial=0), size)
+    last = rows - (batches - 1) * size
+    if counts.max() <= batches and np.count_nonzero(counts == batches) <= last:
+        return np.append(np.full(batches - 1, size), last)
+    batches = max(batches, int(counts.max()))
+    return rows // batches + (span(0, batches) < rows % batches)
+
+
+def _dealt(keys: Ints, room: Ints, seed: int) -> Ints:
+    """Each row's batch, for rows with one key at most. It always fills `room` exactly.
+
+    Rows are lined up key by key, and dealt in rounds that give every batch with room one row. A key
+    is thus in at most two rounds, and in the second it avoids the batches that it had in the first.
+    """
+    rows, count = len(keys), len(room)
+    batches = np.full(rows, _FREE)
+    keys = np.where(keys == _FREE, keys.max() + 1 + span(0, rows), keys)
+    line = np.sort(keys * rows + span(0, rows)) % rows
+    counts = np.bincount(keys)
+    line = line[runs(0, counts) < count]  # a key's rows beyond one per batch
+    if len(line) > room.sum():
+        line = line[line <= np.sort(line)[room.sum() - 1]] if count else line[:0]
+    # Keys that are in every batch go first, while all batches still have room.
+    line = line[np.argsort(counts[keys[line]] < count, kind="stable")]
+    random, start, targets = generator("dedup", seed), 0, span(0, 0)
+    lined = keys[line]
+    for turn in range(int(room.max(initial=0))):
+        had = targets[lined[start - len(targets) : start] == lined[start]]
+        targets = random.permutation(np.count_nonzero(room > turn))
+        if len(had):
+            needs = np.count_nonzero(lined[start : start + len(targets)] == lined[start])
+            taken = np.zeros(count, bool)
+            taken[had] = True
+            first = np.flatnonzero(~taken[targets])[:needs]
+            targets = np.concatenate([targets[first], np.delete(targets, first)])
+        batches[line[start : start + len(targets)]] = targets
+        start += len(targets)
+    return batches
+
+
+def _first_fit(keys: Ints, room: Ints, size: int, drop: bool) -> Ints:
+    """Each row's batch, by `_fit`. When dropping, fewer batches may give more full ones."""
+    if not drop:
+        return _fit(keys, room, size, drop)
+    # With two shared keys in a row, `room` counted that row's excess twice. Start from above.
+    count = len(room) if (keys != _FREE).sum(axis=1).max() == 1 else len(keys) // size
+    best, best_full = np.full(len(keys), _FREE), 0
+    for _ in range(_ATTEMPTS):
+        if count <= best_full:
+            break
+        batches = _fit(keys, np.full(count, size), size, drop)
+        sizes = np.bincount(batches[batches != _FREE])
+        if (full := np.count_nonzero(sizes == size)) > best_full:
+            best, best_full = batches, full
+        if best_full >= 0.99 * (sizes.sum() // size) and best_full:
+            break
+        count = min(int(sizes.sum()) // size, count - 1)
+    return best
+
+
+def _fit(keys: Ints, room: Ints, size: int, drop: bool) -> Ints:
+    """Put each row that can clash in the first batch, from its own on, that can take it.
+
+    Sets of batches are the bits of Python integers. The other rows then fill the gaps in order.
+    """
+    rows, left = len(keys), room.tolist()
+    bound = np.flatnonzero((keys != _FREE).any(axis=1))
+    homes = np.repeat(span(0, len(room)), room)[bound % max(int(room.sum()), 1)]
+    vacant, chosen = (1 << len(left)) - 1, []
+    holding = [0] * (int(keys.max()) + 2)  # per key, its batches; the last is that of _FREE
+    for home, row in zip(homes.tolist(), zip(*keys[bound].T.tolist(), strict=True), strict=True):
+        barred = 0
+        for key in row:
+            barred |= holding[key]
+        allowed = vacant & ~barred
+        if later := allowed >> home:
+            batch = home + (later & -later).bit_length() - 1
+        elif allowed:
+            batch = (allowed & -allowed).bit_length() - 1
+        elif drop:
+            chosen.append(_FREE)
+            continue
+        else:  # one batch more, and the gaps that are left stay empty
+            batch = len(left)
+            left.append(size)
+            vacant |= 1 << batch
+        bit = 1 << batch
+        for key in row:
+            holding[key] |= bit
+        holding[_FREE] = 0
+        left[batch] -= 1
+        if not left[batch]:
+            vacant ^= bit
+        chosen.append(batch)
+    batches = np.full(rows, _FREE)
+    batches[bound] = chosen
+    free, gaps = np.flatnonzero((keys == _FREE).all(axis=1)), np.array(left)
+    short = drop and len(free) < gaps.sum()  # then complete the fullest batches
+    order = np.argsort(gaps, kind="stable") if short else span(0, len(gaps))
+    slots = np.repeat(order, gaps[order])[: len(free)]
+    batches[free[: len(slots)]] = slots
+    return batches

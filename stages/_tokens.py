@@ -1,0 +1,95 @@
+"""Columns that hold a list of numbers per row."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import columns
+from pipeline.census import Surveyed
+from pipeline.datatypes import is_list, is_numeric
+from pipeline.integers import Ints, find, span
+from pipeline.rows import Rows
+from pipeline.scan import Scan
+
+IGNORED = -100
+"""The label that torch's losses leave out."""
+
+
+class Ragged(NamedTuple):
+    """Lists laid end to end, and where each begins."""
+
+    values: np.ndarray
+    bounds: Ints
+
+    @classmethod
+    def of(cls, rows: Rows, name: str, stage: object) -> Ragged:
+        """A column's lists. Raises, with the row, if there is a null."""
+        lists = rows.arrow(name, stage)
+        if lists.null_count:
+            refuse_null(lists, rows.index, name, stage)
+        if not is_list(lists.type):
+            raise TypeError(
+                f"{stage} needs a list of numbers in column {name!r}, not {lists.type}."
+            )
+        elements, bounds = columns.flatten(lists)
+        if elements.null_count or is_list(elements.type):
+            refuse_null(lists, rows.index, name, stage)
+        if not len(elements) and pa.types.is_null(elements.type):
+            return cls(np.zeros(0, np.int64), bounds)
+        if not is_numeric(elements.type):
+            raise TypeError(
+                f"{stage} needs a list of numbers in column {name!r}, not {lists.type}."
+            )
+        flat = pa.types.is_primitive(elements.type)
+        return cls(
+            elements.to_numpy(zero_copy_only=False) if flat else columns.to_numpy(elements), bounds
+        )
+
+    @property
+    def lengths(self) -> Ints:
+        """The length of each list."""
+        return self.bounds[1:] - self.bounds[:-1]
+
+    def require_like(
+        self, other: Ragged, names: tuple[str, str], rows: Rows, stage: object, fix: str
+    ) -> None:
+        """Raise, with the row, unless the lists are as long as another column's."""
+        if not np.array_equal(self.bounds, other.bounds):
+            row = int(np.argmax(self.lengths != other.lengths))
+            raise ValueError(
+                f"{stage}: column {names[0]!r} has {self.lengths[row]} values in source row "
+                f"{rows.index[row]}, but {names[1]!r} has {other.lengths[row]}. {fix}"
+            )
+
+
+def refuse_null(array: pa.Array, index: Ints, name: str, stage: object) -> None:
+    """Raise, with the row, if there is a null at any depth."""
+    if array.null_count:
+        _null_at(int(index[np.argmax(array.is_null().to_numpy(zero_copy_only=False))]), name, stage)
+    if is_list(array.type):
+        elements, bounds = columns.flatten(array)
+        if elements.null_count or is_list(elements.type):
+            refuse_null(elements, index[find(bounds, span(0, len(elements)))[0]], name, stage)
+
+
+def _null_at(row: int, name: str, stage: object) -> NoReturn:
+    raise ValueError(
+        f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out."
+    )
+
+
+def token_counts(name: str, stage: object, rows: Rows) -> pa.Array:
+    """The census fact of stages that count tokens."""
+    return pa.array(Ragged.of(rows, name, stage).lengths.astype(np.int32))
+
+
+def source_row(plan: Surveyed, position: int) -> int:
+    """Where a row came from. This reads it, so it is for error messages only."""
+    scan = Scan()
+    try:
+        return int(plan.read(span(position, position + 1), scan.store())().index[0])
+    finally:
+        scan.close()

@@ -1,0 +1,129 @@
+"""Keeping some rows."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.census import Fact, Surveyed
+from pipeline.context import Context
+from pipeline.integers import ENDLESS, Ints, span
+from pipeline.plan import Plan, Selection
+from pipeline.rows import Rows
+from pipeline.stage import Stage, Traits, blame
+from pipeline.windows import Tally
+from stages._functions import FORMATS, as_batch, as_rows, require_function
+
+_ROW = "__evenfeed_row__"
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Filter(Stage):
+    """Keeps the rows for which a function or a `pyarrow.compute` expression is true.
+
+    An expression is much the quicker, and its census reads only the columns that it names.
+
+    >>> from stages import FromIterable
+    >>> odd = FromIterable(lambda: ({"x": x} for x in range(5))) | Filter(lambda row: row["x"] % 2)
+    >>> len(odd), odd.meta.dropped
+    (2, 3)
+    """
+
+    predicate: Callable[[Any], Any] | pc.Expression
+    batched: bool = False
+    _: dataclasses.KW_ONLY
+    format: Literal["python", "numpy", "arrow"] = "python"
+
+    def __post_init__(self) -> None:
+        self._require_choice("format", FORMATS)
+        if not isinstance(self.predicate, pc.Expression):
+            require_function(self, self.predicate)
+
+    def _show(self, value: Any) -> str:
+        return (
+            " ".join(str(value).split())[:80]
+            if isinstance(value, pc.Expression)
+            else super()._show(value)
+        )
+
+    def _traits(self, upstream: Traits) -> Traits:
+        self._require_census(upstream)
+        return upstream if isinstance(self.predicate, pc.Expression) else upstream.but(python=self)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        schema, reads = upstream.layout.schema, None
+        if isinstance(self.predicate, pc.Expression) and schema is not None:
+            reads = context.once("reads", lambda: self._reads(schema))
+        return _Kept(Surveyed(upstream, self, context, self._keeps, reads, self), context)
+
+    def _reads(self, schema: pa.Schema) -> list[str]:
+        self._filtered(schema.empty_table())
+        return self._named(schema.names)
+
+    def _named(self, names: Any) -> list[str]:
+        """The columns that the expression may read. pyarrow shows them only in its text."""
+        text = str(self.predicate)
+        return list(names) if "FieldPath(" in text else [name for name in names if name in text]
+
+    def _filtered(self, table: pa.Table) -> pa.Table:
+        try:
+            return table.filter(self.predicate)
+        except (pa.ArrowException, TypeError) as error:
+            raise ValueError(f"{self} does not fit the rows: {error}") from None
+
+    def _keeps(self, rows: Rows) -> pa.Array:
+        keeps: Any
+        if isinstance(self.predicate, pc.Expression):
+            fields = {name: rows.arrow(name, self) for name in self._named(rows.columns)}
+            kept = self._filtered(pa.table({**fields, _ROW: span(0, len(rows))}))
+            keeps = np.zeros(len(rows), bool)
+            keeps[kept[_ROW].to_numpy()] = True
+        elif self.batched:
+            batch = as_batch(rows, self.format, self)
+            with blame(self, rows.index):
+                keeps = np.asarray(self.predicate(batch)).astype(bool)
+            if keeps.shape != (len(rows),):
+                raise ValueError(f"{self} got {len(rows)} rows, and must return as many booleans.")
+        else:
+            keeps = np.zeros(len(rows), bool)
+            for at, row in enumerate(as_rows(rows, self.format, self)):
+                with blame(self, rows.index[at : at + 1]):
+                    keeps[at] = bool(self.predicate(row))
+        return pa.array(keeps.view(np.uint8))
+
+
+class _Kept(Selection):
+    rowwise = True
+
+    def __init__(self, surveyed: Surveyed, context: Context) -> None:
+        self._tally, self._keeps = Tally(surveyed, context), surveyed.fact
+        super().__init__(surveyed, self._tally.total)
+        self.lost, self.signature = self._tally.empty_rows, [surveyed.digest]
+
+    def pick(self, items: Ints) -> Ints:
+        return self._tally.find(items)[0]
+
+    def before(self, items: Ints) -> Ints:
+        return self._tally.before(items)
+
+    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
+        measure = functools.partial(_of_kept_rows, self._keeps, fact)
+        return self.upstream.survey(fact.after(self._keeps.recipe, measure, self._keeps.columns))
+
+    def notes(self) -> Mapping[str, int | str]:
+        return {"why": "filtered out"} if self.lost else {}
+
+
+def _of_kept_rows(keeps: Fact, fact: Fact, rows: Rows) -> pa.Array:
+    """A fact for the rows that pass and null for the others, which later stages never see."""
+    kept = keeps.measure(rows).to_numpy().astype(bool)
+    if not kept.any():
+        return pa.nulls(len(rows))
+    facts = fact.measure(rows.take(np.flatnonzero(kept)))
+    return facts.take(pa.array(np.cumsum(kept) - 1, mask=~kept))

@@ -1,0 +1,102 @@
+"""Rows from any Python iterable."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from pipeline.context import Context
+from pipeline.core import Source
+from pipeline.jobs import PATIENCE, Progress
+from pipeline.plan import Layout
+from pipeline.rows import columns_from
+from pipeline.shards import Pieces, Shards
+from pipeline.stage import Stage, Traits
+from stages._functions import snapshot
+
+Factory = Callable[[], Iterable[Mapping[str, Any]]]
+
+_PIECE_ROWS = 256
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class FromIterable(Source):
+    """The dicts that `factory()` yields, which must be the same ones every time.
+
+    It cannot seek: every rank and worker reads it from its start, and so does a resumed run. It is
+    also read once to count it, unless `length` is given. `Cache` makes it seekable.
+
+    >>> list(FromIterable(lambda: ({"x": x} for x in range(2))))
+    [{'x': 0}, {'x': 1}]
+    """
+
+    factory: Factory
+    length: int | None = None
+
+    def __post_init__(self) -> None:
+        self._require_count("length", least=0, optional=True)
+        if not callable(self.factory):
+            raise TypeError(
+                "FromIterable takes a function that returns a fresh iterable, such as "
+                f"`lambda: rows`, not a {type(self.factory).__name__}."
+            )
+
+    def _traits(self, upstream: Traits) -> Traits:
+        return upstream.but(python=self, sequential=self)
+
+    def _open(self, context: Context) -> Shards:
+        return IterableShards(self, self.factory, self.length, context)
+
+
+class IterableShards(Shards):
+    """An iterable as one shard with one row group."""
+
+    def __init__(
+        self, stage: Stage, factory: Factory, length: int | None, context: Context
+    ) -> None:
+        self._stage, self._factory, self.recipe = str(stage), factory, factory
+        if length is None:
+            with context.team.together():
+                counted = self._count(context) if context.team.rank == 0 else 0
+            length = context.team.share(counted)[0]
+        elif length == 0 and any(True for _ in factory()):  # no later reading would find out
+            raise self._miscounted(0, "more")
+        super().__init__([[length]], Layout())
+        self.piece_rows, self.signature = _PIECE_ROWS, [length]
+
+    def cuts(self) -> None:
+        return None
+
+    def decode(self, group: int, names: Collection[str] | None, stop: threading.Event) -> Pieces:
+        rows = iter(self._factory())
+        for start in range(0, self.size, _PIECE_ROWS):
+            count = min(_PIECE_ROWS, self.size - start)
+            records = [self._record(row) for row in itertools.islice(rows, count)]
+            if len(records) < count:
+                raise self._miscounted(self.size, start + len(records))
+            if start + count == self.size and any(True for _ in rows):
+                raise self._miscounted(self.size, "more")
+            yield columns_from(records)
+
+    def _count(self, context: Context) -> int:
+        context.about_to_read()
+        rows = self._factory()
+        return sum(
+            1 for _ in Progress(rows, f"Counting {self._stage}", unit=" rows", delay=PATIENCE)
+        )
+
+    def _record(self, row: Any) -> dict[str, Any]:
+        if not isinstance(row, Mapping) or not row:
+            raise TypeError(
+                f"{self._stage} must yield dicts with at least one key, not {row!r:.80}."
+            )
+        return snapshot(row)
+
+    def _miscounted(self, length: int, found: object) -> ValueError:
+        return ValueError(
+            f"{self._stage} should have {length} rows, but yields {found}. Correct its length, "
+            "and see that it yields the same rows every time."
+        )

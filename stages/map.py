@@ -1,0 +1,158 @@
+"""Changing rows with a function."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import columns
+from pipeline.columns import Column
+from pipeline.context import Context
+from pipeline.integers import seed_from
+from pipeline.plan import Mapped, Plan
+from pipeline.rows import Item, Rows, columns_from, columns_of, require_columns
+from pipeline.stage import Stage, Traits, blame
+from stages._functions import FORMATS, as_batch, as_column, as_rows, require_function, snapshot
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Map(Stage):
+    """Updates each row with the columns that `fn` returns. After `Collate`, `fn` gets the batch.
+
+    A batched function gets many rows as columns, treats each on its own, and keeps their count.
+    `with_rng` also passes a numpy generator (or a list of them) seeded by `seed`, the row and the
+    epoch. `seed_globals` seeds `random`, numpy and torch in that way instead, and restores them.
+
+    >>> from stages import FromIterable
+    >>> words = FromIterable(lambda: [{"word": "even"}])
+    >>> list(words | Map(lambda row: {"letters": len(row["word"])}))
+    [{'word': 'even', 'letters': 4}]
+    """
+
+    fn: Callable[..., Any]
+    batched: bool = False
+    format: Literal["python", "numpy", "arrow"] = "python"
+    remove_columns: Sequence[str] = ()
+    _: dataclasses.KW_ONLY
+    with_rng: bool = False
+    seed_globals: bool = False
+    seed: int = 0
+
+    _follows_collate = True
+
+    def __post_init__(self) -> None:
+        require_function(self, self.fn)
+        self._require_choice("format", FORMATS)
+        self._settle("remove_columns", self.remove_columns or ())
+        self._require_names("remove_columns")
+        self._require_count("seed", least=0)
+        if self.seed_globals and self.batched:
+            raise ValueError(
+                "Map cannot seed the global generators for each row of a batched function. "
+                "Use with_rng=True, which passes a generator per row."
+            )
+
+    def _traits(self, upstream: Traits) -> Traits:
+        drawing = (self,) if self.with_rng or self.seed_globals else ()
+        return upstream.but(python=self, random=upstream.random + drawing)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        # Two random maps in a recipe must not draw the same numbers.
+        earlier = len(Traits.of(context.upstream).random)
+        seed = seed_from("map", self.seed, earlier, context.epoch, *context.passes)
+        if collate := upstream.layout.collate:
+            plan = Plan(upstream)
+            after = functools.partial(self._after_collate, collate, seed)
+            plan.layout = upstream.layout.but(schema=None, collate=after)
+            return plan
+        upstream.layout.require(self, self.remove_columns)
+        return Mapped(upstream, functools.partial(self._apply, seed), recipe=self)
+
+    def _apply(self, seed: int, rows: Rows) -> Rows:
+        kept = {name: c for name, c in rows.columns.items() if name not in self.remove_columns}
+        seeds = [[seed, identity] for identity in rows.identity.tolist()]
+        if self.batched:
+            rng = [[np.random.default_rng(each) for each in seeds]] if self.with_rng else []
+            batch = as_batch(rows, self.format, self)
+            with blame(self, rows.index):
+                result = self._result(batch, self.fn(batch, *rng))
+            return rows.holding(kept | self._columns(result, len(rows)))
+        results = []
+        with self._globals_restored():
+            for at, row in enumerate(as_rows(rows, self.format, self)):
+                with blame(self, rows.index[at : at + 1]):
+                    results.append(snapshot(self._result(row, self._call(row, seeds[at]))))
+        if self.format == "arrow":
+            singles = [
+                rows[at : at + 1].holding(self._columns(r, 1)) for at, r in enumerate(results)
+            ]
+            return rows.holding(kept | dict(Rows.concat(singles).columns))
+        for name in kept.keys() & set().union(*results):
+            if not all(name in result for result in results):
+                for result, old in zip(results, columns.to_python(kept[name]), strict=True):
+                    result.setdefault(name, old)
+        return rows.holding(kept | columns_from(results))
+
+    def _after_collate(
+        self, collate: Callable[[Rows, Any], Item], seed: int, rows: Rows, valid: Any
+    ) -> Item:
+        batch = collate(rows, valid)
+        require_columns(self, self.remove_columns, batch)
+        given = batch.copy()
+        with self._globals_restored(), blame(self, rows.index):
+            result = self._result(given, self._call(given, [seed, *rows.identity.tolist()]))
+        kept = {name: value for name, value in given.items() if name not in self.remove_columns}
+        return Item(kept | snapshot(result), batch.index, batch.valid)
+
+    def _call(self, argument: Any, seed: list[int]) -> Any:
+        if self.seed_globals:
+            import torch
+
+            bits = seed_from(*seed)
+            random.seed(bits)
+            np.random.seed(bits % 2**32)  # noqa: NPY002
+            torch.default_generator.manual_seed(bits >> 64)
+        return (
+            self.fn(argument, np.random.default_rng(seed)) if self.with_rng else self.fn(argument)
+        )
+
+    @contextlib.contextmanager
+    def _globals_restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as restore:
+            if self.seed_globals:
+                import torch
+
+                restore.callback(random.setstate, random.getstate())
+                restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+                restore.callback(torch.set_rng_state, torch.get_rng_state())
+            yield
+
+    def _result(self, argument: Any, result: Any) -> Mapping[str, Any]:
+        """The columns that a function returned. Handing its input back undoes no removal."""
+        same = result is argument
+        if isinstance(result, (pa.Table, pa.RecordBatch)):
+            result = columns_of(result)
+        if result is not None and not isinstance(result, Mapping):
+            raise TypeError(f"{self} must return a dict of columns, not a {type(result).__name__}.")
+        if same:
+            return {
+                name: value for name, value in result.items() if name not in self.remove_columns
+            }
+        return result or {}
+
+    def _columns(self, result: Mapping[str, Any], count: int) -> dict[str, Column]:
+        for name, values in result.items():
+            sized = isinstance(values, Sized) and getattr(values, "ndim", 1) > 0
+            if not sized or isinstance(values, (str, bytes, Mapping)) or len(values) != count:
+                raise ValueError(
+                    f"{self} got {count} rows, and must return as many values for {name!r}. "
+                    "Use Filter or FlatMap to change the number of rows."
+                )
+        return {name: as_column(values) for name, values in result.items()}

@@ -1,0 +1,279 @@
+"""Documents into rows of a fixed number of tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import columns
+from pipeline.census import Surveyed
+from pipeline.context import Context
+from pipeline.datatypes import is_list, is_numeric
+from pipeline.integers import ENDLESS, Ints, ceil_div, distinct, offsets, runs, span
+from pipeline.plan import Plan, Selection, Work
+from pipeline.rows import Rows
+from pipeline.scan import Store
+from pipeline.stage import Stage, Traits
+from pipeline.windows import Groups, Held, Tally
+from stages._best_fit import best_fit
+from stages._tokens import IGNORED, Ragged, source_row, token_counts
+
+_IDS = "input_ids"
+_REPLACED = ("attention_mask", "position_ids")
+_BYTES_PER_TOKEN = 8  # an id, and the text that it came from
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Pack(Stage):
+    """Rows of up to `length` tokens, with `position_ids` that restart at each document.
+
+    `"concat"` joins the documents and cuts the result. `"best_fit"` keeps them whole, and will
+    `"split"` or `"truncate"` those that are `overlong`, or raise an `"error"`. `separator` is a
+    token id to put after each document. Every list of numbers, or those in `columns`, is packed
+    along with `input_ids`; other columns are left behind.
+
+    >>> from stages import FromIterable
+    >>> documents = FromIterable(lambda: [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}])
+    >>> for pack in documents | Pack(4):
+    ...     print(pack)
+    {'input_ids': [1, 2, 3, 4], 'position_ids': [0, 1, 2, 0]}
+    {'input_ids': [5], 'position_ids': [0]}
+    """
+
+    length: int
+    strategy: Literal["concat", "best_fit"] = "concat"
+    _: dataclasses.KW_ONLY
+    separator: int | None = None
+    overlong: Literal["split", "truncate", "error"] = "split"
+    columns: Sequence[str] | None = None
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        self._require_count("length")
+        self._require_count("separator", least=0, optional=True)
+        self._require_count("window", optional=True)
+        self._require_choice("strategy", ("concat", "best_fit"))
+        self._require_choice("overlong", ("split", "truncate", "error"))
+        self._require_names("columns")
+        if self.strategy == "concat" and (self.overlong != "split" or self.window):
+            raise ValueError("Pack: overlong and window apply to strategy='best_fit' only.")
+
+    def _traits(self, upstream: Traits) -> Traits:
+        self._require_census(upstream)
+        return upstream.but(packed=self, uncountable=self)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        upstream.layout.require(self, self.columns or ())
+        recipe = ("tokens", _IDS) if self.separator is None else ("separated tokens", _IDS)
+        lengths = Surveyed(upstream, self, context, self._lengths, [_IDS], recipe)
+        return (_Concatenated if self.strategy == "concat" else _Fitted)(lengths, self, context)
+
+    def _lengths(self, rows: Rows) -> pa.Array:
+        lengths = token_counts(_IDS, self, rows)
+        if self.separator is None:
+            return lengths
+        return pa.array(lengths.to_numpy() + (lengths.to_numpy() > 0))
+
+    def _packs_column(self, name: str, kind: pa.DataType) -> bool:
+        if name == _IDS or name in _REPLACED:
+            return name == _IDS
+        if self.columns is not None:
+            return name in self.columns
+        fixed = isinstance(kind, pa.FixedSizeListType) and name != "labels"
+        return is_list(kind) and is_numeric(kind) and not is_list(kind.value_type) and not fixed
+
+    def _tokens(self, documents: Rows) -> dict[str, Ragged]:
+        """The per-token fields, with their separators."""
+        ids, fields = Ragged.of(documents, _IDS, self), {}
+        for name, column in documents.columns.items():
+            if isinstance(column, list) and not any(_is_sequence(value) for value in column):
+                continue
+            if self._packs_column(name, documents.arrow(name, self).type):
+                fields[name] = field = Ragged.of(documents, name, self)
+                fix = "If it is not per token, name those that are in Pack(columns=[...])."
+                field.require_like(ids, (name, _IDS), documents, self, fix)
+        return (
+            fields
+            if self.separator is None
+            else {n: self._separated(n, f) for n, f in fields.items()}
+        )
+
+    def _separated(self, name: str, field: Ragged) -> Ragged:
+        """The separator is learnt if the token before it is, and shares that token's other fields."""
+        values, ends = _widened(field.values, name), field.bounds[1:]
+        added = values[ends - 1]
+        if name in (_IDS, "labels"):
+            added = np.where(added == IGNORED, IGNORED, self.separator or 0)
+        return Ragged(np.insert(values, ends, added, axis=0), offsets(field.lengths + 1))
+
+
+def _is_sequence(value: object) -> bool:
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1
+
+
+def _widened(values: np.ndarray, name: str) -> np.ndarray:
+    return values.astype(_wide_type(values.dtype, name), copy=False)
+
+
+def _wide_type(dtype: np.dtype, name: str) -> np.dtype:
+    """Ids and labels need room for any separator, and for -100."""
+    return (
+        np.promote_types(dtype, np.int32)
+        if name in (_IDS, "labels") and dtype != np.uint64
+        else dtype
+    )
+
+
+class _Pieces(NamedTuple):
+    """The parts of documents that some packs are made of."""
+
+    documents: Ints
+    starts: Ints
+    lengths: Ints
+    counts: Ints  # per pack
+
+
+class _Packs(Selection):
+    tokens = 0  # that are kept
+    tokens_lost = 0
+
+    def __init__(
+        self, upstream: Plan, size: int, lengths: Surveyed, stage: Pack, context: Context
+    ) -> None:
+        super().__init__(upstream, size)
+        self._lengths, self._stage, self._key = lengths, stage, context.path
+        self.layout = upstream.layout.but(
+            schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN
+        )
+        self.recipe, self.signature = (
+            stage,
+            [stage.length, stage.strategy, stage.overlong, lengths.digest],
+        )
+
+    def pieces(self, packs: Ints) -> _Pieces:
+        raise NotImplementedError
+
+    def read(self, positions: Ints, store: Store) -> Work:
+        pieces = self.pieces(positions)
+        needed, which = np.unique(pieces.documents, return_inverse=True)
+        partly = np.bincount(which, pieces.lengths) < self._lengths.values(needed)
+        work = store.share(self._key, self.upstream, needed, partly)
+        return lambda: self._join(work(), pieces._replace(documents=which))
+
+    def notes(self) -> Mapping[str, int | str]:
+        if self.size == ENDLESS:
+            return {}
+        notes = {
+            "tokens kept": self.tokens,
+            "tokens lost": self.tokens_lost,
+            "token slots": self.size * self._stage.length,
+        }
+        return {**notes, "why": "no tokens"} if self.lost else notes
+
+    def _join(self, documents: Rows, pieces: _Pieces) -> Rows:
+        fields = self._stage._tokens(documents)
+        firsts, edges = offsets(pieces.counts), offsets(pieces.lengths)
+        positions = runs(0, pieces.lengths)
+        tokens = positions + np.repeat(
+            fields[_IDS].bounds[pieces.documents] + pieces.starts, pieces.lengths
+        )
+        packed = {name: _widened(field.values[tokens], name) for name, field in fields.items()}
+        if "labels" in packed:  # or the end of one document would be taught to predict the next
+            packed["labels"][edges[:-1]] = IGNORED
+        packed["position_ids"] = positions.astype(np.int32)
+        lengths = np.diff(edges[firsts])
+        origin = (
+            documents.holding({})
+            .take(pieces.documents[firsts[:-1]])
+            .salted(pieces.starts[firsts[:-1]])
+        )
+        return origin.holding(
+            {name: columns.as_lists(pa.array(v), lengths) for name, v in packed.items()}
+        )
+
+    def _schema(self) -> pa.Schema | None:
+        if self.layout.schema is None:
+            return None
+        types = {
+            field.name: pa.from_numpy_dtype(
+                _wide_type(np.dtype(field.type.value_type.to_pandas_dtype()), field.name)
+            )
+            for field in self.layout.schema
+            if is_list(field.type) and self._stage._packs_column(field.name, field.type)
+        }
+        return pa.schema(
+            {name: pa.list_(kind) for name, kind in {**types, "position_ids": pa.int32()}.items()}
+        )
+
+
+class _Concatenated(_Packs):
+    def __init__(self, lengths: Surveyed, stage: Pack, context: Context) -> None:
+        self._tally = Tally(lengths, context)
+        super().__init__(
+            lengths, ceil_div(self._tally.total, stage.length), lengths, stage, context
+        )
+        self.tokens, self.lost = self._tally.total, self._tally.empty_rows
+
+    def pieces(self, packs: Ints) -> _Pieces:
+        starts = packs * self._stage.length
+        ends = np.minimum(starts + self._stage.length, self.tokens)
+        first, last = self._tally.find(starts)[0], self._tally.find(ends - 1)[0]
+        documents, pack = (
+            runs(first, last - first + 1),
+            np.repeat(span(0, len(packs)), last - first + 1),
+        )
+        begin, end = self._tally.before(documents), self._tally.before(documents + 1)
+        low, high = np.maximum(begin, starts[pack]), np.minimum(end, ends[pack])
+        real = high > low
+        return _Pieces(
+            documents[real], (low - begin)[real], (high - low)[real], np.bincount(pack[real])
+        )
+
+    def before(self, items: Ints) -> Ints:
+        return -(-self._tally.before(items) // self._stage.length)
+
+
+class _Fitted(_Packs):
+    def __init__(self, lengths: Surveyed, stage: Pack, context: Context) -> None:
+        # Enough documents for hundreds of packs, since a window's last pack may be nearly empty.
+        self._window = stage.window or lengths.layout.window(max(4096, 4 * stage.length))
+        self._sums: dict[
+            int, tuple[int, int, int]
+        ] = {}  # tokens kept and lost, and empty documents
+        self._groups = Groups(
+            lengths, self._window, functools.partial(self._arrange, lengths, stage), context
+        )
+        super().__init__(
+            Held(lengths, self._window, context), self._groups.total, lengths, stage, context
+        )
+        self.tokens, self.tokens_lost, self.lost = (
+            sum(sums[n] for sums in self._sums.values()) for n in range(3)
+        )
+        self.signature = [*(self.signature or ()), self._window]
+
+    def pieces(self, packs: Ints) -> _Pieces:
+        counts = self._groups.sizes(packs)
+        first, pieces = self._groups.members(np.repeat(packs, counts), runs(0, counts))
+        return _Pieces(first + pieces[:, 0], pieces[:, 1], pieces[:, 2], counts)
+
+    def cuts(self) -> Ints | None:
+        return None if self._lengths.cuts() is None else distinct(self._groups.starts())
+
+    def _arrange(
+        self, plan: Surveyed, stage: Pack, number: int, lengths: Ints
+    ) -> tuple[Ints, Ints]:
+        lengths = lengths.astype(np.int64)
+        if stage.overlong == "error" and lengths.max() > stage.length:
+            row = source_row(plan, number * self._window + int(lengths.argmax()))
+            raise ValueError(
+                f"{stage}: source row {row} has {lengths.max()} tokens. Raise length, or choose "
+                "overlong='split' or 'truncate'."
+            )
+        kept = np.minimum(lengths, stage.length) if stage.overlong == "truncate" else lengths
+        self._sums[number] = int(kept.sum()), int((lengths - kept).sum()), int((lengths == 0).sum())
+        return best_fit(kept, stage.length)

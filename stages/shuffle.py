@@ -1,0 +1,120 @@
+"""Shuffling: permuted row groups, read in several lanes at once, mixed in a window."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from pipeline.context import Context
+from pipeline.integers import Ints, find, generator, groups, offsets
+from pipeline.plan import Plan, Selection, Work
+from pipeline.rows import Rows
+from pipeline.scan import Store
+from pipeline.stage import Stage, Traits
+from pipeline.windows import Held
+
+LANES = 16
+_FEWEST_LANES = 4  # a lane that begins inside a row group decodes the rows before it for nothing
+
+Seed = tuple[int | str, ...]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Shuffle(Stage):
+    """A new order in each epoch, or with `reshuffle=False` one order for all of them.
+
+    `window` rows are in memory at a time, drawn from up to 16 distant parts of the data. The
+    default is 65,536 rows, or fewer where those would exceed 256 MB.
+
+    >>> from stages import FromIterable
+    >>> rows = FromIterable(lambda: ({"x": x} for x in range(5))) | Shuffle()
+    >>> [[row["x"] for row in rows.at_epoch(epoch)] for epoch in (0, 1, 0)]
+    [[2, 4, 1, 0, 3], [4, 1, 3, 0, 2], [2, 4, 1, 0, 3]]
+    """
+
+    seed: int = 0
+    window: int | None = None
+    reshuffle: bool | None = None
+
+    def __post_init__(self) -> None:
+        self._require_count("seed", least=0)
+        self._require_count("window", optional=True)
+
+    def _traits(self, upstream: Traits) -> Traits:
+        return upstream.but(
+            shuffled=self,
+            reshuffled=upstream.reshuffled if self.reshuffle is False else self,
+            unsettled=self if self.reshuffle is None else upstream.unsettled,
+        )
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        fixed = self.reshuffle is False
+        seed = (self.seed,) if fixed else (self.seed, context.epoch, *context.passes)
+        rows = self.window or upstream.layout.window()
+        window = max(rows // upstream.layout.width, 1)
+        spread = _Lanes(upstream, seed) if upstream.size > window else upstream
+        plan = _Permuted(Held(spread, window, context), seed, context)
+        plan.signature = [self.seed, fixed, rows]
+        return plan
+
+
+class _Lanes(Selection):
+    """The upstream's blocks in a random order, cut into equal lanes, taking from each in turn."""
+
+    def __init__(self, upstream: Plan, seed: Seed) -> None:
+        super().__init__(upstream, upstream.size)
+        self._seed = seed
+
+    def pick(self, items: Ints) -> Ints:
+        if self._blocks is None:
+            return items
+        starts, bounds = self._blocks
+        place, lane = np.divmod(items, self._count)
+        length, longer = divmod(self.size, self._count)
+        block, within = find(bounds, lane * length + np.minimum(lane, longer) + place)
+        return starts[block] + within
+
+    def read(self, positions: Ints, store: Store) -> Work:
+        there = self.locate(positions)
+        if self._blocks is None or store.lane(0) is store:
+            return self.upstream.read(there, store)
+        lanes = list(groups(positions // self.layout.width % self._count))
+        work = [self.upstream.read(there[at], store.lane(lane)) for lane, at in lanes]
+        return lambda: Rows.merge([make() for make in work], [at for _, at in lanes])
+
+    @property
+    def _count(self) -> int:
+        return min(max(len(self._blocks[0]), _FEWEST_LANES), LANES) if self._blocks else 1
+
+    @functools.cached_property
+    def _blocks(self) -> tuple[Ints, Ints] | None:
+        """Where each block starts upstream, and here. None if the upstream cannot jump."""
+        cuts = self.upstream.cuts()
+        if cuts is None:
+            return None
+        order = generator("blocks", *self._seed).permutation(len(cuts) - 1)
+        return cuts[order], offsets(np.diff(cuts)[order])
+
+
+class _Permuted(Selection):
+    """Each window in a random order."""
+
+    def __init__(self, held: Held, seed: Seed, context: Context) -> None:
+        super().__init__(held, held.size)
+        self._window, self._seed, self._recent = held.window, seed, context.recent("orders", 4)
+
+    def pick(self, items: Ints) -> Ints:
+        numbers, within = np.divmod(items, self._window)
+        for number, at in groups(numbers):
+            within[at] = self._recent(self._order, number)[within[at]]
+        return numbers * self._window + within
+
+    def notes(self) -> Mapping[str, int | str]:
+        return {"window": f"{self._window:,}"}
+
+    def _order(self, number: int) -> Ints:
+        count = min(self._window, self.size - number * self._window)
+        return generator("window", *self._seed, number).permutation(count)
