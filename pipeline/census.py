@@ -33,6 +33,10 @@ _EXCHANGE_ROWS = 2**24  # the facts that travel between ranks at a time
 _TASK_ROWS = 8192  # a shard is divided among the cores in parts of at least this many
 
 
+class CensusMismatchError(RuntimeError):
+    """A row is not as the census found it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Fact:
     """Something to know about every row."""
@@ -94,7 +98,7 @@ class Surveyed(Plan):
         differs = (now != then).reshape(len(rows), -1).any(axis=1)
         if differs.any():
             chain = " | ".join(map(str, (*self._upstream_stages, self.stage)))
-            raise RuntimeError(
+            raise CensusMismatchError(
                 f"{self.stage} planned with other facts about source row "
                 f"{rows.index[differs][0]} than it sees on this second reading. A function in "
                 f"{chain} is not deterministic, or what it reads has changed since the census. "

@@ -45,7 +45,7 @@ class Context:
     world_size: int = 1
     team: Team = dataclasses.field(default_factory=Team)
     may_read: bool = True
-    wrap: Callable[[Stage, Plan], Plan] | None = None
+    observe: Callable[[Stage, Plan], None] | None = None
     path: tuple[int, ...] = ()  # the stage's place in the recipe, through any Mix
     upstream: tuple[Stage, ...] = ()
 
@@ -70,7 +70,9 @@ class Context:
         for place in range(len(plans), len(stages)):
             here = self.but(path=(*self.path, place), upstream=tuple(stages[:place]))
             plan = stages[place]._plan(plans[-1] if plans else Root(0, Layout()), here)
-            plans.append(self.wrap(stages[place], plan) if self.wrap else plan)
+            plans.append(plan)
+            if self.observe:
+                self.observe(stages[place], plan)
         return plans
 
     def another_pass(self, number: int) -> Plan:

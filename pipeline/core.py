@@ -127,6 +127,12 @@ class Pipeline:
         other._epoch, other._topology_override, other._memory = epoch, topology, self._memory
         return other
 
+    def _head(self, count: int) -> Pipeline:
+        """The first stages, with the same epoch, rank and memory."""
+        head = self._variant(self._epoch, self._topology_override)
+        head._chain = self._stages[:count]
+        return head
+
     def _traits_so_far(self) -> Traits:
         if not self._stages[0]._is_source:
             raise TypeError(f"{self} has no source. Begin with one, as in ReadParquet(...) | ...")

@@ -34,6 +34,7 @@ class _Rest:
     ) -> None:
         self.stages, self.context, self.legs = stages, context, legs
         self.place = split_place(stages)
+        self.signatures = [plan.signature for plan in plans]
         self.ordering = [place for place, plan in enumerate(plans) if plan.signature]
         sizes = {n: s._run_length() for n, s in enumerate(stages) if isinstance(s, Batching)}
         self.batch, self.size = next(((n, size) for n, size in sizes.items() if size), (0, None))
@@ -71,6 +72,7 @@ class _Rest:
             self.stages[: min(self.batch, self.place) if in_rows else self.place]
         )
         common[-1] = Slice(common[-1], consumed)
+        common[-1].signature = self.signatures[len(common) - 1]
         return lambda rank: self.context.but(rank=rank).bind(self.stages, common)
 
     def dealt(self) -> Chain:
@@ -93,6 +95,7 @@ class _Rest:
             contexts = (self.context.but(rank=r, world_size=world_size) for r in range(world_size))
             plans = [self.split._plan(tails, context) for context in contexts]
         done = first(0)[:-1]
+        plans[0].signature = self.signatures[len(done)]
         return lambda rank: self.context.but(rank=rank).bind(self.stages, [*done, plans[rank]])
 
     def items(self, leg: Leg, in_rows: bool) -> int:

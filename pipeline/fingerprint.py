@@ -23,7 +23,13 @@ from pipeline.columns import is_tensor
 
 _OWN_PACKAGES = {str(Path(__file__).parents[1] / name) for name in ("pipeline", "stages")}
 _CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "_abc_impl", "__firstlineno__", "__slotnames__"}
-_CLASS_BOOKKEEPING |= {"__dataclass_fields__", "__dataclass_params__", "__annotations__", "__doc__"}
+_CLASS_BOOKKEEPING |= {
+    "__dataclass_fields__",
+    "__dataclass_params__",
+    "__annotations__",
+    "__doc__",
+    "__module__",
+}
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 
 

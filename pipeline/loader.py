@@ -69,6 +69,7 @@ class Loader:
         self._resume_point = Position(-1)
         self._reached: Position | None = None  # by the latest iterator
         self._latest: object = None
+        self._last_marks = Item()  # `index` and `valid` of the latest batch, which frameworks lose
         self._torch_loader = self._new_torch_loader()
 
     @property
@@ -137,6 +138,9 @@ class Loader:
                         self._finish(start)
                 elif self._options.get("persistent_workers"):
                     raise RuntimeError("A later iterator has taken over the persistent workers.")
+                self._last_marks = Item(
+                    {}, getattr(batch, "index", None), getattr(batch, "valid", None)
+                )
                 bar.update()
                 yield batch
         if step != steps:

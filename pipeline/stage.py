@@ -37,6 +37,7 @@ class Traits:
     packed: Stage | None = None
     uncountable: Stage | None = None  # a census cannot see past it
     endless: Stage | None = None
+    multiplied: Stage | None = None  # a source row may be in several rows
     shuffled: Stage | None = None
     reshuffled: Stage | None = None  # a shuffle that changes with the epoch
     unsettled: Stage | None = None  # one that does so without having been told to
@@ -118,7 +119,7 @@ class Stage:
         if self._defines("select"):
             if upstream.endless:
                 self._refuse(upstream.endless, "it selects from a finite stream", "before")
-            upstream = upstream.but(shuffled=self, reshuffled=self)
+            upstream = upstream.but(shuffled=self, reshuffled=self, multiplied=self)
         return upstream.but(python=self) if self._defines("transform") else upstream
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -45,33 +46,30 @@ def stream(
 ) -> Generator[Item, None, None]:
     """The items of steps `start`, `start + stride` and so on. Given a scan, it uses no threads."""
     traits, layout = schedule.traits, schedule.layout
-    most_rows = _PYTHON_REQUEST_ROWS if traits.python else _REQUEST_ROWS
-    rows_in_a_step = float(schedule.real(schedule.plan, span(start, start + 1)).sum() or 1)
-    steps = max(int(min(most_rows, _REQUEST_BYTES / layout.row_bytes) / rows_in_a_step), 1)
     if scan is not None or traits.sequential or schedule.steps <= start + stride:
         with contextlib.closing(scan or Scan()) as scan:
-            for request in _requests(schedule, start, stride, steps, scan.store(), convert):
+            for request in requests(schedule, start, stride, scan.store(), convert):
                 yield from request()
         return
     # To hide the loading of a window, stay a window ahead.
     window = layout.window() // stride if traits.shuffled or layout.remote else 0
-    ahead = int(np.clip(window / (steps * rows_in_a_step), _MAKERS + 2, _MOST_REQUESTS_AHEAD))
-    with _threads(_LANES if layout.remote else min(jobs.cores(), _LANES)) as (
-        store,
-        reader,
-        makers,
-    ):
-        requests = _requests(schedule, start, stride, steps, store, convert)
-        read = _early(iter(lambda: reader.submit(next, requests, None), None), ahead)
-        made: Iterator[list[Item] | None]
+    ahead = min(max(window // _request_rows(schedule), _MAKERS + 2), _MOST_REQUESTS_AHEAD)
+    decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
+    with _threads(decoders) as (store, reader, makers):
+        pending = requests(schedule, start, stride, store, convert)
+        read = _early((reader.submit(next, pending, None) for _ in itertools.count()), ahead)
         if traits.python:
-            made = map(_make, read)
+            made: Iterator[list[Item] | None] = map(_make, read)
         else:
-            made = (
-                f.result() for f in _early((makers.submit(_make, r) for r in read), _MAKERS + 1)
-            )
-        for items in iter(lambda: next(made), None):
+            making = _early((makers.submit(_make, request) for request in read), _MAKERS + 1)
+            made = map(Future.result, making)
+        while (items := next(made)) is not None:
             yield from items
+
+
+def _request_rows(schedule: Schedule) -> int:
+    most = _PYTHON_REQUEST_ROWS if schedule.traits.python else _REQUEST_ROWS
+    return max(min(most, _REQUEST_BYTES // schedule.layout.row_bytes), 1)
 
 
 def _make(read: Future[_Request | None]) -> list[Item] | None:
@@ -106,13 +104,12 @@ def _threads(decoders: int) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadP
             scan.close()
 
 
-def _requests(
+def requests(
     schedule: Schedule,
     start: int,
     stride: int,
-    most: int,
     store: Store,
-    convert: Callable[[Item], Item] | None,
+    convert: Callable[[Item], Item] | None = None,
 ) -> Iterator[_Request]:
     """Fetch the source rows of a few steps at a time. The first requests are small."""
     plan: Plan = schedule.plan
@@ -120,11 +117,12 @@ def _requests(
         # Asked for a window at a time, a source fetches many row groups at once.
         plan = Held(plan, max(plan.layout.window() // plan.layout.width, 1), schedule.context)
     filler: Work | None = None
-    count = 1 if plan.layout.remainder else min(most, 16)
+    count, most_rows = 1, _request_rows(schedule)
     while start < schedule.steps:
         steps = span(start, min(start + count * stride, schedule.steps), stride)
-        start, count = start + count * stride, min(count * 4, most)
         real = schedule.real(plan, steps)
+        fitting = most_rows * len(steps) // int(np.maximum(real, 1).sum())
+        start, count = start + count * stride, max(min(count * 4, fitting), 1)
         work = plan.read(plan.positions(steps[real > 0]), store) if real.any() else None
         if filler is None and not real.all():
             donor, position = schedule.filler_source()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pipeline.integers import Hashes, Ints, ceil_div, generator, offsets, runs, span
+from pipeline.integers import Hashes, Ints, ceil_div, generator, inverse, offsets, runs, span
 from stages._keys import NULL
 
 _FREE = -1  # in place of a key that no other row has, or of a batch for a row that has none
@@ -35,14 +35,7 @@ def arrange(hashes: Hashes, size: int, drop: bool, seed: int = 0) -> Arrangement
     most = int(counts.max(initial=1))
     batches = span(0, rows) // size
     if _clashes(keys, batches):
-        shared = (keys != _FREE).sum(axis=1)
-        room = _room(rows, size, counts, drop)
-        exact = shared.max() == 1
-        if not exact or np.count_nonzero(shared) * _FEW <= rows or rows <= 64:
-            batches = _first_fit(keys, room, size, drop)
-            exact &= not np.array_equal(np.bincount(batches[batches != _FREE]), room)
-        if exact:
-            batches = _dealt(keys.max(axis=1), room, seed)
+        batches = _batches(keys, counts, size, drop, seed)
     placed = np.flatnonzero(batches != _FREE)
     sizes = np.bincount(batches[placed])
     if drop:
@@ -51,6 +44,22 @@ def arrange(hashes: Hashes, size: int, drop: bool, seed: int = 0) -> Arrangement
     return Arrangement(
         placed[np.argsort(numbers, kind="stable")], sizes[sizes > 0], commonest, most
     )
+
+
+def _batches(keys: Ints, counts: Ints, size: int, drop: bool, seed: int) -> Ints:
+    """Each row's batch. Dealing is quick and optimal, but heeds only each row's commonest key."""
+    by_count = np.append(counts * len(counts) + span(0, len(counts)), _FREE)[keys].max(axis=1)
+    main = np.where(by_count == _FREE, _FREE, by_count % len(counts))
+    room = _room(len(keys), size, np.bincount(main[main != _FREE]), drop)
+    fitted = None
+    if np.count_nonzero(main != _FREE) <= max(len(keys) // _FEW, 64):
+        fitted = _first_fit(keys, room, size, drop)
+        if np.array_equal(np.bincount(fitted[fitted != _FREE]), room):
+            return fitted
+    dealt = _dealt(main, room, seed)
+    if not _clashes(keys[dealt != _FREE], dealt[dealt != _FREE]):
+        return dealt
+    return _first_fit(keys, room, size, drop) if fitted is None else fitted
 
 
 def _shared_keys(hashes: Hashes) -> tuple[Ints, Ints, int]:
@@ -65,7 +74,7 @@ def _shared_keys(hashes: Hashes) -> tuple[Ints, Ints, int]:
 
 
 def _clashes(keys: Ints, batches: Ints) -> bool:
-    pairs = np.sort((keys * len(keys) + batches[:, None])[keys != _FREE])
+    pairs = np.sort((keys * (batches.max(initial=0) + 1) + batches[:, None])[keys != _FREE])
     return bool((pairs[1:] == pairs[:-1]).any())
 
 
@@ -102,19 +111,23 @@ def _dealt(keys: Ints, room: Ints, seed: int) -> Ints:
         line = line[line <= np.sort(line)[room.sum() - 1]] if count else line[:0]
     # Keys that are in every batch go first, while all batches still have room.
     line = line[np.argsort(counts[keys[line]] < count, kind="stable")]
-    random, start, targets = generator("dedup", seed), 0, span(0, 0)
-    lined = keys[line]
+    random, lined = generator("dedup", seed), keys[line]
+    start, targets = 0, span(0, count)
     for turn in range(int(room.max(initial=0))):
-        had = targets[lined[start - len(targets) : start] == lined[start]]
-        targets = random.permutation(np.count_nonzero(room > turn))
+        had = targets[lined[start - len(targets) : start] == lined[start]] if turn else targets[:0]
+        targets = random.permutation(targets)
         if len(had):
-            needs = np.count_nonzero(lined[start : start + len(targets)] == lined[start])
+            needs = np.count_nonzero(lined[start : start + count] == lined[start])
             taken = np.zeros(count, bool)
             taken[had] = True
             first = np.flatnonzero(~taken[targets])[:needs]
             targets = np.concatenate([targets[first], np.delete(targets, first)])
+        targets = targets[: np.count_nonzero(room > turn)]
         batches[line[start : start + len(targets)]] = targets
         start += len(targets)
+    # Which batches left the deal early was chance. Number them so that those come last.
+    fullest_first = np.argsort(-np.bincount(batches[line], minlength=count), kind="stable")
+    batches[line] = inverse(fullest_first)[batches[line]]
     return batches
 
 
@@ -122,8 +135,7 @@ def _first_fit(keys: Ints, room: Ints, size: int, drop: bool) -> Ints:
     """Each row's batch, by `_fit`. When dropping, fewer batches may give more full ones."""
     if not drop:
         return _fit(keys, room, size, drop)
-    # With two shared keys in a row, `room` counted that row's excess twice. Start from above.
-    count = len(room) if (keys != _FREE).sum(axis=1).max() == 1 else len(keys) // size
+    count = len(room)
     best, best_full = np.full(len(keys), _FREE), 0
     for _ in range(_ATTEMPTS):
         if count <= best_full:

@@ -73,7 +73,7 @@ class Cache(Stage):
         for stage, why in reasons:
             if stage:
                 self._refuse(stage, why, "before")
-        return Traits(packed=upstream.packed)
+        return Traits(packed=upstream.packed, multiplied=upstream.multiplied)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         return _Cached(

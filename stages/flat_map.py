@@ -45,7 +45,7 @@ class FlatMap(Stage):
 
     def _traits(self, upstream: Traits) -> Traits:
         self._require_census(upstream)
-        return upstream.but(python=self)
+        return upstream.but(python=self, multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         upstream.layout.require(self, self.remove_columns)

@@ -99,7 +99,10 @@ class Mix(Source):
             for field in dataclasses.fields(Traits)
         }
         random = tuple(stage for traits in each for stage in traits.random)
-        return Traits(**{**merged, "endless": None, "random": random})  # type: ignore[arg-type]
+        multiplied = merged["multiplied"] or (None if self.until in (None, "first") else self)
+        return Traits().but(
+            **{**merged, "endless": None, "random": random, "multiplied": multiplied}
+        )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         sources, firsts, order = [], [], []

@@ -65,7 +65,7 @@ class Pack(Stage):
 
     def _traits(self, upstream: Traits) -> Traits:
         self._require_census(upstream)
-        return upstream.but(packed=self, uncountable=self)
+        return upstream.but(packed=self, uncountable=self, multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         upstream.layout.require(self, self.columns or ())

@@ -38,7 +38,7 @@ class Repeat(Stage):
             raise ValueError(
                 f"{self} cannot follow {upstream.endless}, which never ends. Remove one."
             )
-        return upstream.but(endless=self if self.times is None else None)
+        return upstream.but(endless=self if self.times is None else None, multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         plan = Passes(upstream, ENDLESS if self.times is None else self.times, context)

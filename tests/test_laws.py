@@ -33,8 +33,14 @@ from tests.helpers import Writer, plain, plains
 from tests.model import Case, bag, count_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*key")
+import os, hypothesis
+
 seeded = settings(
-    derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    phases=[hypothesis.Phase.generate],
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 
 NUMBERS = Tokenizer(models.WordLevel({str(n): n for n in range(2000)}, unk_token="0"))

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BENCH_VENV ?= .venv-bench
+
+.PHONY: test test-frameworks lint demo bench
+
+test: $(VENV)/has-dev
+	$(VENV)/bin/pytest -n 2 -m "not frameworks"
+
+test-frameworks: $(VENV)/has-dev
+	$(VENV)/bin/pytest -m frameworks
+
+lint: $(VENV)/has-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+demo: $(VENV)/has-core
+	$(VENV)/bin/python recipes/sft.py
+
+bench: $(BENCH_VENV)/has-bench
+	$(BENCH_VENV)/bin/python benchmarks/speed.py
+	$(BENCH_VENV)/bin/python benchmarks/planning.py
+	$(BENCH_VENV)/bin/python benchmarks/scale.py
+
+# $(call install,<environment>,<extras>)
+define install
+	$(PYTHON) -m venv $(1)
+	$(1)/bin/pip install --quiet --constraint constraints.txt --editable ".$(2)"
+	touch $@
+endef
+
+$(VENV)/has-core: pyproject.toml constraints.txt
+	$(call install,$(VENV),)
+
+$(VENV)/has-dev: pyproject.toml constraints.txt
+	$(call install,$(VENV),[dev])
+
+$(BENCH_VENV)/has-bench: pyproject.toml constraints.txt
+	$(call install,$(BENCH_VENV),[bench])

@@ -1,0 +1,99 @@
+"""Runs each contender in a process of its own, in turns, and prints tables."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+from tabulate import tabulate
+
+Result = dict[str, float]
+MOST_SECONDS = 12  # a slow contender is rated on what it has done by then
+
+
+def isolated(function: Callable[..., Result], *arguments: Any, **environment: str) -> Result:
+    """The result of a function in a new process, with that process's peak memory in MB.
+
+    Memory is the proportional set size of the process and its workers, sampled every 50 ms.
+    """
+    module = Path(sys.modules[function.__module__].__file__ or "").stem
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        code = (
+            f"import json, {module}; result = {module}.{function.__name__}(*{arguments!r}); "
+            f"json.dump(result, open({str(result)!r}, 'w'))"
+        )
+        environment = {
+            **os.environ,
+            "EVENFEED_CACHE": folder,
+            "HF_DATASETS_CACHE": folder,
+            **environment,
+        }
+        process = psutil.Popen(
+            [sys.executable, "-c", code],
+            cwd=Path(__file__).parent,
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        peak = [0]
+        watcher = threading.Thread(target=_watch, args=(process, peak))
+        watcher.start()
+        output = process.communicate()[0].decode()
+        watcher.join()
+        if not result.exists():
+            raise RuntimeError(f"{function.__name__}{arguments} failed:\n{output[-3000:]}")
+        return {"memory": peak[0] / 1e6, **json.loads(result.read_text())}
+
+
+def _watch(process: psutil.Popen, peak: list[int]) -> None:
+    while process.returncode is None:
+        try:
+            family = [process, *process.children(recursive=True)]
+            peak[0] = max(peak[0], sum(member.memory_full_info().pss for member in family))
+        except psutil.Error:
+            pass
+        time.sleep(0.05)
+
+
+def timed(batches: Callable[[], Iterable[int]]) -> Result:
+    """Rate a source of batch sizes, from building it to its last batch."""
+    rows, first, began = 0, 0.0, time.perf_counter()
+    for size in batches():
+        rows, elapsed = rows + size, time.perf_counter() - began
+        first = first or elapsed
+        if elapsed - first > MOST_SECONDS:
+            break
+    return {"rate": rows / elapsed, "first": first, "rows": rows}
+
+
+def medians(runs: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Result]:
+    """Run all in turn several times, so that a slow spell of the machine hits them alike."""
+    results = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
+    return {
+        name: {key: statistics.median(each[name][key] for each in results) for key in first}
+        for name, first in results[0].items()
+    }
+
+
+def show(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table."""
+    print(tabulate(list(rows), headers, "github", disable_numparse=True), end="\n\n", flush=True)
+
+
+def versus(value: float, target: float, unit: str = "x", at_most: bool = False) -> list[str]:
+    """A measurement, its target, and whether it meets it."""
+    met = value <= target if at_most else value >= target
+    return [
+        f"{value:,.2f}{unit}",
+        f"{'<=' if at_most else '>='} {target:,g}{unit}",
+        "yes" if met else "NO",
+    ]

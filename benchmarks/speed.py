@@ -1,0 +1,70 @@
+"""Evenfeed and its peers on one job, in one run. Arguments choose contenders by a part of their name."""
+
+import functools
+import sys
+
+import contenders as c
+import data
+from harness import isolated, medians, show, versus
+
+CONTENDERS = {
+    "Evenfeed": (c.evenfeed,),
+    "Evenfeed, stock DataLoader": (c.evenfeed_stock,),
+    "Evenfeed, 2 workers": (c.evenfeed, 2),
+    "hand-written loop": (c.by_hand,),
+    "datasets streaming, Arrow format": (c.datasets_streaming, True),
+    "datasets streaming, DataLoader": (c.datasets_streaming, False),
+    "datasets map-style": (c.datasets_map_style,),
+    "Grain, no threads": (c.grain_array_record, 0),
+    "Grain, 16 threads": (c.grain_array_record, 16),
+    "litdata": (c.litdata_chunks,),
+    "text: Evenfeed": (c.evenfeed_text,),
+    "text: encode_batch_fast alone": (c.encode_alone,),
+    "dedup: Evenfeed": (c.evenfeed_dedup,),
+    "dedup: NoDuplicatesBatchSampler": (c.no_duplicates_sampler,),
+    "1 ms map: Evenfeed, 1 worker": (c.evenfeed_slow_map, 1),
+    "1 ms map: Evenfeed, 2 workers": (c.evenfeed_slow_map, 2),
+}
+TARGETS = [
+    ("Evenfeed", "hand-written loop", 1.0),
+    ("Evenfeed, 2 workers", "hand-written loop", 0.35),
+    ("Evenfeed", "datasets streaming, Arrow format", 4),
+    ("Evenfeed", "datasets streaming, DataLoader", 12),
+    ("text: Evenfeed", "text: encode_batch_fast alone", 0.9),
+    ("dedup: Evenfeed", "dedup: NoDuplicatesBatchSampler", 5),
+    ("1 ms map: Evenfeed, 2 workers", "1 ms map: Evenfeed, 1 worker", 1.7),
+]
+
+
+def main(parts: list[str]) -> None:
+    """Print the rates, then the ratios."""
+    data.files("tokens")
+    chosen = [name for name in CONTENDERS if not parts or any(part in name for part in parts)]
+    results = medians(
+        {name: functools.partial(isolated, *CONTENDERS[name]) for name in chosen}, rounds=3
+    )
+    show(
+        ["Contender", "Rows/s", "First batch", "Peak memory", "Conversion"],
+        (
+            [
+                name,
+                f"{r['rate']:,.0f}",
+                f"{r['first']:.2f} s",
+                f"{r['memory']:,.0f} MB",
+                f"{r['conversion']:.1f} s" if "conversion" in r else "",
+            ]
+            for name, r in results.items()
+        ),
+    )
+    show(
+        ["Contender", "Against", "Ratio", "Target", "Met"],
+        (
+            [ours, theirs, *versus(results[ours]["rate"] / results[theirs]["rate"], target)]
+            for ours, theirs, target in TARGETS
+            if ours in results and theirs in results
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

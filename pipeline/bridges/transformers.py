@@ -1,0 +1,228 @@
+"""Evenfeed with transformers' `Trainer`."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+import transformers
+from torch.utils._pytree import tree_map_only
+
+from pipeline.bridges._common import is_filler, no_loss
+from pipeline.bridges.accelerate import _Prepared
+from pipeline.columns import is_tensor
+from pipeline.core import Pipeline
+from pipeline.loader import Loader
+from pipeline.rows import Item
+
+__all__ = ["Trainer", "TrainerMixin"]
+
+_STATE_FILE = "loader_state.json"
+
+if TYPE_CHECKING:
+    _Base = transformers.Trainer
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):
+    """Lets a `Trainer` take recipes, or loaders, as its datasets. Put it first among the bases.
+
+    The recipe decides the batches, so the arguments about batch sizes and sampling have no effect.
+    """
+
+    _label_key = "labels"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._loader: Any = None
+        self._evaluated: _Prepared | None = None
+        self._indices: list[np.ndarray] = []
+        self._filler, self._first_step = False, 0
+        # On the instance, so that it also covers a subclass's own compute_loss.
+        self.compute_loss = functools.partial(self._loss, self.compute_loss)
+
+    def get_train_dataloader(self) -> Any:
+        if self._loader is None:
+            self._loader = self._loader_for(self.train_dataset)
+        return super().get_train_dataloader() if self._loader is None else self._loader
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return (
+            dataloader
+            if dataloader is self._loader
+            else super().get_resumed_dataloader(dataloader, num_batches)
+        )
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
+        return self._loader_for(chosen) or super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self._loader_for(test_dataset) or super().get_test_dataloader(test_dataset)
+
+    def num_examples(self, dataloader: Any) -> Any:
+        return (
+            dataloader.meta.total_rows
+            if isinstance(dataloader, Loader)
+            else super().num_examples(dataloader)
+        )
+
+    def _loader_for(self, data: Any) -> _Prepared | None:
+        if isinstance(data, Pipeline):
+            args = self.args
+            pin = args.dataloader_pin_memory and args.device.type == "cuda"
+            data = Loader(
+                data,
+                args.dataloader_num_workers,
+                pin_memory=pin,
+                persistent_workers=args.dataloader_persistent_workers,
+                prefetch_factor=args.dataloader_prefetch_factor,
+            )
+        if not isinstance(data, Loader):
+            return None
+        return _Prepared(
+            self.accelerator, data, self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
+        )
+
+    # Epochs. Trainer takes them all for as long as the first, and finds its place by division.
+
+    def _inner_training_loop(
+        self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any
+    ) -> Any:
+        self._loader, self._first_step = self._loader_for(self.train_dataset), 0
+        if self._loader is not None and resume_from_checkpoint:
+            saved = json.loads(Path(resume_from_checkpoint, _STATE_FILE).read_text())
+            self._first_step = saved["global_step"]
+            if self.args.ignore_data_skip:
+                self._loader.set_epoch(saved["loader"]["epoch"])
+            else:
+                self._loader.load_state_dict(saved["loader"])
+        return super()._inner_training_loop(
+            *args, resume_from_checkpoint=resume_from_checkpoint, **kwargs
+        )
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        epochs, updates, examples, samples, batch, steps, most = (
+            super().set_initial_training_values(args, dataloader)
+        )
+        if dataloader is not self._loader or dataloader.meta.length is None:
+            return epochs, updates, examples, samples, batch, steps, most
+        accumulation, epoch = args.gradient_accumulation_steps, dataloader.epoch
+        total = self._first_step - self._steps_done() // accumulation
+        while total < args.max_steps if args.max_steps > 0 else epoch < args.num_train_epochs:
+            length = len(
+                dataloader if epoch == dataloader.epoch else dataloader.pipeline.at_epoch(epoch)
+            )
+            if not length:
+                raise ValueError(f"The training recipe has no batches in epoch {epoch}.")
+            share = 1 if args.max_steps > 0 else min(args.num_train_epochs - epoch, 1)
+            total, epoch = total + math.ceil(share * math.ceil(length / accumulation)), epoch + 1
+        batch = (dataloader.meta.global_batch_size or 0) * accumulation or batch
+        return (
+            epoch,
+            updates,
+            examples,
+            samples,
+            batch,
+            steps,
+            args.max_steps if args.max_steps > 0 else total,
+        )
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
+        estimate = super()._init_training_state(*args, **kwargs)
+        return estimate if self._loader is None else (self._loader.epoch, self._steps_done())
+
+    def _steps_done(self) -> int:
+        start = self._loader._start()
+        return int(start.earlier_steps + start.step)
+
+    def _run_epoch(self, **arguments: Any) -> Any:
+        loader = self._loader
+        if loader is not None and loader.meta.length is not None:
+            loader.set_epoch(arguments["epoch"])
+            updates = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
+            arguments.update(steps_in_epoch=len(loader), num_update_steps_per_epoch=updates)
+        return super()._run_epoch(**arguments)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._loader is not None and self.args.should_save:
+            folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            saved = {"global_step": self.state.global_step, "loader": self._loader.state_dict()}
+            (folder / _STATE_FILE).write_text(json.dumps(saved))
+        super()._save_checkpoint(model, trial)
+
+    # Filler.
+
+    def get_batch_samples(self, epoch_iterator: Any, *args: Any) -> Any:
+        return super().get_batch_samples(map(self._for_model, epoch_iterator), *args)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        self._filler = is_filler(getattr(inputs, "valid", None))
+        return super().training_step(model, inputs, *args, **kwargs)
+
+    def _for_model(self, batch: Any) -> Any:
+        """A batch without its filler rows, if it has others: not every loss knows -100."""
+        if not isinstance(batch, Item):
+            return batch
+        if "label" in batch and self._label_key not in batch:
+            batch[self._label_key] = batch.pop("label")
+        valid = batch.valid
+        if "cu_seq_lens_q" in batch or valid.all() or not valid.any():
+            return batch
+        return batch.apply(
+            lambda t: t[valid], lambda t: is_tensor(t) and t.shape[:1] == valid.shape
+        )
+
+    def _loss(self, compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
+        result = compute_loss(*args, **kwargs)
+        if not self._filler:
+            return result
+        return (no_loss(result[0]), *result[1:]) if isinstance(result, tuple) else no_loss(result)
+
+    # Evaluation.
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, _Prepared):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        self._evaluated, self._indices = dataloader, []
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self._evaluated = None
+        order = np.argsort(np.concatenate(self._indices or [[]]), kind="stable")
+        in_order = functools.partial(tree_map_only, np.ndarray, lambda array: array[order])
+        if self.args.eval_do_concat_batches:
+            output = output._replace(
+                predictions=in_order(output.predictions), label_ids=in_order(output.label_ids)
+            )
+        return output._replace(num_samples=len(order))
+
+    def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        loader, self._filler = self._evaluated, False
+        if loader is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        batch = self._for_model(inputs)
+        inputs.update(batch)  # the loop may gather the inputs too
+        loader._last_marks = Item({}, batch.index, batch.valid)
+        self._indices.append(loader.gather(batch.index).cpu().numpy())
+        loss, *outputs = super().prediction_step(model, batch, *args, **kwargs)
+        # The loop gathers the loss first, repeated eval_batch_size times. It is to count per row.
+        losses = [] if loss is None else [loss.reshape(1).expand(len(batch.valid))]
+        self.gather_function = lambda values: loader.gather(losses.pop() if losses else values)
+        return loss, *outputs
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        """In evaluation each rank's loss is its own mean, since it is weighed by its real rows."""
+        return None if self._evaluated else super()._get_num_items_in_batch(*args, **kwargs)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """`transformers.Trainer`, with recipes as datasets. `predict` returns rows in source order."""

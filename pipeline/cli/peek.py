@@ -1,0 +1,112 @@
+"""`evenfeed peek`: what the model will see."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from pipeline.cli.target import on_rank
+from pipeline.core import Pipeline
+from pipeline.explain import printable
+from pipeline.rows import Item
+
+_IDS, _IGNORED = "input_ids", -100
+_BINS, _BAR, _MOST_CHARACTERS = 10, 40, 400
+
+
+def peek(pipeline: Pipeline, options: argparse.Namespace) -> None:
+    """Print the first batches, then the lengths in a larger sample."""
+    pipeline = on_rank(pipeline, options.rank, options.world_size)
+    items = list(itertools.islice(pipeline, max(options.sample, options.batches)))
+    tokenizer = _tokenizer(pipeline, options.tokenizer)
+    lines = [
+        line
+        for n, item in enumerate(items[: options.batches])
+        for line in _item(n, item, tokenizer, options.rows)
+    ]
+    if any("[[" in line for line in lines):
+        lines.append("[[double brackets]] mark tokens without a label.")
+    for line in [*lines, *_statistics(pipeline, items)] or ["The recipe yields nothing."]:
+        print(printable(line))
+
+
+def _tokenizer(pipeline: Pipeline, name: str | None) -> Any:
+    if name:
+        return (
+            Tokenizer.from_file(name) if os.path.isfile(name) else Tokenizer.from_pretrained(name)
+        )
+    encoders = [value for (_, kind), value in pipeline._memory.items() if kind == "encoder"]
+    return encoders[-1].backend if encoders else None
+
+
+def _as_batch(item: Item) -> Item:
+    if np.ndim(item.valid):
+        return item
+    return Item(
+        {name: [value] for name, value in item.items()},
+        np.array([item.index]),
+        np.array([item.valid]),
+    )
+
+
+def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
+    batch = _as_batch(item)
+    yield f"Step {number}: {batch.valid.sum()} real rows and {(~batch.valid).sum()} of filler"
+    for name, value in item.items():
+        shaped = getattr(value, "ndim", 0) > 0
+        yield f"  {name}: {f'{value.dtype} {tuple(value.shape)}' if shaped else f'{value!r:.100}'}"
+    for name in (name for name in batch if name.endswith(_IDS)):
+        masks, labels = (
+            batch.get(name.removesuffix(_IDS) + field) for field in ("attention_mask", "labels")
+        )
+        for row, ids in enumerate(map(np.asarray, batch[name][:rows])):
+            tokens = np.ones(len(ids), bool) if masks is None else np.asarray(masks[row], bool)
+            aligned = labels is not None and np.shape(labels[row]) == ids.shape
+            masked = np.asarray(labels[row]) == _IGNORED if aligned else np.zeros(len(ids), bool)  # type: ignore[index]
+            yield f"  {name} of source row {batch.index[row]}: {_text(ids[tokens], masked[tokens], tokenizer)}"
+    yield ""
+
+
+def _text(ids: Any, masked: Any, tokenizer: Any) -> str:
+    parts = []
+    for hidden, run in itertools.groupby(
+        zip(ids.tolist(), masked, strict=True), lambda pair: pair[1]
+    ):
+        tokens = [token for token, _ in run]
+        text = (
+            tokenizer.decode(tokens, skip_special_tokens=False)
+            if tokenizer
+            else " ".join(map(str, tokens))
+        )
+        text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
+        parts.append(f"[[{text}]]" if hidden else text)
+    return " ".join(parts)
+
+
+def _statistics(pipeline: Pipeline, items: list[Item]) -> Iterator[str]:
+    collate, stages = pipeline._traits_so_far().collated, pipeline._stages
+    uncut = items
+    if collate:
+        before = pipeline._head(next(n for n, stage in enumerate(stages) if stage is collate))
+        uncut = list(itertools.islice(before, len(items)))
+    for name in [name for name in (uncut[0] if uncut else ()) if name.endswith(_IDS)]:
+        lengths = [np.array([len(ids) for ids in b[name]])[b.valid] for b in map(_as_batch, uncut)]
+        every = np.concatenate(lengths)
+        if not len(every):
+            continue
+        yield f"Lengths of {name} in the first {len(every):,} rows:"
+        step = -(-(int(np.ptp(every)) + 1) // _BINS)
+        counts = np.bincount((every - every.min()) // step)
+        for low, count in zip(itertools.count(every.min(), step), counts, strict=False):
+            yield f"  {low:>7,} to {low + step - 1:>7,} {count:>7,} {'#' * -(-count * _BAR // counts.max())}"
+        if collate and name in items[0]:
+            limit = getattr(collate, "max_length", None) or every.max()
+            kept, slots = np.minimum(every, limit).sum(), sum(np.size(item[name]) for item in items)
+            yield f"  Truncation loses {1 - kept / max(every.sum(), 1):.1%} of the tokens."
+            yield f"  Padding and filler take {1 - kept / max(slots, 1):.1%} of the batches."

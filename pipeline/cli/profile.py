@@ -1,0 +1,87 @@
+"""`evenfeed profile`: where the time goes."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tabulate import tabulate
+
+from pipeline.cli.target import on_rank
+from pipeline.core import Pipeline
+from pipeline.explain import printable
+from pipeline.plan import Plan
+from pipeline.scan import Scan
+from pipeline.schedule import Schedule, bind_ranks
+from pipeline.shards import Shards, Sourced
+from pipeline.stage import Stage
+from pipeline.stream import stream
+
+_OUTPUT = "(making the items)"
+
+
+def profile(pipeline: Pipeline, options: argparse.Namespace) -> None:
+    """Run some steps on one thread, and print each stage's own time."""
+    pipeline, began = on_rank(pipeline, 0, options.world_size), time.perf_counter()
+    context = pipeline._schedule().context
+    print(f"Planning, with any census: {time.perf_counter() - began:.2f} s")
+    next(iter(pipeline), None)  # imports, and whatever a function sets up on its first call
+    scan = _TimedScan()
+    context = context.but(observe=scan.observe)
+    schedule = Schedule(pipeline._stages, context, bind_ranks(pipeline._stages, context))
+    steps = itertools.islice(stream(schedule, scan=scan), options.steps)
+    rows = scan.timed(_OUTPUT, lambda: sum(getattr(item.valid, "size", 1) for item in steps))
+    total = sum(scan.seconds.values())
+    table = [(printable(name), f"{s:.3f}", f"{s / total:.0%}") for name, s in scan.seconds.items()]
+    print(
+        tabulate(
+            table,
+            ["stage", "seconds", "share"],
+            disable_numparse=True,
+            colalign=["left", "right", "right"],
+        )
+    )
+    print(
+        f"{rows:,} rows at {rows / total:,.0f} rows/s, without the threads that overlap the stages."
+    )
+    print(f"The bottleneck is {printable(max(scan.seconds, key=scan.seconds.__getitem__))}.")
+
+
+class _TimedScan(Scan):
+    """Charges each moment to the innermost stage that is at work."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+        self._sources: dict[Shards, str] = {}
+        self._inner = 0.0
+
+    def timed(self, name: str, call: Callable[..., Any], *arguments: Any) -> Any:
+        outer, self._inner, began = self._inner, 0.0, time.perf_counter()
+        try:
+            return call(*arguments)
+        finally:
+            elapsed = time.perf_counter() - began
+            self.seconds[name] += elapsed - self._inner
+            self._inner = outer + elapsed
+
+    def observe(self, stage: Stage, plan: Plan) -> None:
+        name, read = str(stage), plan.read
+        self.seconds[name] += 0
+        plan.read = lambda *request: functools.partial(
+            self.timed, name, self.timed(name, read, *request)
+        )  # type: ignore[assignment]
+        if isinstance(plan, Sourced):
+            self._sources[plan.shards] = name
+        if plan.layout.collate:
+            plan.layout = plan.layout.but(
+                collate=functools.partial(self.timed, name, plan.layout.collate)
+            )
+
+    def _read(self, source: Shards, *arguments: Any) -> Any:  # type: ignore[override]
+        return self.timed(self._sources[source], super()._read, source, *arguments)

@@ -1,0 +1,47 @@
+"""Finding the recipe that a command is about."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from pathlib import Path
+
+import cloudpickle
+
+from pipeline.core import Pipeline
+from pipeline.distributed import Topology
+
+_MODULE = "__evenfeed_recipe__"
+
+
+def load(target: str) -> Pipeline:
+    """The pipeline named by `file.py:name`. The file's `__main__` block does not run."""
+    file, _, name = target.rpartition(":")
+    path = Path(file).absolute()
+    spec = importlib.util.spec_from_file_location(_MODULE, path)
+    if not name or not spec or not spec.loader or not path.is_file():
+        raise ValueError(f"{target!r} should be file.py:name, with a file that exists.")
+    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
+    cloudpickle.register_pickle_by_value(module)  # no other process can import it
+    sys.path.insert(0, str(path.parent))
+    spec.loader.exec_module(module)
+    if not hasattr(module, name):
+        found = [key for key, value in vars(module).items() if isinstance(value, Pipeline)]
+        raise ValueError(f"{file} defines no {name!r}. Its pipelines are {found}.")
+    value = getattr(module, name)
+    pipeline = value() if callable(value) else value
+    if not isinstance(pipeline, Pipeline):
+        raise TypeError(f"{target} is no pipeline, but a {type(pipeline).__name__}.")
+    return pipeline
+
+
+def on_rank(pipeline: Pipeline, rank: int, world_size: int | None) -> Pipeline:
+    """The pipeline as one rank of a job would have it."""
+    world_size = world_size or pipeline._topology().world_size
+    if world_size > 1 and pipeline._traits_so_far().split is None:
+        raise ValueError(
+            f"The recipe has no SplitByNode, so each of {world_size} ranks would get every row."
+        )
+    if rank >= world_size:
+        raise ValueError(f"Rank {rank} is outside a world of size {world_size}.")
+    return pipeline._variant(pipeline._epoch, Topology(rank, world_size))

@@ -1,0 +1,187 @@
+"""`evenfeed verify`: the laws, checked on a user's own recipe."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.census import CensusMismatchError
+from pipeline.cli.target import on_rank
+from pipeline.columns import is_tensor
+from pipeline.core import Pipeline
+from pipeline.explain import printable
+from pipeline.fingerprint import FingerprintError, digest, fingerprint
+from pipeline.integers import ENDLESS
+from pipeline.rows import Item
+from pipeline.stage import Stage
+from pipeline.stream import stream
+
+_ENDLESS_STEPS = 100
+
+
+class _BrokenError(Exception):
+    def __init__(self, law: str, how: str, stage: Stage | None = None) -> None:
+        self.law, self.how, self.stage = law, how, stage
+
+
+class _Step(NamedTuple):
+    content: str
+    index: tuple[int, ...]
+    valid: tuple[bool, ...]
+
+
+def verify(pipeline: Pipeline, options: argparse.Namespace) -> int:
+    """Print the laws that hold, or the first one that does not and the stage that breaks it."""
+    world_size = on_rank(pipeline, 0, options.world_size)._topology().world_size
+    try:
+        print(_check(pipeline, world_size, options))
+    except _BrokenError as broken:
+        stage = broken.stage or _culprit(pipeline, world_size, options)
+        print(printable(f"BROKEN: the law {broken.law}, at {stage}. {broken.how}"))
+        return 1
+    return 0
+
+
+def _culprit(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> Stage:
+    """The first stage with which the recipe breaks a law."""
+    for count in range(1, len(pipeline._stages)):
+        head = pipeline._head(count)
+        try:
+            _check(head, world_size if head._traits_so_far().split else 1, options)
+        except _BrokenError as broken:
+            return broken.stage or pipeline._stages[count - 1]
+    return pipeline._stages[-1]
+
+
+def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> str:
+    from pipeline.loader import Loader
+
+    ranks = [on_rank(pipeline, rank, world_size) for rank in range(world_size)]
+    endless = ranks[0]._schedule().steps == ENDLESS
+    most = options.steps or (_ENDLESS_STEPS if endless else None)
+    _steps(ranks[0], 1)  # a function may set itself up on its first call
+    states = list(_states(pipeline))
+    runs = [_steps(rank, most) for rank in ranks]
+    for (stage, before), (_, after) in zip(states, _states(pipeline), strict=True):
+        if before != after:
+            raise _BrokenError(
+                "Immutable", "Running it changes state that its function shares.", stage
+            )
+    for number, (rank, run) in enumerate(zip(ranks, runs, strict=True)):
+        schedule, middle = rank._schedule(), len(run) // 2
+        if len(run) != min(schedule.steps, most or ENDLESS):
+            raise _BrokenError(
+                "Exact", f"Rank {number} yields {len(run)} items, not {schedule.steps}."
+            )
+        _compare("Deterministic", f"A second pass on rank {number}", run, _steps(rank, most))
+        if options.workers:
+            loaded = _steps(Loader(rank, options.workers), most)
+            _compare("Deterministic", f"Rank {number} with {options.workers} workers", run, loaded)
+        resumed = _steps(stream(schedule, middle), len(run) - middle)
+        _compare(
+            "Seekable", f"Rank {number}, resumed at step {middle},", run, run[:middle] + resumed
+        )
+    schedule = ranks[0]._schedule()
+    ragged = schedule.layout.remainder == "ragged"
+    if (
+        schedule.even
+        and len({tuple(ragged or len(step.valid) for step in run) for run in runs}) > 1
+    ):
+        raise _BrokenError("Lockstep", "The ranks differ in their steps, or in the rows of a step.")
+    held = ["Exact", "Deterministic", "Immutable", "Seekable", *["Lockstep"] * schedule.even]
+    if all(len(run) == rank._schedule().steps for rank, run in zip(ranks, runs, strict=True)):
+        _check_conserved(ranks[0], runs)
+        held.append("Conserved")
+    return f"OK on {world_size} ranks and {sum(map(len, runs)):,} steps: {', '.join(held)}."
+
+
+def _check_conserved(pipeline: Pipeline, runs: list[list[_Step]]) -> None:
+    steps = itertools.chain.from_iterable(runs)
+    seen = collections.Counter(
+        n for step in steps for n in itertools.compress(step.index, step.valid)
+    )
+    meta, schedule = pipeline.meta, pipeline._schedule()
+    if seen.total() != meta.total_rows:
+        raise _BrokenError(
+            "Conserved", f"{seen.total()} real rows come out, not {meta.total_rows}."
+        )
+    once = not schedule.traits.multiplied
+    if once and (
+        len(seen) != seen.total()
+        or seen.total() + (meta.dropped or 0) != schedule.layout.source_rows
+    ):
+        raise _BrokenError(
+            "Conserved", "A row comes twice, or is neither yielded nor counted as dropped."
+        )
+
+
+def _compare(law: str, what: str, expected: list[_Step], found: list[_Step]) -> None:
+    for step, pair in enumerate(itertools.zip_longest(expected, found)):
+        if pair[0] != pair[1]:
+            raise _BrokenError(
+                law,
+                f"{what} differs at step {step}. A function must depend on its row alone; for "
+                "randomness use Map(with_rng=True) or Map(seed_globals=True).",
+            )
+
+
+def _steps(items: Iterable[Item], most: int | None) -> list[_Step]:
+    try:
+        return [
+            _Step(
+                digest(_content(item)),
+                *(tuple(np.atleast_1d(v).tolist()) for v in (item.index, item.valid)),
+            )
+            for item in itertools.islice(items, most)
+        ]
+    except CensusMismatchError as error:
+        raise _BrokenError("Deterministic", str(error).strip().splitlines()[-1]) from error
+
+
+def _content(value: Any) -> Any:
+    """JSON values that are equal for equal items, whether those hold arrays or tensors."""
+    if is_tensor(value):
+        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy(force=True)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return [value.dtype.str, value.shape, digest(value.tobytes())]
+    if isinstance(value, Mapping):
+        return [
+            [str(key), _content(element)]
+            for key, element in sorted(value.items(), key=lambda kv: str(kv[0]))
+        ]
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return [_content(element) for element in value]
+    return repr(value) if isinstance(value, (str, int, float, type(None))) else _fingerprint(value)
+
+
+def _fingerprint(value: Any) -> str | None:
+    with contextlib.suppress(FingerprintError):
+        return fingerprint(value)
+    return None
+
+
+def _states(pipeline: Pipeline) -> Iterator[tuple[Stage, str | None]]:
+    """A hash of each stage that runs a user's code, with all that the code can reach."""
+    for stage in pipeline._stages:
+        for inner in getattr(stage, "pipelines", ()):
+            yield from _states(inner)
+        if not hasattr(stage, "pipelines"):
+            yield (
+                stage,
+                _fingerprint(
+                    [
+                        type(stage),
+                        {
+                            k: v
+                            for k, v in vars(stage).items()
+                            if k not in ("_memory", "_schedules")
+                        },
+                    ]
+                ),
+            )

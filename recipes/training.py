@@ -1,0 +1,100 @@
+"""What the recipes share: their options, a tiny model, and the training loop."""
+
+import argparse
+import os
+from collections.abc import Callable, Sequence
+from statistics import mean
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from samples import train_tokenizer
+from tokenizers import Tokenizer
+from torch import nn
+
+from pipeline import Loader, Pipeline
+from stages import ReadParquet, SplitByNode, Take
+
+
+def options(description: str | None) -> argparse.ArgumentParser:
+    """The options that every recipe has."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--data", nargs="+", help="Parquet files, folders, globs or URLs")
+    parser.add_argument("--tokenizer", help="a tokenizer.json or a hub name; else one is trained")
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--batch-size", type=int, default=32)
+    return parser
+
+
+def get_tokenizer(name: str | None, data: Sequence[str], columns: list[str]) -> Tokenizer:
+    """The named tokenizer, or one trained on the data."""
+    if name:
+        return (
+            Tokenizer.from_file(name) if os.path.isfile(name) else Tokenizer.from_pretrained(name)
+        )
+    rows = ReadParquet(data, columns) | SplitByNode(0, 1) | Take(10_000)
+    return train_tokenizer(text for row in rows for text in row.values() if text)
+
+
+class Block(nn.Module):
+    """Token embeddings and one layer of attention."""
+
+    def __init__(self, vocabulary: int, width: int = 64, longest: int = 4096) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(longest, width)
+        self.layer = nn.TransformerEncoderLayer(width, 1, 2 * width, 0.0, batch_first=True)
+
+    def forward(self, ids: torch.Tensor, positions: torch.Tensor, allowed: torch.Tensor) -> Any:
+        """Hidden states. `allowed[row, i, j]` says whether token i may look at token j."""
+        itself = torch.eye(ids.shape[1], dtype=torch.bool)
+        return self.layer(self.tokens(ids) + self.positions(positions), ~(allowed | itself))
+
+
+class LanguageModel(nn.Module):
+    """Predicts the next token, within a document."""
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.block, self.head = Block(vocabulary), nn.Linear(64, vocabulary)
+
+    def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        """The mean loss. A batch of filler alone has no labels, and gives zero."""
+        ids, targets = batch["input_ids"], batch["shift_labels"]
+        positions = batch.get("position_ids", torch.arange(ids.shape[1]).expand_as(ids))
+        documents = (positions == 0).cumsum(1)
+        states = self.block(ids, positions, (documents[:, :, None] == documents[:, None]).tril())
+        learnt = targets != -100
+        loss = nn.functional.cross_entropy(
+            self.head(states[learnt]), targets[learnt], reduction="sum"
+        )
+        return loss / learnt.sum().clamp(min=1)
+
+
+def train(build: Callable[[], nn.Module], recipe: Pipeline, epochs: int) -> None:
+    """Train a model that turns a batch into a loss, alone or under torchrun."""
+    torch.manual_seed(0)
+    model = build()
+    if "RANK" in os.environ:
+        dist.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+    loader = Loader(recipe.prepare(), progress=True)
+    if recipe.meta.rank == 0:
+        print(recipe.explain(), end="\n\n", flush=True)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=3e-3), []
+    for _ in range(epochs):
+        for batch in loader:
+            loss = model(batch)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if batch.valid.any():
+                losses.append(loss.item())
+    if recipe.meta.rank == 0:
+        few = max(len(losses) // 10, 1)
+        print(
+            f"Loss: {mean(losses[:few]):.2f} -> {mean(losses[-few:]):.2f}"
+            if losses
+            else "No steps."
+        )
+    if dist.is_initialized():
+        dist.destroy_process_group()
