@@ -19,10 +19,13 @@ Result = dict[str, float]
 MOST_SECONDS = 12  # a slow contender is rated on what it has done by then
 
 
-def isolated(function: Callable[..., Result], *arguments: Any, **environment: str) -> Result:
-    """The result of a function in a new process, with that process's peak memory in MB.
+def isolated(
+    function: Callable[..., Result], *arguments: Any, memory: bool = False, **environment: str
+) -> Result:
+    """The result of a function in a new process, and on request its peak memory in MB.
 
     Memory is the proportional set size of the process and its workers, sampled every 50 ms.
+    Sampling slows the process down, so rates come from other runs.
     """
     module = Path(sys.modules[function.__module__].__file__ or "").stem
     with tempfile.TemporaryDirectory() as folder:
@@ -45,7 +48,7 @@ def isolated(function: Callable[..., Result], *arguments: Any, **environment: st
             stderr=subprocess.STDOUT,
         )
         peak = [0]
-        watcher = threading.Thread(target=_watch, args=(process, peak))
+        watcher = threading.Thread(target=_watch, args=(process, peak, memory))
         watcher.start()
         output = process.communicate()[0].decode()
         watcher.join()
@@ -54,8 +57,8 @@ def isolated(function: Callable[..., Result], *arguments: Any, **environment: st
         return {"memory": peak[0] / 1e6, **json.loads(result.read_text())}
 
 
-def _watch(process: psutil.Popen, peak: list[int]) -> None:
-    while process.returncode is None:
+def _watch(process: psutil.Popen, peak: list[int], wanted: bool) -> None:
+    while wanted and process.returncode is None:
         try:
             family = [process, *process.children(recursive=True)]
             peak[0] = max(peak[0], sum(member.memory_full_info().pss for member in family))

@@ -43,6 +43,8 @@ def main(parts: list[str]) -> None:
     results = medians(
         {name: functools.partial(isolated, *CONTENDERS[name]) for name in chosen}, rounds=3
     )
+    for name, result in results.items():
+        result["memory"] = isolated(*CONTENDERS[name], memory=True)["memory"]
     show(
         ["Contender", "Rows/s", "First batch", "Peak memory", "Conversion"],
         (

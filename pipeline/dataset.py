@@ -8,7 +8,6 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import cloudpickle
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
@@ -17,10 +16,7 @@ from pipeline.core import Pipeline
 from pipeline.resume import Position
 from pipeline.rows import Item
 from pipeline.stream import stream
-
-# A tensor sent through shared memory costs about 1 ms and a file descriptor. Up to this size it
-# is quicker to send the bytes.
-_INLINE_BYTES = 2**20
+from pipeline.tensors import to_parcel, to_tensors
 
 
 class TorchDataset(IterableDataset[Item]):
@@ -45,7 +41,7 @@ class TorchDataset(IterableDataset[Item]):
         return Pipeline._length(self._pipeline._schedule(position.epoch, position.legs))
 
     def __iter__(self) -> Iterator[Item]:
-        return _Steps(self._pipeline, self._position())
+        return Steps(self._pipeline, self._position())
 
     def __getstate__(self) -> dict[str, Any]:
         pipeline = self._pipeline
@@ -66,7 +62,7 @@ class TorchDataset(IterableDataset[Item]):
         return Position(epoch, self._resumed.legs if epoch == self._resumed.epoch else (), step)
 
 
-class _Steps(Iterator[Item]):
+class Steps(Iterator[Item]):
     """One worker's steps. Its state is what torchdata's `StatefulDataLoader` saves."""
 
     def __init__(self, pipeline: Pipeline, position: Position) -> None:
@@ -74,7 +70,7 @@ class _Steps(Iterator[Item]):
         self._pipeline, self._epoch, self._legs = pipeline, position.epoch, position.legs
         self._step = position.step + (worker.id if worker else 0)
         self._stride = worker.num_workers if worker else 1
-        self._convert = _to_parcel if worker else to_tensors
+        self._convert = to_parcel if worker else to_tensors
         self._items: Generator[Item, None, None] | None = None
         if worker:  # a forked copy of the tokenizers' thread pool would hang
             os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -82,8 +78,8 @@ class _Steps(Iterator[Item]):
     def __next__(self) -> Item:
         if self._items is None:
             schedule = self._pipeline._schedule(self._epoch, self._legs)
-            self._items = stream(schedule, self._step, self._stride, self._convert)
-        item = next(self._items)
+            self._items = stream(schedule, self._step, self._stride)
+        item = self._convert(next(self._items))
         self._step += self._stride
         return item
 
@@ -98,60 +94,3 @@ class _Steps(Iterator[Item]):
                 "StatefulDataLoader cannot change the world size mid-epoch; Loader can."
             )
         self._epoch, self._step, self._items = position.epoch, position.step, None
-
-
-def to_tensors(item: Item) -> Item:
-    """A batch with its numeric arrays as tensors."""
-    return item.apply(_tensor, lambda v: isinstance(v, np.ndarray) and v.dtype.kind in "biufc")
-
-
-def _tensor(array: np.ndarray) -> torch.Tensor:
-    usable = array.flags.writeable and array.flags.c_contiguous
-    return torch.from_numpy(array if usable else array.copy())
-
-
-def _to_parcel(item: Item) -> Item:
-    item = to_tensors(item)
-    return _Parcel(item, item.index, item.valid)
-
-
-class _Parcel(Item):
-    """A batch in a worker. It travels in few bytes, and arrives as a plain `Item`."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        packed = self.apply(_Packed, _Packed.suits)
-        return Item, (dict(packed), packed.index, packed.valid)
-
-
-class _Packed:
-    """Pickles as a tensor's bytes, with 64-bit integers in the narrowest type that holds them."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self._array = tensor.numpy()
-
-    @staticmethod
-    def suits(value: Any) -> bool:
-        return (
-            type(value) is torch.Tensor
-            and value.dtype in (torch.int64, torch.int32, torch.bool, torch.float32, torch.float64)
-            and value.is_cpu
-            and value.layout == torch.strided
-            and not value.requires_grad
-            and value.nbytes <= _INLINE_BYTES * (4 if value.dtype == torch.int64 else 1)
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        array = narrow = self._array
-        if array.dtype == np.int64 and array.size > 1024:
-            low, high = array.min(), array.max()
-            fits = (
-                t
-                for t in (np.int8, np.uint16, np.int32)
-                if np.iinfo(t).min <= low and high <= np.iinfo(t).max
-            )
-            narrow = array.astype(next(fits, np.int64))
-        return _unpack, (narrow.tobytes(), narrow.dtype.str, array.dtype.str, array.shape)
-
-
-def _unpack(content: bytes, sent: str, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(content, sent).astype(dtype).reshape(shape))

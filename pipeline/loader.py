@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from pipeline import distributed, resume
 from pipeline.core import Pipeline
-from pipeline.dataset import TorchDataset
+from pipeline.dataset import Steps, TorchDataset
 from pipeline.devices import on_device
 from pipeline.integers import ENDLESS
 from pipeline.jobs import Progress
 from pipeline.resume import Position
 from pipeline.rows import Item
 from pipeline.schedule import Meta, Schedule
+from pipeline.stream import request_rows
 
+_MOST_IN_A_BUNDLE = 16
 _RECIPES_JOB = {
     "batch_size": (None, "add Batch(size)"),
     "batch_sampler": (None, "add Batch(size)"),
@@ -70,7 +73,7 @@ class Loader:
         self._reached: Position | None = None  # by the latest iterator
         self._latest: object = None
         self._last_marks = Item()  # `index` and `valid` of the latest batch, which frameworks lose
-        self._torch_loader = self._new_torch_loader()
+        self._connect()
 
     @property
     def epoch(self) -> int:
@@ -81,11 +84,6 @@ class Loader:
     def meta(self) -> Meta:
         """What the next pass would yield from the start of its epoch."""
         return self.pipeline._schedule(self._epoch).meta
-
-    @property
-    def dataset(self) -> TorchDataset:
-        """The dataset that the workers iterate."""
-        return self._torch_loader.dataset  # type: ignore[return-value]
 
     @property
     def sampler(self) -> Loader:
@@ -111,7 +109,7 @@ class Loader:
             raise ValueError(f"The state is at step {position.step} of an epoch of {steps}.")
         self._resume_point, self._epoch = position, position.epoch
         self._reached = self._latest = None
-        self._torch_loader = self._new_torch_loader()  # running workers know only the old legs
+        self._connect()  # running workers know only the old legs
 
     def __len__(self) -> int:
         start = self._start()
@@ -133,7 +131,7 @@ class Loader:
             for step, batch in enumerate(self._batches(start), start.step + 1):
                 # Trainers pull exactly len() batches, so nothing after the last yield would run.
                 if self._latest is this:
-                    self._reached = dataclasses.replace(start, step=step)
+                    self._reached = Position(start.epoch, start.legs, step)
                     if step == steps:
                         self._finish(start)
                 elif self._options.get("persistent_workers"):
@@ -157,23 +155,28 @@ class Loader:
         self._epoch, self._resume_point, self._reached = start.epoch + 1, Position(-1), None
 
     def _batches(self, start: Position) -> Iterator[Item]:
-        if self.dataset._resumed.legs and not start.legs:
-            self._torch_loader = self._new_torch_loader()
-        self.dataset._seek(start)
+        if self._dataset._resumed.legs and not start.legs:
+            self._connect()
+        self._dataset._seek(start)
         pin = self.pin_memory and torch.accelerator.is_available()
-        direct = not (self.num_workers or pin or self._options.get("collate_fn"))
-        return on_device(iter(self.dataset if direct else self._torch_loader), self.device)
+        batches: Iterator[Any]
+        if self.num_workers or pin or self._options.get("collate_fn"):
+            batches = _unbundled(iter(self._torch_loader), max(self.num_workers, 1))
+        else:
+            batches = Steps(self.pipeline, start)
+        return on_device(batches, self.device)
 
-    def _new_torch_loader(self) -> DataLoader[Item]:
+    def _connect(self) -> None:
         # Without a generator, starting a pass would draw from torch's global one, and a resumed
         # run would then see other random numbers than an unbroken one.
         options = {
             "generator": torch.Generator().manual_seed(torch.initial_seed()),
             **self._options,
         }
-        options["collate_fn"] = options.get("collate_fn") or _unchanged
-        return DataLoader(
-            TorchDataset(self.pipeline),
+        options["collate_fn"] = functools.partial(_each, options.get("collate_fn"))
+        self._dataset = _Bundles(self.pipeline)
+        self._torch_loader = DataLoader(
+            self._dataset,
             batch_size=None,
             num_workers=self.num_workers,
             pin_memory=self.pin_memory,
@@ -190,5 +193,28 @@ class Loader:
         )
 
 
-def _unchanged(item: Item) -> Item:
-    return item
+class _Bundles(TorchDataset):
+    """Each worker's items, several to a message: a message costs more than making a batch."""
+
+    def __iter__(self) -> Iterator[Any]:
+        position = self._position()
+        steps = Steps(self._pipeline, position)
+
+        def bundles() -> Iterator[list[Item]]:
+            schedule = self._pipeline._schedule(position.epoch, position.legs)
+            fitting = request_rows(schedule) // 4 // schedule.layout.width
+            size = min(max(fitting, 1), _MOST_IN_A_BUNDLE) if get_worker_info() else 1
+            while bundle := list(itertools.islice(steps, size)):
+                yield bundle
+
+        return bundles()
+
+
+def _unbundled(bundles: Iterator[list[Any]], workers: int) -> Iterator[Any]:
+    while turn := list(itertools.islice(bundles, workers)):
+        for place in range(len(turn[0])):
+            yield from (bundle[place] for bundle in turn if place < len(bundle))
+
+
+def _each(function: Callable[[Item], Any] | None, bundle: list[Item]) -> list[Any]:
+    return [function(item) for item in bundle] if function else bundle

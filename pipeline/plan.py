@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 Work = Callable[[], Rows]
 """Rows whose bytes are in memory and whose maps have yet to run."""
 
+Batches = Callable[[slice, Any], Item]
+"""Makes the batch for a run of some rows, given which of them are real."""
+
 WINDOW_ROWS = 65_536
 WINDOW_BYTES = 256 * 2**20
 
@@ -39,7 +42,7 @@ class Layout:
     pad_id: int | None = None
     width: int = 1
     remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None for rows
-    collate: Callable[[Rows, Any], Item] | None = None
+    collate: Callable[[Rows], Batches] | None = None
 
     def but(self, **changes: Any) -> Layout:
         """A copy with these changes."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipeline.elastic import Leg
 from pipeline.fingerprint import digest
@@ -14,8 +13,7 @@ from pipeline.stage import Batching, Stage, Traits
 FORMAT = 1
 
 
-@dataclasses.dataclass(frozen=True)
-class Position:
+class Position(NamedTuple):
     """A place in an epoch: the legs on earlier topologies, and the steps since."""
 
     epoch: int

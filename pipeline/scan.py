@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from pipeline.windows import Held
 
 # Joining pieces makes taking rows cheap. The limit keeps string offsets far below 32 bits.
-_SEGMENT_BYTES = 64 * 2**20
+_SEGMENT_BYTES = 128 * 2**20
 
 _Made = dict[int, tuple[Work, int]]  # position -> the work that makes it, and its row there
 

@@ -1,8 +1,9 @@
 """Turning a schedule into items.
 
-One thread fetches source rows ahead of use, others decode for it, and two more tokenize and
-collate. A recipe that calls a user's function does that last part on the calling thread instead:
-the function may rely on thread-local or global state, such as torch's random numbers.
+One thread fetches source rows ahead of use, others decode for it, and two more tokenize and pack.
+All of them work in long calls that release the GIL. Collating is many short calls, which would make
+threads fight for it, so it happens on the calling thread, a batch at a time. So does everything
+from a user's function on: that may rely on global state, such as torch's random numbers.
 """
 
 from __future__ import annotations
@@ -12,21 +13,21 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline import jobs
-from pipeline.integers import offsets, span
-from pipeline.plan import Plan, Work
+from pipeline.integers import Ints, offsets, runs, span
+from pipeline.plan import Layout, Plan, Work
 from pipeline.rows import Item, Rows
 from pipeline.scan import Once, Scan, Store
 from pipeline.schedule import Schedule
 from pipeline.windows import Held
 
-_REQUEST_ROWS = 1024  # enough for Python's cost per request to vanish
+_REQUEST_ROWS = 4096  # enough for Python's cost per request to vanish
 _PYTHON_REQUEST_ROWS = 128  # few enough for a slow function to deliver smoothly
 _REQUEST_BYTES = 8 * 2**20
 _MOST_REQUESTS_AHEAD = 64
@@ -34,47 +35,49 @@ _MAKERS = 2
 _LANES = 16
 _THREAD = "evenfeed-stream"
 
-_Request = Callable[[], list[Item]]
+
+class Request(NamedTuple):
+    """Some steps whose source rows are in memory."""
+
+    work: Work  # makes their rows, with the filler
+    real: Ints  # each step's number of real rows
+    heights: Ints  # and of all rows
 
 
 def stream(
-    schedule: Schedule,
-    start: int = 0,
-    stride: int = 1,
-    convert: Callable[[Item], Item] | None = None,
-    scan: Scan | None = None,
+    schedule: Schedule, start: int = 0, stride: int = 1, scan: Scan | None = None
 ) -> Generator[Item, None, None]:
     """The items of steps `start`, `start + stride` and so on. Given a scan, it uses no threads."""
     traits, layout = schedule.traits, schedule.layout
     if scan is not None or traits.sequential or schedule.steps <= start + stride:
         with contextlib.closing(scan or Scan()) as scan:
-            for request in requests(schedule, start, stride, scan.store(), convert):
-                yield from request()
+            for request in requests(schedule, start, stride, scan.store()):
+                yield from _items(request, layout)
         return
     # To hide the loading of a window, stay a window ahead.
     window = layout.window() // stride if traits.shuffled or layout.remote else 0
-    ahead = min(max(window // _request_rows(schedule), _MAKERS + 2), _MOST_REQUESTS_AHEAD)
+    ahead = min(max(window // request_rows(schedule), _MAKERS + 2), _MOST_REQUESTS_AHEAD)
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
     with _threads(decoders) as (store, reader, makers):
-        pending = requests(schedule, start, stride, store, convert)
-        read = _early((reader.submit(next, pending, None) for _ in itertools.count()), ahead)
-        if traits.python:
-            made: Iterator[list[Item] | None] = map(_make, read)
-        else:
-            making = _early((makers.submit(_make, request) for request in read), _MAKERS + 1)
-            made = map(Future.result, making)
-        while (items := next(made)) is not None:
-            yield from items
+        pending = requests(schedule, start, stride, store)
+        futures = _early((reader.submit(next, pending, None) for _ in itertools.count()), ahead)
+        if not traits.python:
+            futures = _early((makers.submit(_made, read) for read in futures), _MAKERS + 1)
+        while (request := next(futures).result()) is not None:
+            yield from _items(request, layout)
 
 
-def _request_rows(schedule: Schedule) -> int:
+def request_rows(schedule: Schedule) -> int:
+    """How many rows to fetch and make at a time."""
     most = _PYTHON_REQUEST_ROWS if schedule.traits.python else _REQUEST_ROWS
     return max(min(most, _REQUEST_BYTES // schedule.layout.row_bytes), 1)
 
 
-def _make(read: Future[_Request | None]) -> list[Item] | None:
+def _made(read: Future[Request | None]) -> Request | None:
     request = read.result()
-    return None if request is None else request()
+    if request is not None:
+        request.work()
+    return request
 
 
 def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
@@ -104,20 +107,14 @@ def _threads(decoders: int) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadP
             scan.close()
 
 
-def requests(
-    schedule: Schedule,
-    start: int,
-    stride: int,
-    store: Store,
-    convert: Callable[[Item], Item] | None = None,
-) -> Iterator[_Request]:
+def requests(schedule: Schedule, start: int, stride: int, store: Store) -> Iterator[Request]:
     """Fetch the source rows of a few steps at a time. The first requests are small."""
     plan: Plan = schedule.plan
     if plan.layout.remote and not schedule.traits.shuffled:
         # Asked for a window at a time, a source fetches many row groups at once.
         plan = Held(plan, max(plan.layout.window() // plan.layout.width, 1), schedule.context)
     filler: Work | None = None
-    count, most_rows = 1, _request_rows(schedule)
+    count, most_rows = 1, request_rows(schedule)
     while start < schedule.steps:
         steps = span(start, min(start + count * stride, schedule.steps), stride)
         real = schedule.real(plan, steps)
@@ -127,33 +124,30 @@ def requests(
         if filler is None and not real.all():
             donor, position = schedule.filler_source()
             filler = Once(donor.read(position, store))
-        shape = list(zip(real.tolist(), schedule.heights(plan, steps).tolist(), strict=True))
-        yield functools.partial(_items, plan, work, filler, shape, convert)
+        heights = schedule.heights(plan, steps)
+        yield Request(Once(functools.partial(_evened, work, filler, real, heights)), real, heights)
 
 
-def _items(
-    plan: Plan,
-    work: Work | None,
-    filler: Work | None,
-    shape: list[tuple[int, int]],
-    convert: Callable[[Item], Item] | None,
-) -> list[Item]:
-    """The items of some steps, given each step's number of real rows and of all rows."""
-    rows = work() if work else Rows.at(span(0, 0), {})
-    if plan.layout.remainder is None:
-        items = [Item(*row, True) for row in zip(rows.to_dicts(), rows.index.tolist(), strict=True)]
-        while filler and len(items) < len(shape):
-            items.append(Item(filler().to_dicts()[0], int(filler().index[0]), False))
-        return items
-    items = []
-    for first, (real, height) in zip(offsets([real for real, _ in shape]), shape, strict=False):
-        batch = filler() if filler and not real else rows[first : first + real]
-        if len(batch) != height:
-            batch = batch.take(span(0, height) % len(batch))
-        item = (plan.layout.collate or _lists)(batch, np.arange(height) < real)
-        items.append(convert(item) if convert else item)
-    return items
+def _evened(work: Work | None, filler: Work | None, real: Ints, heights: Ints) -> Rows:
+    """The rows of some steps, each step brought to its height by copies."""
+    rows = Rows.concat([make() for make in (work, None if real.all() else filler) if make])
+    if np.array_equal(real, heights):
+        return rows
+    starts = np.where(real > 0, offsets(real)[:-1], len(rows) - 1)
+    copied = runs(0, heights) % np.repeat(np.maximum(real, 1), heights)
+    return rows.take(np.repeat(starts, heights) + copied)
 
 
-def _lists(rows: Rows, valid: Any) -> Item:
-    return Item(rows.to_lists(), rows.index.copy(), valid)
+def _items(request: Request, layout: Layout) -> Iterator[Item]:
+    rows, real, heights = request.work(), request.real, request.heights
+    valid = runs(0, heights) < np.repeat(real, heights)
+    if layout.remainder is None:
+        yield from map(Item, rows.to_dicts(), rows.index.tolist(), valid.tolist())
+        return
+    batches = layout.collate(rows) if layout.collate else functools.partial(_lists, rows)
+    for start, stop in itertools.pairwise(offsets(heights).tolist()):
+        yield batches(slice(start, stop), valid[start:stop].copy())
+
+
+def _lists(rows: Rows, run: slice, valid: Any) -> Item:
+    return Item(rows[run].to_lists(), rows.index[run].copy(), valid)

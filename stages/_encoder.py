@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenizers import Encoding, Tokenizer
@@ -29,16 +29,15 @@ class Encoder:
         tokenizer = _load(os.fspath(given)) if isinstance(given, (str, os.PathLike)) else given
         self.wrapper = None if isinstance(tokenizer, Tokenizer) else copy.deepcopy(tokenizer)
         original = tokenizer if self.wrapper is None else tokenizer.backend_tokenizer
-        self.backend = Tokenizer.from_str(original.to_str())
+        padding, ours = original.padding, tokenizer is original and tokenizer is not given
+        self.backend = original if ours else Tokenizer.from_str(original.to_str())
         self.backend.encode_special_tokens = original.encode_special_tokens
         self.backend.no_padding()
         self.backend.no_truncation()
         if max_length:
             self.backend.enable_truncation(max_length)
         if self.wrapper is None:
-            self.pad_id = (
-                original.padding["pad_id"] if original.padding else self._special(_PAD_TOKENS)
-            )
+            self.pad_id = padding["pad_id"] if padding else self._special(_PAD_TOKENS)
             self.eos_id = self._special(_EOS_TOKENS)
         else:
             self.pad_id, self.eos_id = tokenizer.pad_token_id, tokenizer.eos_token_id
@@ -65,11 +64,10 @@ class Encoder:
         ]
         return (framed.ids[: places[0]], framed.ids[places[-1] + 1 :]) if places else ([], [])
 
-    def ids(self, texts: list[str], special: bool) -> list[list[int]]:
+    def ids(self, texts: list[str], special: bool) -> Iterator[list[int]]:
         """Each text's token ids."""
-        return [
-            each.ids for each in self.backend.encode_batch_fast(texts, add_special_tokens=special)
-        ]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=special)
+        return (encoding.ids for encoding in encodings)
 
     def _special(self, candidates: Sequence[str]) -> int | None:
         added = {token.content: n for n, token in self.backend.get_added_tokens_decoder().items()}

@@ -64,8 +64,8 @@ class FileSource(Source):
         raise NotImplementedError
 
     def _show(self, value: Any) -> str:
-        if isinstance(value, tuple):
-            return super()._show(tuple(map(redact, value[:5])))
+        if value is self.paths and isinstance(value, tuple):
+            return f"[{self._show(value[0])}, and {len(value) - 1} more]"
         return super()._show(redact(value) if isinstance(value, str) else value)
 
     def _open(self, context: Context) -> Shards:

@@ -1,52 +1,98 @@
-"""Cutting and padding lists into a rectangle."""
+"""Cutting and padding lists into rectangles."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.integers import Ints
+from pipeline.integers import Ints, ceil_div
 from stages._tokens import Ragged
 
 
-class Frame:
-    """Where the tokens of one group of fields go. Using one for all of them keeps them aligned.
+class Shape(NamedTuple):
+    """How to cut and pad."""
+
+    limit: int | None = None
+    least: int = 0  # width
+    multiple: int = 1  # of the width
+    pad_left: bool = False
+    cut_left: bool = False
+
+
+class Frame(NamedTuple):
+    """Where one batch's tokens are. All fields of a group use one, which keeps them aligned."""
+
+    starts: Ints  # of the `width` values that each row is copied from
+    kept: Ints
+    width: int
+    pad_left: bool
+
+    def mask(self, dtype: Any = bool, tokens: bool = True) -> np.ndarray:
+        """True where there is a token, or with `tokens=False` where there is none."""
+        masks: np.ndarray = _masks(self.width, self.pad_left, tokens, dtype)[self.kept]
+        return masks
+
+
+class Sequences:
+    """The lengths of some rows' lists, once they are cut.
 
     >>> ids = Ragged(np.array([1, 2, 3, 4]), np.array([0, 3, 4]))
-    >>> Frame(ids, 2, width=2, pad_left=True, cut_left=False).fill(ids, 0).tolist()
+    >>> sequences = Sequences(ids, Shape(limit=2, pad_left=True))
+    >>> Padder(ids, sequences, pad=0).fill(sequences.frame(slice(0, 2))).tolist()
     [[1, 2], [0, 4]]
     """
 
-    def __init__(
-        self, ids: Ragged, limit: int | None, width: int, pad_left: bool, cut_left: bool
-    ) -> None:
-        self.ids, lengths = ids, ids.lengths
-        kept = lengths if limit is None else np.minimum(lengths, limit)
-        self.cut_rows = np.flatnonzero(kept < lengths)
-        self.mask = _masks(width, pad_left)[kept]
-        # What survives the cuts is a few long runs of the values.
-        starts, excess = ids.bounds[self.cut_rows], (lengths - kept)[self.cut_rows]
-        gaps: Ints = starts if cut_left else starts + kept[self.cut_rows]
-        self._runs = list(zip([0, *(gaps + excess).tolist()], [*gaps.tolist(), None], strict=True))
+    def __init__(self, ids: Ragged, shape: Shape) -> None:
+        self.ids, self._shape, lengths = ids, shape, ids.lengths
+        self.kept = lengths if shape.limit is None else np.minimum(lengths, shape.limit)
+        self.widest = self._width(self.kept)
+        first = ids.bounds[1:] - self.kept if shape.cut_left else ids.bounds[:-1]
+        self._anchors = first + self.widest + (self.kept if shape.pad_left else 0)
 
-    def fill(self, field: Ragged, pad: Any, dtype: Any = None) -> np.ndarray:
-        """A field as a new array, with `pad` where there is no token."""
-        values = field.values
-        if len(self._runs) > 1:
-            values = np.concatenate([values[start:stop] for start, stop in self._runs])
-        if dtype is None:
-            dtype = np.result_type(values.dtype, np.min_scalar_type(pad)) if pad else values.dtype
-        shape = (*self.mask.shape, *values.shape[1:])
-        padded = np.full(shape, pad, dtype) if pad else np.zeros(shape, dtype)
-        padded[self.mask] = values
-        return padded
+    def frame(self, run: slice) -> Frame:
+        """The frame of a batch of the rows."""
+        kept, anchors, left = self.kept[run], self._anchors[run], self._shape.pad_left
+        width = self._width(kept)
+        return Frame(anchors - width if left else anchors, kept, width, left)
+
+    def _width(self, kept: Ints) -> int:
+        return max(
+            ceil_div(max(kept.tolist()), self._shape.multiple) * self._shape.multiple,
+            self._shape.least,
+        )
+
+
+class Padder:
+    """One field's values with a margin, so that each row can be copied at the full width.
+
+    That is one `memcpy` a row. What it takes from the neighbours is then overwritten by `pad`.
+    """
+
+    def __init__(self, field: Ragged, sequences: Sequences, pad: Any, dtype: Any = None) -> None:
+        values, margin = field.values, sequences.widest
+        roomy = np.result_type(
+            values.dtype, pad if isinstance(pad, float) else np.min_scalar_type(pad)
+        )
+        fits = np.array(pad).astype(values.dtype) == pad
+        edge = np.zeros((margin, *values.shape[1:]), values.dtype if fits else roomy)
+        self._values = np.concatenate([edge, values, edge])
+        self._pad, self._dtype = pad, dtype or edge.dtype
+
+    def fill(self, frame: Frame) -> np.ndarray:
+        """A batch of the field, as a new array."""
+        values = self._values
+        shape = (len(values) - frame.width + 1, frame.width, *values.shape[1:])
+        rows = np.ndarray(shape, values.dtype, values, 0, (values.strides[0], *values.strides))
+        padded: np.ndarray = rows[frame.starts]
+        padded[frame.mask(tokens=False)] = self._pad
+        return padded.astype(self._dtype, copy=False)
 
 
 @functools.lru_cache(256)
-def _masks(width: int, pad_left: bool) -> np.ndarray:
+def _masks(width: int, pad_left: bool, tokens: bool, dtype: Any) -> np.ndarray:
     """Row n is the mask of n tokens. The rows overlap in memory, so this is small."""
-    ramp = (np.arange(2 * width) < width) != pad_left
-    windows = np.lib.stride_tricks.sliding_window_view(ramp, width)
+    ramp = ((np.arange(2 * width) < width) ^ pad_left == tokens).astype(dtype)
+    windows = np.ndarray((width + 1, width), dtype, ramp, 0, ramp.strides * 2)
     return windows if pad_left else windows[::-1]

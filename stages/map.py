@@ -16,7 +16,7 @@ from pipeline import columns
 from pipeline.columns import Column
 from pipeline.context import Context
 from pipeline.integers import seed_from
-from pipeline.plan import Mapped, Plan
+from pipeline.plan import Batches, Mapped, Plan
 from pipeline.rows import Item, Rows, columns_from, columns_of, require_columns
 from pipeline.stage import Stage, Traits, blame
 from stages._functions import FORMATS, as_batch, as_column, as_rows, require_function, snapshot
@@ -100,10 +100,11 @@ class Map(Stage):
                     result.setdefault(name, old)
         return rows.holding(kept | columns_from(results))
 
-    def _after_collate(
-        self, collate: Callable[[Rows, Any], Item], seed: int, rows: Rows, valid: Any
-    ) -> Item:
-        batch = collate(rows, valid)
+    def _after_collate(self, collate: Callable[[Rows], Batches], seed: int, rows: Rows) -> Batches:
+        batches = collate(rows)
+        return lambda run, valid: self._on_batch(seed, batches(run, valid), rows.holding({})[run])
+
+    def _on_batch(self, seed: int, batch: Item, rows: Rows) -> Item:
         require_columns(self, self.remove_columns, batch)
         given = batch.copy()
         with self._globals_restored(), blame(self, rows.index):

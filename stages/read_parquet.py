@@ -63,7 +63,6 @@ class _Parquet:
         rows: int,
         stop: threading.Event,
     ) -> Generator[pa.RecordBatch, None, None]:
-        file.system.check(file)
         metadata, schema = self._recent(_metadata, file), decode_schema(footer.schema)
         columns = zip(schema.names, _leaves(schema), strict=True)
         leaves = [leaf for name, leaves in columns if name in names for leaf in leaves]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import array
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline import columns
@@ -21,6 +23,7 @@ from stages._encoder import Encoder, is_tokenizer
 from stages._tokens import IGNORED, refuse_null
 
 _IDS = pa.list_(pa.int32())
+_Fields = tuple[list[int], ...]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -104,7 +107,7 @@ class Tokenize(Stage):
         plan = Mapped(
             upstream,
             functools.partial(self._apply, encoder),
-            recipe=(encoder.recipe, options),
+            recipe=_Recipe(encoder, options),
             schema=schema,
             reads=self._inputs,
             writes=self._outputs,
@@ -124,44 +127,34 @@ class Tokenize(Stage):
         return encoder
 
     def _apply(self, encoder: Encoder, rows: Rows) -> Rows:
+        eos = encoder.eos_id if self.add_eos else None
         if self.messages:
-            fields = self._conversations(encoder, rows, self.messages)
+            made = _as_columns(self._conversations(encoder, rows, self.messages), 2, eos)
         elif self.prompt:
-            fields = self._completions(encoder, rows)
+            made = _as_columns(self._completions(encoder, rows), 2, eos)
         else:
-            fields = [
+            each = (
                 encoder.ids(self._texts(rows, n), self.add_special_tokens) for n in self._inputs
-            ]
-        if self.add_eos:
-            for together in [fields] if self.prompt or self.messages else [[f] for f in fields]:
-                _end_with(encoder.eos_id, *together)
-        made = {
-            name: pa.array(field, _IDS) for name, field in zip(self._outputs, fields, strict=True)
-        }
-        return rows.holding({**rows.columns, **made})
+            )
+            made = [_as_columns(zip(ids, strict=True), 1, eos)[0] for ids in each]
+        return rows.holding({**rows.columns, **dict(zip(self._outputs, made, strict=True))})
 
-    def _completions(self, encoder: Encoder, rows: Rows) -> list[Any]:
+    def _completions(self, encoder: Encoder, rows: Rows) -> Iterator[_Fields]:
         """The two parts are encoded apart, as they are when the model is later prompted."""
         before, after = encoder.frame if self.add_special_tokens else ([], [])
-        prompts, completions = (
-            encoder.ids(self._texts(rows, name), False) for name in self._inputs
-        )
-        pairs = [(before + p, c + after) for p, c in zip(prompts, completions, strict=True)]
-        return [[p + c for p, c in pairs], [[IGNORED] * len(p) + c for p, c in pairs]]
+        parts = (encoder.ids(self._texts(rows, name), special=False) for name in self._inputs)
+        for prompt, completion in zip(*parts, strict=True):
+            asked, answered = before + prompt, completion + after
+            yield asked + answered, [IGNORED] * len(asked) + answered
 
-    def _conversations(self, encoder: Encoder, rows: Rows, name: str) -> list[Any]:
+    def _conversations(self, encoder: Encoder, rows: Rows, name: str) -> Iterator[_Fields]:
         require_columns(self, [name], rows.columns)
-        encoded = []
         for at, messages in enumerate(columns.to_python(rows.columns[name])):
             with blame(self, rows.index[at : at + 1]):
-                if not isinstance(messages, list) or not all(
-                    isinstance(m, dict) and m.get("role") for m in messages
-                ):
-                    raise TypeError(
-                        f"Column {name!r} must hold lists of messages with a role and content."
-                    )
-                encoded.append(encode_chat(encoder, messages))
-        return [[ids for ids, _ in encoded], [labels for _, labels in encoded]]
+                if not isinstance(messages, list) or not all(map(_is_message, messages)):
+                    raise TypeError(f"Column {name!r} must hold lists of {{role, content}} dicts.")
+                fields = encode_chat(encoder, messages)
+            yield fields
 
     def _texts(self, rows: Rows, name: str) -> list[str]:
         texts = rows.arrow(name, self)
@@ -176,9 +169,26 @@ class Tokenize(Stage):
             )
 
 
-def _end_with(eos: int | None, ids: list[list[Any]], *labels: list[list[Any]]) -> None:
-    """Append EOS to the sequences that do not end in it already, and to their labels."""
-    for sequences in zip(ids, *labels, strict=True):
-        if sequences[0][-1:] != [eos]:
-            for sequence in sequences:
-                sequence.append(eos)
+class _Recipe(NamedTuple):
+    """Spelling a tokenizer out takes a while, so it waits until something is to be keyed by it."""
+
+    encoder: Encoder
+    options: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ([self.encoder.recipe, self.options],)
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, dict) and bool(value.get("role"))
+
+
+def _as_columns(rows: Iterable[_Fields], count: int, eos: int | None) -> list[pa.Array]:
+    """Each row's ids, and perhaps its labels, as columns. EOS is added where it is missing."""
+    values, lengths = [array.array("i") for _ in range(count)], []
+    for fields in rows:
+        ending = [] if eos is None or fields[0][-1:] == [eos] else [eos]
+        for column, field in zip(values, fields, strict=True):
+            column.fromlist(field + ending if ending else field)
+        lengths.append(len(fields[0]) + len(ending))
+    return [columns.as_lists(np.frombuffer(column, np.int32), lengths) for column in values]

@@ -71,17 +71,17 @@ class _TimedScan(Scan):
             self._inner = outer + elapsed
 
     def observe(self, stage: Stage, plan: Plan) -> None:
-        name, read = str(stage), plan.read
+        name = str(stage)
         self.seconds[name] += 0
-        plan.read = lambda *request: functools.partial(
-            self.timed, name, self.timed(name, read, *request)
-        )  # type: ignore[assignment]
+        plan.read = self._staged(name, plan.read)  # type: ignore[method-assign]
         if isinstance(plan, Sourced):
             self._sources[plan.shards] = name
         if plan.layout.collate:
-            plan.layout = plan.layout.but(
-                collate=functools.partial(self.timed, name, plan.layout.collate)
-            )
+            plan.layout = plan.layout.but(collate=self._staged(name, plan.layout.collate))
+
+    def _staged(self, name: str, call: Callable[..., Any]) -> Any:
+        """Time a call, and also the function that it returns."""
+        return lambda *given: functools.partial(self.timed, name, self.timed(name, call, *given))
 
     def _read(self, source: Shards, *arguments: Any) -> Any:  # type: ignore[override]
         return self.timed(self._sources[source], super()._read, source, *arguments)

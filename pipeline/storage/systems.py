@@ -111,7 +111,6 @@ class System:
         self, file: File, stop: threading.Event, ranges: Sequence[tuple[int, int]] | None = None
     ) -> Any:
         """A file for pyarrow. `ranges` are the bytes that will be read, each from its start."""
-        self.check(file)
         return pa.memory_map(file.path) if ranges is None else pa.OSFile(file.path)
 
     def check(self, file: File) -> None:

@@ -1,0 +1,233 @@
+"""Deciding what to do with each column of some rows, and then doing it for each batch of them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline import columns
+from pipeline.columns import Column
+from pipeline.datatypes import leaf_type
+from pipeline.plan import Batches
+from pipeline.rows import Item, Rows, require_columns
+from stages._padding import Frame, Padder, Sequences, Shape
+from stages._stacking import kind_of, stacked
+from stages._tokens import IGNORED, Ragged
+
+if TYPE_CHECKING:
+    from stages.collate import Collate
+
+IDS, MASK = "input_ids", "attention_mask"
+_TOKEN_FIELDS = (IDS, MASK, "token_type_ids", "position_ids", "labels")
+_LABELS = ("label", "labels")
+
+_Field = Callable[[slice, dict[str, Frame]], Any]
+
+
+class Collator:
+    """A `Collate` stage, with what it has learnt from its upstream."""
+
+    def __init__(self, stage: Collate, pad_id: int, packed: bool) -> None:
+        self.stage, self.pad_id, self.packed = stage, pad_id, packed
+        self.pad_values = stage.pad_values or {}
+        self.shape = Shape(
+            stage.max_length,
+            least=stage.max_length or 0 if stage.padding == "max_length" else 0,
+            multiple=stage.pad_to_multiple_of or 1,
+            pad_left=stage.padding_side == "left",
+            cut_left=stage.truncation_side == "left",
+        )
+        self.warned = False
+
+    def __call__(self, rows: Rows) -> Batches:
+        """Where types alone do not decide, a batch's own values do, and never its neighbours'."""
+        prefixes = _prefixes(rows)
+        names = self.inputs(rows, prefixes) if prefixes else rows.columns
+        if all(self._told_by_type(name, rows.columns[name], prefixes) for name in names):
+            return _Batches(self, rows)
+        return lambda run, valid: _Batches(self, rows[run].holding(rows[run].present()))(
+            slice(None), valid
+        )
+
+    def inputs(self, rows: Rows, prefixes: list[str]) -> list[str]:
+        """The columns to convert. The ids are among them, since other fields derive from those."""
+        if self.stage.columns is not None:
+            wanted = {*self.stage.columns, *(prefix + IDS for prefix in prefixes), "position_ids"}
+            wanted |= {"labels"} if "shift_labels" in wanted else set()
+        elif prefixes:
+            fields = (prefix + field for prefix in prefixes for field in _TOKEN_FIELDS)
+            wanted = {*fields, *_LABELS, *self.pad_values}
+        else:
+            wanted = {
+                n for n, column in rows.columns.items() if kind_of(column) not in ("other", "blank")
+            }
+        return [name for name in rows.columns if name in wanted]
+
+    def _told_by_type(self, name: str, column: Column, prefixes: list[str]) -> bool:
+        if isinstance(column, list):
+            return False
+        if kind_of(column) in ("other", "whole") or name in self.pad_values:
+            return True
+        field = name.removeprefix(_prefix_of(name, prefixes) or "")
+        integers = pa.types.is_integer(leaf_type(column.type))
+        return bool(prefixes) and field in _TOKEN_FIELDS and integers and kind_of(column) == "list"
+
+
+class _Batches:
+    def __init__(self, collator: Collator, rows: Rows) -> None:
+        self._collator, self._rows, self._stage = collator, rows, collator.stage
+        stage, self._prefixes = collator.stage, _prefixes(rows)
+        if stage.causal_labels or stage.shift_labels or stage.padding == "flatten":
+            require_columns(stage, [IDS], rows.columns)
+        self._groups = {
+            p + IDS: Sequences(self._ids(p + IDS), collator.shape) for p in self._prefixes
+        }
+        self._fields: dict[str, _Field] = {}
+        for name in collator.inputs(rows, self._prefixes):
+            self._fields[name] = self._field(name)
+            if name.endswith(IDS) and not collator.packed:
+                self._fields.setdefault(name.removesuffix(IDS) + MASK, _attention_mask(name))
+        if (stage.causal_labels or stage.shift_labels) and "labels" not in self._fields:
+            self._fields["labels"] = self._padded(self._groups[IDS].ids, IDS, IGNORED, np.int64)
+        self._labels = [name for name in _LABELS if name in self._fields]
+        if not self._fields:
+            raise ValueError(
+                f"{stage} finds no token ids or numbers among {list(rows.columns)}. "
+                "Add Tokenize before it, or name what to give in columns=[...]."
+            )
+
+    def __call__(self, run: slice, valid: Any) -> Item:
+        stage = self._stage
+        frames = {name: group.frame(run) for name, group in self._groups.items()}
+        batch = {name: field(run, frames) for name, field in self._fields.items()}
+        for name in self._labels:
+            if isinstance(batch[name], np.ndarray) and batch[name].dtype.kind in "iu":
+                batch[name] = batch[name].astype(np.int64, copy=False)
+                batch[name][~valid] = IGNORED
+        if self._labels and IDS in batch and np.shape(batch.get("labels")) == batch[IDS].shape:
+            self._finish_labels(batch, frames[IDS])
+        if stage.padding == "flatten":
+            batch = _flattened(batch, frames[IDS].mask())
+        if stage.columns is not None:
+            require_columns(stage, stage.columns, {**self._rows.columns, **batch})
+            batch = {name: batch[name] for name in stage.columns}
+        return Item(batch, self._rows.index[run].copy(), valid)
+
+    def _ids(self, name: str) -> Ragged:
+        ids = Ragged.of(self._rows, name, self._stage)
+        if ids.values.ndim > 1 or ids.values.dtype.kind not in "iu":
+            raise TypeError(f"{self._stage} needs one flat list of integers per row in {name!r}.")
+        return ids
+
+    def _field(self, name: str) -> _Field:
+        collator, rows = self._collator, self._rows
+        if name.endswith(IDS):
+            pad = collator.pad_values.get(name, collator.pad_id)
+            return self._padded(self._groups[name].ids, name, pad, np.int64)
+        prefix, kind = _prefix_of(name, self._prefixes), kind_of(rows.columns[name])
+        field = name.removeprefix(prefix or "")
+        if kind == "blank" and (field in (*_TOKEN_FIELDS, *_LABELS) or name in collator.pad_values):
+            kind = "list"
+        if kind in ("other", "blank"):
+            return lambda run, _: columns.to_python(rows.columns[name][run])
+        if kind != "whole":
+            values = Ragged.of(rows, name, self._stage)
+            if group := self._group_of(name, prefix, kind, values):
+                return self._sequence(name, field, values, group)
+        array = stacked(rows, name, self._stage)
+        return lambda run, _: columns.detached(array[run])
+
+    def _group_of(self, name: str, prefix: str | None, kind: str, values: Ragged) -> str | None:
+        """The column whose lengths a column of lists goes by; None if it is to be stacked."""
+        integers, told = values.values.dtype.kind in "iu", name in self._collator.pad_values
+        uniform = (values.lengths == values.lengths[0]).all()
+        if name == "labels" and integers and "decoder_" in self._prefixes:
+            return "decoder_" + IDS
+        if name == "labels" and integers and self._stage.seq2seq:
+            return name
+        if prefix is None:
+            tokens = not self._prefixes and kind == "list" and integers and values.values.ndim == 1
+            return name if told or tokens or not uniform else None
+        field = name.removeprefix(prefix)
+        if told or not uniform or (field in _TOKEN_FIELDS and integers and kind == "list"):
+            return prefix + IDS
+        aligned = np.array_equal(values.bounds, self._groups[prefix + IDS].ids.bounds)
+        return prefix + IDS if aligned and (kind == "list" or field in _TOKEN_FIELDS) else None
+
+    def _sequence(self, name: str, field: str, values: Ragged, group: str) -> _Field:
+        collator, integers = self._collator, values.values.dtype.kind in "iu"
+        if group == name:
+            self._groups[name] = Sequences(values, collator.shape)
+        fix = (
+            "For a target sequence, pass seq2seq=True." if name == "labels" else "Make them equal."
+        )
+        values.require_like(self._groups[group].ids, (name, group), self._rows, self._stage, fix)
+        pad = collator.pad_id if integers and not self._prefixes else 0
+        if field in _LABELS and integers:
+            pad = IGNORED
+            self._warn_of_lost_labels(values, self._groups[group])
+        dtype = np.int64 if integers and field in _TOKEN_FIELDS else None
+        return self._padded(values, group, collator.pad_values.get(name, pad), dtype)
+
+    def _padded(self, values: Ragged, group: str, pad: Any, dtype: Any) -> _Field:
+        padder = Padder(values, self._groups[group], pad, dtype)
+        return lambda _, frames: padder.fill(frames[group])
+
+    def _finish_labels(self, batch: dict[str, Any], frame: Frame) -> None:
+        if self._collator.packed and "position_ids" in batch:
+            batch["labels"][batch["position_ids"] == 0] = IGNORED
+        if self._stage.shift_labels:
+            batch["shift_labels"] = shifted = np.full_like(batch["labels"], IGNORED)
+            np.copyto(shifted[:, :-1], batch["labels"][:, 1:], where=frame.mask()[:, :-1])
+
+    def _warn_of_lost_labels(self, labels: Ragged, sequences: Sequences) -> None:
+        for row in np.flatnonzero(sequences.kept < labels.lengths):
+            if self._collator.warned:
+                return
+            learnt = labels.values[labels.bounds[row] : labels.bounds[row + 1]] != IGNORED
+            kept = (learnt[::-1] if self._collator.shape.cut_left else learnt)[
+                : sequences.kept[row]
+            ]
+            if learnt.any() and not kept.any():
+                self._collator.warned = True
+                warnings.warn(
+                    f"{self._stage} cuts away every label of source row {self._rows.index[row]}, "
+                    "and perhaps of others. Raise max_length, or cut on the other side.",
+                    stacklevel=1,
+                )
+
+
+def _prefixes(rows: Rows) -> list[str]:
+    return [name.removesuffix(IDS) for name in rows.columns if name.endswith(IDS)]
+
+
+def _prefix_of(name: str, prefixes: list[str]) -> str | None:
+    return max((prefix for prefix in prefixes if name.startswith(prefix)), key=len, default=None)
+
+
+def _attention_mask(group: str) -> _Field:
+    return lambda _, frames: frames[group].mask(np.int64)
+
+
+def _flattened(batch: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
+    """All tokens in one row, with the boundaries that variable-length attention takes."""
+    positions = np.cumsum(mask, axis=1) - 1
+    firsts = (positions == 0) | (batch.get("position_ids", positions) == 0)
+    bounds = np.append(np.flatnonzero(firsts[mask]), mask.sum()).astype(np.int32)
+    lengths = np.diff(bounds)
+    flat = {
+        name: values[mask][None] if getattr(values, "shape", ())[:2] == mask.shape else values
+        for name, values in batch.items()
+        if name != MASK
+    }
+    flat["position_ids"] = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))[None]
+    if np.shape(flat.get("labels")) == flat[IDS].shape:
+        flat["labels"][0, bounds[:-1]] = IGNORED
+    for side in "qk":
+        flat[f"cu_seq_lens_{side}"] = bounds.copy()
+        flat[f"max_length_{side}"] = int(lengths.max(initial=0))
+    return flat
