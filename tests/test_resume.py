@@ -1,0 +1,155 @@
+import json
+import shutil
+
+import pytest
+
+from pipeline import Loader
+from stages import Batch, Filter, Map, Mix, Pack, ReadParquet, Repeat, Shuffle, SplitByNode, Take
+from tests.helpers import Log, plains, real
+
+COLUMNS = {"key": lambda n: n % 7, "input_ids": lambda n: [n] * (n % 6 + 1)}
+
+
+def advance(loader, steps):
+    """Some batches, and the state after them as it would come back from a file."""
+    batches = iter(loader)
+    return [next(batches) for _ in range(steps)], json.loads(json.dumps(loader.state_dict()))
+
+
+def resumed(recipe, state, workers=0):
+    loader = Loader(recipe, workers)
+    loader.load_state_dict(state)
+    return loader
+
+
+@pytest.mark.parametrize(
+    "ending", [Batch(3), Batch(3, dedup="key"), Pack(5, "best_fit") | Batch(2)]
+)
+@pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 1)])
+def test_a_resumed_run_is_the_unbroken_one(write, ending, before, after):
+    sources = [ReadParquet(write(size, group=4, **COLUMNS)) | Shuffle(window=8) for size in (40, 9)]
+    recipe = (Mix(sources, [2, 1], "all") | SplitByNode(1, 2) | ending).at_epoch(3)
+    head, state = advance(Loader(recipe, before), 5)
+    loader = resumed(recipe.at_epoch(0), state, after)
+    assert len(loader) == len(recipe)
+    assert plains([*head, *loader]) == plains(recipe)
+    assert plains(loader) == plains(recipe.at_epoch(4))
+
+
+def test_no_map_runs_on_consumed_rows(write, tmp_path):
+    log = Log(tmp_path / "calls")
+    recipe = ReadParquet(write(50, 50)) | Map(log) | Shuffle() | Batch(10)
+    _, state = advance(Loader(recipe), 9)
+    log.drain()
+    assert real(resumed(recipe, state)) == log.drain()
+
+
+def test_the_ends_of_an_epoch_and_a_peek(write):
+    recipe = ReadParquet(write(12)) | Shuffle() | Batch(4)
+    assert plains(resumed(recipe, advance(Loader(recipe), 3)[1])) == plains(recipe.at_epoch(1))
+    assert plains(resumed(recipe, Loader(recipe).state_dict())) == plains(recipe)
+    state = advance(Loader(recipe), 1)[1]
+    loader = resumed(recipe, state)
+    iter(loader), loader.set_epoch(0)
+    assert loader.state_dict() == state
+    assert plains([next(iter(loader))]) == plains(recipe)[1:2]
+    assert plains(loader) == plains(recipe)[1:]
+
+
+def test_an_endless_stream_resumes(write):
+    recipe = ReadParquet(write(7)) | Shuffle() | Repeat() | Batch(3)
+    state = advance(Loader(recipe), 20)[1]
+    assert plains(advance(resumed(recipe, state), 5)[0]) == plains(recipe | Take(25))[20:]
+
+
+@pytest.mark.parametrize("order", ["split, batch", "batch, split", "cut"])
+def test_sample_level_keeps_the_global_batches(write, order):
+    rows = ReadParquet(write(50, 27)) | Shuffle(window=16)
+
+    def ranks(world):
+        for rank in range(world):
+            split, batch = SplitByNode(rank, world, "sample"), Batch(12 // world)
+            cut = Batch(12) | SplitByNode(rank, world, split_batches=True)
+            yield (
+                rows
+                | {"split, batch": split | batch, "batch, split": batch | split, "cut": cut}[order]
+            )
+
+    def global_batches(loaders):
+        return [sorted(real(step)) for step in zip(*loaders, strict=True)]
+
+    state = advance(Loader(next(ranks(2))), 2)[1]
+    state = advance(resumed(next(ranks(4)), state), 1)[1]
+    loaders = [resumed(recipe, state) for recipe in ranks(3)]
+    assert {len(loader) for loader in loaders} == {7}
+    assert global_batches(loaders) == global_batches(ranks(1))[3:]
+
+
+def test_shard_level_divides_the_rest_anew(write):
+    rows, seen, state = ReadParquet(write(50, 27, group=6)), [], None
+
+    def recipe(rank, world):
+        return rows | SplitByNode(rank, world) | Shuffle(window=8) | Batch(world)
+
+    for world in (2, 3, 1):
+        loaders = [Loader(recipe(rank, world), 1, persistent_workers=True) for rank in range(world)]
+        for loader in loaders if state else ():
+            loader.load_state_dict(state)
+        results = [advance(loader, 3) for loader in loaders]
+        seen += [row for batches, _ in results for row in real(batches)]
+        assert all(each == results[0][1] for _, each in results)
+        state = results[0][1]
+    loaders = [resumed(recipe(rank, 4), state) for rank in range(4)]
+    assert len(loaders[0]) == 9 + 3  # 35 rows are left
+    assert sorted(seen + [row for loader in loaders for row in real(loader)]) == list(range(77))
+    assert plains(loaders[2]) == plains(recipe(2, 4).at_epoch(1))
+
+
+@pytest.mark.parametrize(
+    ("level", "stage", "message"),
+    [
+        ("sample", Shuffle(), "Put Shuffle before SplitByNode"),
+        ("shard", Repeat(), "Put Repeat before SplitByNode"),
+    ],
+)
+def test_an_impossible_change_names_the_stage(write, level, stage, message):
+    two, three = (
+        ReadParquet(write(20)) | SplitByNode(0, world, level) | stage | Batch(2) for world in (2, 3)
+    )
+    with pytest.raises(ValueError, match=message):
+        resumed(three, advance(Loader(two), 1)[1])
+    assert resumed(three, Loader(two.at_epoch(1)).state_dict()).epoch == 1
+
+
+def test_state_of_another_order_is_refused(write, tmp_path):
+    data = write(9, 9)
+
+    def recipe(data=data, seed=0, least=1, size=2):
+        return (
+            ReadParquet(data) | Shuffle(seed) | Filter(lambda row: row["id"] >= least) | Batch(size)
+        )
+
+    state = advance(Loader(recipe()), 2)[1]
+    assert len(json.dumps(state)) < 300
+    for other, message in [
+        (recipe(seed=1), r"Shuffle\(seed=1\)"),
+        (recipe(data=write(9, 8)), "ReadParquet.*other data"),
+        (
+            recipe(data=write.tables({"id": range(1, 10)}, {"id": range(9, 18)})),
+            "ReadParquet.*other data",
+        ),
+        (recipe(least=2), "Filter"),
+        (recipe(size=3), r"Batch\(3\)"),
+        (recipe() | Take(5), r"Batch \| Take"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            resumed(other, state)
+    for damaged, message in [
+        ({}, "no loader state"),
+        ({**state, "version": 2}, "Upgrade"),
+        ({"version": 1}, "damaged"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            resumed(recipe(), damaged)
+    moved = recipe(shutil.copytree(data, tmp_path / "moved")) | Map(lambda row: None)
+    assert plains(resumed(moved, state)) == plains(recipe())[2:]

@@ -1,0 +1,100 @@
+"""A real S3 server on loopback: `rclone serve s3`."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+
+import fsspec
+import pytest
+
+from pipeline import Loader
+from stages import Batch, Cache, Filter, Map, ReadParquet, Shuffle
+from tests.helpers import Log, plains, real
+
+RCLONE = os.environ.get("EVENFEED_TEST_RCLONE") or shutil.which("rclone")
+pytestmark = pytest.mark.skipif(
+    not RCLONE and not os.environ.get("EVENFEED_TEST_REQUIRE_S3"), reason="needs rclone"
+)
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    root = tmp_path_factory.mktemp("s3")
+    (root / "bucket").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = [f"--addr=127.0.0.1:{port}", "--auth-key=dummy-key,dummy-secret", "--config=/dev/null"]
+    with subprocess.Popen(
+        [RCLONE, "serve", "s3", root, *flags], stderr=subprocess.DEVNULL
+    ) as server:
+        for _ in range(300):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.1)
+        client = {"endpoint_url": f"http://127.0.0.1:{port}", "region_name": "us-east-1"}
+        yield {"key": "dummy-key", "secret": "dummy-secret", "client_kwargs": client}
+        server.terminate()
+
+
+@pytest.fixture
+def bucket(options, write, request):
+    """The same shards in a local folder and under a prefix."""
+    local, url = write(30, 20, group=7), f"s3://bucket/{re.sub(r'[^a-z]', '', request.node.name)}"
+    s3 = fsspec.filesystem("s3", **options)
+    for number, name in enumerate(["lang=en/a b.parquet", "lang=fr/é[1].parquet"]):
+        s3.put_file(str(local / f"00{number}.parquet"), f"{url}/{name}")
+    s3.pipe(f"{url}/_SUCCESS", b"")
+    return local, url
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_bucket_reads_and_resumes_like_a_folder(bucket, options, method):
+    local, url = bucket
+    here, there = (
+        ReadParquet(p, ["id"], storage_options=options) | Shuffle(window=9) | Batch(4)
+        for p in bucket
+    )
+    loader, moved = Loader(here), Loader(there, 2, multiprocessing_context=method)
+    next(iter(loader))
+    moved.load_state_dict(loader.state_dict())
+    assert plains(moved) == plains(here)[1:]
+    assert (
+        real(ReadParquet(f"{url}/*/*.parquet", storage_options=options), "lang")
+        == ["en"] * 30 + ["fr"] * 20
+    )
+
+
+def test_a_cluster_builds_its_cache_and_census_once(bucket, options, tmp_path, monkeypatch):
+    log, url = Log(tmp_path / "calls"), bucket[1]
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    monkeypatch.setenv("EVENFEED_CACHE", f"{url}-census")
+    for machine, calls in (("first", 100), ("second", 0)):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+        cached = (
+            ReadParquet(url, storage_options=options)
+            | Map(log)
+            | Cache(f"{url}-cache", storage_options=options)
+        )
+        recipe = cached | Filter(lambda row: log(row) or row["id"] % 10 == 0)
+        assert (len(recipe), len(log.drain())) == (5, calls)
+        assert real(recipe) == log.drain() == [0, 10, 20, 30, 40]
+
+
+def test_failures_name_the_place_and_not_the_key(bucket, options):
+    url = bucket[1]
+    with pytest.raises(FileNotFoundError, match=f"{url}/none"):
+        len(ReadParquet(f"{url}/none", storage_options=options))
+    with pytest.raises(PermissionError, match=url) as caught:
+        len(ReadParquet(url, storage_options={**options, "secret": "wrong-secret"}))
+    assert "wrong-secret" not in str(caught.value)
+    recipe = ReadParquet(url, storage_options=options)
+    assert len(recipe) == 50
+    fsspec.filesystem("s3", **options).put_file(
+        str(bucket[0] / "000.parquet"), f"{url}/lang=fr/é[1].parquet"
+    )
+    with pytest.raises(RuntimeError, match="has changed"):
+        list(recipe)
