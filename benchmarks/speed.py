@@ -1,4 +1,4 @@
-"""Evenfeed and its peers on one job, in one run. Arguments choose contenders by a part of their name."""
+"""Evenfeed and its peers on one job, in one run. Arguments choose contenders by name."""
 
 import functools
 import sys

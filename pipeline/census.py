@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -180,7 +181,7 @@ class Census:
             count = min(jobs.cores() // len(names), (stop - start) // _TASK_ROWS) if seekable else 1
             edges = np.linspace(start, stop, max(count, 1) + 1).astype(np.int64).tolist()
             parts[shard] = dict.fromkeys(edges[:-1])
-            tasks += [(shard, a, b) for a, b in zip(edges, edges[1:], strict=False)]
+            tasks += [(shard, a, b) for a, b in itertools.pairwise(edges)]
 
         def finish(task: tuple[int, int, int], facts: pa.Array) -> None:
             shard, start, _ = task

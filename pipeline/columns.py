@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import enum
 import functools
+import itertools
 import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -17,8 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.integers import Ints, offsets
 from pipeline.datatypes import SchemaConflictError, common_type, is_list, leaf_type, without_views
+from pipeline.integers import Ints, offsets
 
 Column: TypeAlias = "pa.Array | list[Any]"
 
@@ -68,7 +69,7 @@ def to_python(column: Column) -> list[Any]:
         values, bounds = flatten(column)
         if not column.null_count and not values.null_count:
             flat, edges = values.to_numpy().tolist(), bounds.tolist()
-            return [flat[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+            return [flat[start:stop] for start, stop in itertools.pairwise(edges)]
     return list(column.to_pylist())
 
 
@@ -87,7 +88,9 @@ def to_arrow(column: Column) -> pa.Array:
     """The values as Arrow. Arrays and tensors become nested lists and keep their element type."""
     if not isinstance(column, list):
         return column
-    values = [None if v is ABSENT else v.numpy(force=True) if is_tensor(v) else v for v in column]
+    values: list[Any] = [
+        None if v is ABSENT else v.numpy(force=True) if is_tensor(v) else v for v in column
+    ]
     ranks = {value.ndim if isinstance(value, np.ndarray) else None for value in values}
     if len(ranks) != 1 or None in ranks:
         return unchunked(pa.array(values))
@@ -164,7 +167,7 @@ def _is_flat_numbers(column: pa.Array) -> bool:
 
 
 def _take_lists(lists: pa.Array, rows: Ints) -> pa.Array:
-    """Arrow copies a list element by element, but a byte string at once, which is 8 times quicker."""
+    """Arrow copies a list element by element, but a byte string at once."""
     values, width = lists.values, lists.type.value_type.byte_width
     bounds = (lists.offsets.to_numpy().astype(np.int64) + values.offset) * width
     buffers = [None, pa.py_buffer(bounds), values.buffers()[1]]

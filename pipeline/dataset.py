@@ -30,7 +30,8 @@ class TorchDataset(IterableDataset[Item]):
         self._pipeline = pipeline
         self._resumed = Position(-1)  # its legs apply to its epoch
         # Epoch and first step. Shared memory is what reaches workers that are already running.
-        self._start = torch.tensor([pipeline._epoch, 0], device="cpu").share_memory_()
+        self._start = torch.tensor([pipeline._epoch, 0], device="cpu")
+        self._start.share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the passes that follow."""
@@ -82,6 +83,11 @@ class Steps(Iterator[Item]):
         item = self._convert(next(self._items))
         self._step += self._stride
         return item
+
+    def close(self) -> None:
+        """End the threads, and close the files."""
+        if self._items is not None:
+            self._items.close()
 
     def state_dict(self) -> dict[str, Any]:
         schedule = self._pipeline._schedule(self._epoch, self._legs)

@@ -71,7 +71,7 @@ class Team:
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Wait for all ranks after a block. If one fails in it, all do, and none is left waiting."""
+        """Wait for all ranks after a block. If one fails in it, all do, so that none hangs."""
         try:
             yield
         except Exception as error:

@@ -36,8 +36,11 @@ class _Rest:
         self.place = split_place(stages)
         self.signatures = [plan.signature for plan in plans]
         self.ordering = [place for place, plan in enumerate(plans) if plan.signature]
-        sizes = {n: s._run_length() for n, s in enumerate(stages) if isinstance(s, Batching)}
-        self.batch, self.size = next(((n, size) for n, size in sizes.items() if size), (0, None))
+        # The place and size of a Batch that cuts plain runs. Place 0, the source's, means none.
+        self.batch, self.size = 0, None
+        for place, stage in enumerate(stages):
+            if isinstance(stage, Batching) and stage._run_length():
+                self.batch, self.size = place, stage._run_length()
         split = stages[self.place]
         if not isinstance(split, Split):
             raise self.refusal(split, "its sources are split one by one", "Split after mixing")

@@ -86,7 +86,8 @@ def explain(schedule: Schedule) -> Explanation:
 
 def preview(pipeline: Pipeline) -> Explanation:
     """As much of the table as can be known without reading a row."""
-    stages, data = pipeline._stages, {"stages": [], "ranks": [], "totals": {}, "advice": []}
+    stages = pipeline._stages
+    data: dict[str, Any] = {"stages": [], "ranks": [], "totals": {}, "advice": []}
     known = len(stages) if stages[0]._is_source else 0
     while known:
         context = pipeline._context().but(may_read=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -89,7 +90,7 @@ def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     keys = (labels - low).astype(np.uint16) if high - low < 2**16 else labels
     order = np.argsort(keys, kind="stable")
     edges = [0, *(np.flatnonzero(np.diff(labels[order])) + 1).tolist(), len(labels)]
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in itertools.pairwise(edges):
         yield int(labels[order[start]]), order[start:stop]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -127,8 +128,8 @@ class Loader:
         if step >= steps:
             self._finish(start)
             return
-        with self._bar(start, steps) as bar:
-            for step, batch in enumerate(self._batches(start), start.step + 1):
+        with self._batches(start) as batches, self._bar(start, steps) as bar:
+            for step, batch in enumerate(batches, start.step + 1):
                 # Trainers pull exactly len() batches, so nothing after the last yield would run.
                 if self._latest is this:
                     self._reached = Position(start.epoch, start.legs, step)
@@ -154,17 +155,23 @@ class Loader:
     def _finish(self, start: Position) -> None:
         self._epoch, self._resume_point, self._reached = start.epoch + 1, Position(-1), None
 
-    def _batches(self, start: Position) -> Iterator[Item]:
+    @contextlib.contextmanager
+    def _batches(self, start: Position) -> Iterator[Iterator[Any]]:
         if self._dataset._resumed.legs and not start.legs:
             self._connect()
         self._dataset._seek(start)
         pin = self.pin_memory and torch.accelerator.is_available()
-        batches: Iterator[Any]
-        if self.num_workers or pin or self._options.get("collate_fn"):
-            batches = _unbundled(iter(self._torch_loader), max(self.num_workers, 1))
-        else:
-            batches = Steps(self.pipeline, start)
-        return on_device(batches, self.device)
+        if not (self.num_workers or pin or self._options.get("collate_fn")):
+            with contextlib.closing(Steps(self.pipeline, start)) as steps:
+                yield on_device(steps, self.device)
+            return
+        bundles: Any = iter(self._torch_loader)
+        try:
+            yield on_device(_unbundled(bundles, max(self.num_workers, 1)), self.device)
+        finally:
+            # torch leaves this to the garbage collector, which an error's traceback holds off.
+            if self.num_workers and not self._options.get("persistent_workers"):
+                bundles._shutdown_workers()
 
     def _connect(self) -> None:
         # Without a generator, starting a pass would draw from torch's global one, and a resumed

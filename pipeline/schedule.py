@@ -98,9 +98,9 @@ class Schedule:
         """The row to copy in a step with no real one: this rank's last, else another rank's."""
         for plan in (self.plan, *self.plans):
             for item in (plan.size - 1, plan.size - 2, 0):
-                if 0 <= item < min(plan.size, ENDLESS - 2):
-                    if len(positions := plan.positions(span(item, item + 1))):
-                        return plan, positions[-1:]
+                exists = 0 <= item < min(plan.size, ENDLESS - 2)
+                if exists and len(positions := plan.positions(span(item, item + 1))):
+                    return plan, positions[-1:]
         raise AssertionError("a step exists only where some rank has a row")
 
     def counts(self, rank: int) -> tuple[int, int]:

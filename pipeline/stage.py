@@ -80,7 +80,7 @@ class Stage:
     _counts_per_rank: ClassVar[bool] = False
 
     def select(self, size: int, epoch: int) -> Iterable[int]:
-        """Which of the `size` upstream items to yield, in order. Those left out count as dropped."""
+        """Which of the `size` upstream items to yield, in order. The others count as dropped."""
         return range(size)
 
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -93,8 +93,8 @@ class Stage:
         return Pipeline((self,)) | other
 
     def __str__(self) -> str:
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        shown = []
+        fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        shown: list[str] = []
         for field in fields:
             value = getattr(self, field.name)
             if not field.repr:
@@ -175,7 +175,7 @@ class Stage:
             raise ValueError(f"{type(self).__name__}: {name} must be {least} or more, not {value}.")
         self._settle(name, int(value))
 
-    def _require_choice(self, name: str, choices: Sequence[str]) -> None:
+    def _require_choice(self, name: str, choices: Sequence[str | None]) -> None:
         if (value := getattr(self, name)) not in choices:
             raise ValueError(
                 f"{type(self).__name__}: {name} must be one of {list(choices)}, not {value!r}."
@@ -209,7 +209,7 @@ class Batching(Stage):
         return None
 
 
-class blame:  # noqa: N801 - used like a function
+class blame:
     """Adds the stage and the source rows to an error in a user's function."""
 
     def __init__(self, stage: Stage, index: Ints) -> None:

@@ -72,7 +72,7 @@ class Tally:
 
     def counts(self, rows: Ints) -> Ints:
         """The count of each row."""
-        return self._counted.values(rows).astype(np.int64)
+        return np.asarray(self._counted.values(rows), dtype=np.int64)
 
     def _bounds(self, number: int) -> Ints:
         return offsets(self.counts(window_items(self._counted, self._WINDOW, number)))

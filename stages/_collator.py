@@ -108,7 +108,7 @@ class _Batches:
             if isinstance(batch[name], np.ndarray) and batch[name].dtype.kind in "iu":
                 batch[name] = batch[name].astype(np.int64, copy=False)
                 batch[name][~valid] = IGNORED
-        if self._labels and IDS in batch and np.shape(batch.get("labels")) == batch[IDS].shape:
+        if self._labels and IDS in batch and np.shape(batch.get("labels", ())) == batch[IDS].shape:
             self._finish_labels(batch, frames[IDS])
         if stage.padding == "flatten":
             batch = _flattened(batch, frames[IDS].mask())
@@ -225,7 +225,7 @@ def _flattened(batch: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
         if name != MASK
     }
     flat["position_ids"] = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))[None]
-    if np.shape(flat.get("labels")) == flat[IDS].shape:
+    if np.shape(flat.get("labels", ())) == flat[IDS].shape:
         flat["labels"][0, bounds[:-1]] = IGNORED
     for side in "qk":
         flat[f"cu_seq_lens_{side}"] = bounds.copy()

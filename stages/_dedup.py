@@ -20,7 +20,7 @@ class Arrangement(NamedTuple):
     order: Ints
     sizes: Ints
     commonest: int
-    count: int
+    occurrences: int
 
 
 def arrange(hashes: Hashes, size: int, drop: bool, seed: int = 0) -> Arrangement:
@@ -142,7 +142,7 @@ def _first_fit(keys: Ints, room: Ints, size: int, drop: bool) -> Ints:
             break
         batches = _fit(keys, np.full(count, size), size, drop)
         sizes = np.bincount(batches[batches != _FREE])
-        if (full := np.count_nonzero(sizes == size)) > best_full:
+        if (full := int((sizes == size).sum())) > best_full:
             best, best_full = batches, full
         if best_full >= 0.99 * (sizes.sum() // size) and best_full:
             break

@@ -50,7 +50,7 @@ class FileSource(Source):
 
     def __post_init__(self) -> None:
         given = [self.paths] if isinstance(self.paths, (str, os.PathLike)) else self.paths
-        paths = tuple(map(os.fspath, given))
+        paths = tuple(os.fspath(path) for path in given)
         self._settle("paths", paths[0] if len(paths) == 1 else paths)
         self._settle("storage_options", copy.copy(self.storage_options))
         self._require_names("columns")

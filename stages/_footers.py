@@ -23,7 +23,7 @@ FORMAT = 1
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
     b"<": "it is an HTML or XML page, perhaps the error page of a failed download",
-    b"{": "it is JSON or JSON Lines; read that with FromDataset(datasets.load_dataset('json', ...))",
+    b"{": "it is JSON or JSON Lines; use FromDataset(datasets.load_dataset('json', ...))",
     b"\x1f\x8b": "it is compressed with gzip; unpack it",
     b"PK\x03\x04": "it is a zip archive; unpack it",
     b"PARE": "it is an encrypted Parquet file",

@@ -49,7 +49,7 @@ class Sequences:
         self.kept = lengths if shape.limit is None else np.minimum(lengths, shape.limit)
         self.widest = self._width(self.kept)
         first = ids.bounds[1:] - self.kept if shape.cut_left else ids.bounds[:-1]
-        self._anchors = first + self.widest + (self.kept if shape.pad_left else 0)
+        self._anchors: Any = self.widest + (first + self.kept if shape.pad_left else first)
 
     def frame(self, run: slice) -> Frame:
         """The frame of a batch of the rows."""

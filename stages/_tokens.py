@@ -43,10 +43,17 @@ class Ragged(NamedTuple):
             raise TypeError(
                 f"{stage} needs a list of numbers in column {name!r}, not {lists.type}."
             )
-        flat = pa.types.is_primitive(elements.type)
-        return cls(
-            elements.to_numpy(zero_copy_only=False) if flat else columns.to_numpy(elements), bounds
-        )
+        if pa.types.is_primitive(elements.type):
+            return cls(elements.to_numpy(zero_copy_only=False), bounds)
+        values = columns.to_numpy(elements)
+        if values.dtype == object:
+            shapes = [np.asarray(value, dtype=object).shape for value in values]
+            odd = next((at for at, shape in enumerate(shapes) if shape != shapes[0]), 0)
+            row = rows.index[find(bounds, np.array([odd]))[0][0]]
+            raise ValueError(
+                f"{stage}: the inner lists of {name!r} differ in length in source row {row}."
+            )
+        return cls(values, bounds)
 
     @property
     def lengths(self) -> Ints:

@@ -25,7 +25,7 @@ from stages._keys import hash_keys
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Batch(Batching):
-    """Batches of `size` rows. The last is short (`"keep"`), filled (`"pad"`) or left out (`"drop"`).
+    """Batches of `size` rows. The last is short (`"keep"`), filled (`"pad"`) or gone (`"drop"`).
 
     With `dedup`, no value of the named columns is in two rows of a batch. Clashing rows move to
     other batches within `window` rows.

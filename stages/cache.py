@@ -43,7 +43,7 @@ _PART_BATCHES = 256
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Cache(Stage):
-    """Computes its upstream once, keeps the rows in a folder or at a URL, and reads them from there.
+    """Computes its upstream once, keeps the rows in a folder or at a URL, and reads them back.
 
     Shards are named by the files and the code that made them, so a change never meets stale rows.
     Where every stage upstream is row-wise, a new or changed file costs only its own rows.

@@ -32,7 +32,7 @@ class FromDataset(Source):
     """The rows of a `datasets.Dataset`, or of a `datasets.IterableDataset`.
 
     A `Dataset` is read from its Arrow table, as `select`, `filter` and `shuffle` have left it, and
-    without its format or transform. An `IterableDataset` is like `FromIterable`, and takes `length`.
+    without its format or transform. An `IterableDataset` is read like `FromIterable`.
     """
 
     dataset: Any

@@ -142,7 +142,7 @@ class Map(Stage):
             result = columns_of(result)
         if result is not None and not isinstance(result, Mapping):
             raise TypeError(f"{self} must return a dict of columns, not a {type(result).__name__}.")
-        if same:
+        if same and result:
             return {
                 name: value for name, value in result.items() if name not in self.remove_columns
             }

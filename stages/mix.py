@@ -16,7 +16,17 @@ import pyarrow as pa
 from pipeline.context import Context
 from pipeline.core import Pipeline, Source
 from pipeline.datatypes import SchemaConflictError, common_type
-from pipeline.integers import ENDLESS, Ints, distinct, generator, groups, offsets, runs, span
+from pipeline.integers import (
+    ENDLESS,
+    Ints,
+    distinct,
+    generator,
+    groups,
+    inverse,
+    offsets,
+    runs,
+    span,
+)
 from pipeline.plan import Junction, Layout, Mapped, Plan
 from pipeline.rows import Rows
 from pipeline.stage import Traits
@@ -24,6 +34,7 @@ from stages.repeat import Passes
 from stages.shuffle import LANES
 
 _WINDOW = 8192
+_NEIGHBOURS = 16
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -208,12 +219,13 @@ class _Woven(Junction):
 
     def notes(self) -> Mapping[str, int | str]:
         return {
-            f"source {number}": f"{count / max(self.size, 1):.1%} share in {count / max(first.size, 1):.2f} passes"
+            f"source {number}": f"{count / max(self.size, 1):.1%} share "
+            f"in {count / max(first.size, 1):.2f} passes"
             for number, (first, count) in enumerate(zip(self._firsts, self._counts, strict=True))
         }
 
     def _taken(self, rows: int) -> Ints:
-        """How many of the first rows each source gives: its share of those the earlier ones left."""
+        """How many of the first rows each source gives: its share of what earlier ones left."""
         taken, left = [], self.size
         for count in self._counts:
             taken.append(rows * count // left if left else 0)
@@ -223,14 +235,17 @@ class _Woven(Junction):
     def _weave(self, number: int) -> Ints:
         """The source and the item there, for each row of a window.
 
-        A source's rows fall in equal intervals, each at a random place in its own. A fixed pattern
-        could fall in step with a sample-level split, and give a rank one source only.
+        A source's rows fall in equal intervals, and then trade places with their neighbours. A
+        pattern could fall in step with a sample-level split, and give each rank other shares.
         """
         before, after = (self._taken(min(n * _WINDOW, self.size)) for n in (number, number + 1))
-        counts = after - before
-        jitter = generator("mix", self._seed, number).random_sample(counts.sum())
-        order = np.argsort((runs(0, counts) + jitter) / np.repeat(counts, counts), kind="stable")
-        return np.stack([np.repeat(span(0, len(counts)), counts), runs(before, counts)])[:, order]
+        counts, random = after - before, generator("mix", self._seed, number)
+        jitter, trade = random.random_sample((2, counts.sum()))
+        spaced = np.argsort((runs(0, counts) + jitter) / np.repeat(counts, counts), kind="stable")
+        traded = np.argsort(span(0, len(spaced)) // _NEIGHBOURS + trade, kind="stable")
+        sources = np.repeat(span(0, len(counts)), counts)[spaced[traded]]
+        items = runs(before, counts)[inverse(np.argsort(sources, kind="stable"))]
+        return np.stack([sources, items])
 
 
 def _union(schemas: list[pa.Schema | None]) -> pa.Schema | None:

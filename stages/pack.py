@@ -104,7 +104,7 @@ class Pack(Stage):
         )
 
     def _separated(self, name: str, field: Ragged) -> Ragged:
-        """The separator is learnt if the token before it is, and shares that token's other fields."""
+        """The separator is learnt if the token before it is, and shares its other fields."""
         values, ends = _widened(field.values, name), field.bounds[1:]
         added = values[ends - 1]
         if name in (_IDS, "labels"):

@@ -107,7 +107,7 @@ class _Permuted(Selection):
         self._window, self._seed, self._recent = held.window, seed, context.recent("orders", 4)
 
     def pick(self, items: Ints) -> Ints:
-        numbers, within = np.divmod(items, self._window)
+        numbers, within = items // self._window, items % self._window
         for number, at in groups(numbers):
             within[at] = self._recent(self._order, number)[within[at]]
         return numbers * self._window + within

@@ -131,5 +131,5 @@ class _Cut(Selection):
     def _start(self, items: Ints, rank: int) -> Ints:
         sizes = self.upstream.sizes(items)
         if self.layout.remainder == "pad":
-            return np.minimum(sizes, rank * self.layout.width)
-        return rank * (sizes // self._world_size) + np.minimum(rank, sizes % self._world_size)
+            return sizes.clip(max=rank * self.layout.width)
+        return sizes // self._world_size * rank + (sizes % self._world_size).clip(max=rank)

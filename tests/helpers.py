@@ -21,7 +21,7 @@ class Writer:
         self.root, self.count = root, itertools.count()
 
     def __call__(self, *sizes, group=None, **columns):
-        """Files of these sizes, with an `id` that counts through them and other columns made of it."""
+        """Files of these sizes, with an `id` that counts through them, and columns made of it."""
         edges = list(itertools.accumulate(sizes, initial=0))
         everything = range(max(edges[-1], 1))
         table = pa.table({"id": everything, **{n: map_(f, everything) for n, f in columns.items()}})

@@ -111,7 +111,8 @@ def cached(n):
 def keep(row, default={default}, words=frozenset("abc"), pattern=re.compile("x")):
     import late
     n = row["id"]
-    return n < LIMIT and Rule()(n) and cached(n) and n != default and helper.fine(n) and n != late.VALUE
+    here = n < LIMIT and Rule()(n) and cached(n) and n != default
+    return here and helper.fine(n) and n != late.VALUE
 """
 
 
@@ -149,7 +150,7 @@ def test_fingerprints_tell_values_apart_and_are_the_same_in_every_process():
         "import dataclasses, enum, numpy; from pipeline.fingerprint import fingerprint\n"
         "@dataclasses.dataclass\nclass Settings:\n    words: set\n"
         "Colour, settings = enum.Enum('Colour', 'red'), Settings({'a', 'b', 'c', 'd'})\n"
-        "print(fingerprint(lambda row: row in {'x', 'y', 'z'} or settings or numpy.ones(1) or Colour.red))"
+        "print(fingerprint(lambda row: (row in {'x', 'y', 'z'}, settings, numpy.e, Colour.red)))"
     )
     assert (
         python("-c", code, PYTHONHASHSEED="1").stdout

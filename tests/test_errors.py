@@ -155,7 +155,8 @@ def test_stages_do_not_change():
 
 
 def test_importing_loads_no_framework():
-    code = "import sys, pipeline, stages; print({'torch', 'datasets', 'transformers'} & set(sys.modules))"
+    frameworks = {"torch", "datasets", "transformers"}
+    code = f"import sys, pipeline, stages; print({frameworks} & set(sys.modules))"
     assert python("-c", code).stdout.strip() == "set()"
     assert (
         python("-c", "import sys, pipeline.cli; print('stages' in sys.modules)").stdout.strip()

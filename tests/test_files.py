@@ -211,7 +211,7 @@ def test_a_window_may_hold_more_than_2_gib_of_strings(tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><title>403</title>", "HTML"),
         (b'\xef\xbb\xbf{"text": "a"}\n{"text": "b"}\n', "JSON Lines"),
-        (gzip.compress(b"rows"), "gzip"),
+        (gzip.compress(b"rows", mtime=0), "gzip"),
         (b"", "empty"),
         (b"id,text\n1,a\n", "another format"),
         (None, "cut short"),
@@ -296,7 +296,8 @@ def test_open_files_are_bounded(write):
 
 
 def test_ctrl_c_ends_the_process(write):
-    code = f"from stages import *\nfor _ in ReadParquet({str(write(9999))!r}) | Shuffle() | Repeat() | Batch(999): print(flush=True)"
+    recipe = f"ReadParquet({str(write(9999))!r}) | Shuffle() | Repeat() | Batch(999)"
+    code = f"from stages import *\nfor _ in {recipe}: print(flush=True)"
     process = subprocess.Popen(
         [sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )

@@ -33,10 +33,8 @@ from tests.helpers import Writer, plain, plains
 from tests.model import Case, bag, count_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*key")
-import os, hypothesis
 
 seeded = settings(
-    phases=[hypothesis.Phase.generate],
     derandomize=True,
     deadline=None,
     database=None,
@@ -300,7 +298,7 @@ def check_resumes(draw, write):
             return
         (length,) = {len(loader) for loader in group}
         left = length - done
-        # The first leg takes a step, since stages after the split make rows that depend on its world.
+        # The first leg takes a step: what follows the split makes rows that depend on its world.
         steps = left if leg == len(worlds) - 1 else draw(st.integers(min(leg == 0, left), left))
         for loader in group:
             batches = iter(loader)

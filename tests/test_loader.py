@@ -46,7 +46,8 @@ def test_lambdas_and_closures_under_every_start_method(write, method):
 
 def test_the_hash_seed_changes_nothing(write):
     folder = write(50, key=lambda n: f"k{n % 9}")
-    code = f"from stages import *; print(list(ReadParquet({str(folder)!r}) | Shuffle() | Batch(4, dedup='key')))"
+    recipe = f"ReadParquet({str(folder)!r}) | Shuffle() | Batch(4, dedup='key')"
+    code = f"from stages import *; print(list({recipe}))"
     assert (
         python("-c", code, PYTHONHASHSEED="1").stdout
         == python("-c", code, PYTHONHASHSEED="2", EVENFEED_CACHE=str(folder / "_c")).stdout
@@ -129,7 +130,7 @@ def test_gather_without_a_process_group(recipe):
     *_, last = Loader(recipe)
     values = {
         "logits": torch.ones(4, 3),
-        "rest": [last.index, ("abcd".split() * 4, np.arange(4))],
+        "rest": [last.index, (["abcd"] * 4, np.arange(4))],
         "none": None,
     }
     gathered = gather(last, values)

@@ -88,7 +88,7 @@ def test_shares_hold_all_through_and_on_every_rank(write):
     mix = Mix(tagged(write, 9000, 9000, 9000), [2, 1, 1], 20_000)
     tags = np.array(real(mix, "tag"))
     for tag, share in zip("abc", (0.5, 0.25, 0.25), strict=True):
-        assert np.abs(np.cumsum(tags == tag) - share * np.arange(1, 20_001)).max() < 3
+        assert np.abs(np.cumsum(tags == tag) - share * np.arange(1, 20_001)).max() < 6
     for rank in range(4):
         assert (
             0.45

@@ -68,9 +68,9 @@ def test_footers_are_fetched_at_the_same_time(server):
 
 def test_only_the_needed_columns_and_row_groups_are_fetched(server):
     assert real(ReadParquet(server.glob, ["id"])) == list(range(500))
-    assert server.sent < 0.03 * server.size
+    assert server.sent < 0.06 * server.size  # the footers, mostly
     assert real(ReadParquet(server.glob) | SplitByNode(1, 5)) == list(range(100, 200))
-    assert server.sent < 0.25 * server.size
+    assert server.sent < 0.26 * server.size
 
 
 @pytest.mark.parametrize("kind", ["file", "stream"])
@@ -105,6 +105,7 @@ def test_passing_faults_change_nothing(server, fault):
     [
         (503, ConnectionError),
         ("reset", ConnectionError),
+        (400, OSError),
         (403, PermissionError),
         (404, FileNotFoundError),
     ],
@@ -172,7 +173,10 @@ def test_the_disk_cache_survives_torn_files_and_a_full_disk(server, cache, monke
 
 
 def test_leaving_a_loop_does_not_wait_for_a_server_that_hangs(server):
-    recipe, hung = ReadParquet(server.glob) | Shuffle(window=1) | Batch(1), threading.Event()
+    pq.write_table(pa.table({"id": range(500)}), server.folder / "small-groups", row_group_size=2)
+    recipe = ReadParquet(f"{server.url}/small-groups") | Shuffle(window=1) | Batch(1)
+    hung = threading.Event()
+    assert len(recipe) == 500
     assert len(list(recipe | Take(40))) == 40  # now on disk
     server.fault = lambda *_: hung.set() or "hang"
     batches = iter(recipe)

@@ -53,7 +53,7 @@ def bucket(options, write, request):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_bucket_reads_and_resumes_like_a_folder(bucket, options, method):
-    local, url = bucket
+    url = bucket[1]
     here, there = (
         ReadParquet(p, ["id"], storage_options=options) | Shuffle(window=9) | Batch(4)
         for p in bucket

@@ -99,7 +99,7 @@ def test_labels_cover_the_assistants_turns_only(tokenizer, write, template):
     )
     assert row["input_ids"] == wrapper.apply_chat_template(messages, return_dict=True)["input_ids"]
     learnt = wrapper.decode([label for label in row["labels"] if label != X])
-    assert learnt == ("c </s> h e f </s>" if template is UNSTABLE else "c </s> e f </s>")
+    assert learnt == "c </s> e f </s>"
     assert row["labels"].index(6) == 8  # the answer, and not the same word in the question
 
 

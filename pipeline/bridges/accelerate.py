@@ -70,7 +70,7 @@ class _Prepared(Loader):
             self._state._remove_dataloader(self)
 
     def gather(self, values: Any) -> Any:
-        """The real rows of the latest batch's values, from one process of each data-parallel rank."""
+        """The real rows of the latest batch's values, once from each data-parallel rank."""
         batch = self._last_marks
         if self._model_parallel > 1 and torch.distributed.get_rank() % self._model_parallel:
             batch = Item({}, batch.index, torch.zeros_like(torch.as_tensor(batch.valid)))

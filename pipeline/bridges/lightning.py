@@ -22,10 +22,6 @@ class EvenfeedCallback(Callback):
     in every epoch, checks the split, and takes a batch of filler alone for zero loss.
     """
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
-            trainer.reload_dataloaders_every_n_epochs = 1
-
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loader = trainer.train_dataloader
         if not isinstance(loader, Loader):
@@ -39,10 +35,25 @@ class EvenfeedCallback(Callback):
                 "Lightning reads a batch ahead of an endless loader, and a checkpoint would lose "
                 "that batch. End the recipe with Take(steps)."
             )
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        if trainer.fit_loop.epoch_loop.restarted_on_train_batch_end and progress.is_last_batch:
+            # Lightning would find that the saved epoch is over by comparing with the next one's
+            # length. It is about to count one more batch as completed.
+            progress.reset_on_run()
+            progress.current.completed = -1
+        self.on_train_epoch_start(trainer, pl_module)  # which a resumed epoch goes without
         pl_module.training_step = functools.update_wrapper(
             functools.partial(_training_step, trainer, pl_module.training_step),
             pl_module.training_step,
         )
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        """Have Lightning measure the loader again, now that its epoch and state are set."""
+        loop, loader = trainer.fit_loop, trainer.train_dataloader
+        source, loop._data_source.instance = loop._data_source.instance, loader
+        loop._combined_loader = None
+        loop.setup_data()
+        loop._data_source.instance = source
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         vars(pl_module).pop("training_step", None)

@@ -17,6 +17,8 @@ class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTra
     """Takes recipes that end in `Tokenize(model.tokenizer, [columns]) | Batch | Collate`."""
 
     _label_key = "label"
+    train_dataset: Any
+    eval_dataset: Any
 
     def preprocess_dataset(self, dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataset, (Pipeline, Loader)):

@@ -6,10 +6,9 @@ import functools
 import json
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
 import transformers
 from torch.utils._pytree import tree_map_only
 
@@ -24,10 +23,7 @@ __all__ = ["Trainer", "TrainerMixin"]
 
 _STATE_FILE = "loader_state.json"
 
-if TYPE_CHECKING:
-    _Base = transformers.Trainer
-else:
-    _Base = object
+_Base: Any = object  # at run time, whichever Trainer follows among the bases
 
 
 class TrainerMixin(_Base):
@@ -45,7 +41,7 @@ class TrainerMixin(_Base):
         self._indices: list[np.ndarray] = []
         self._filler, self._first_step = False, 0
         # On the instance, so that it also covers a subclass's own compute_loss.
-        self.compute_loss = functools.partial(self._loss, self.compute_loss)
+        self.compute_loss: Any = functools.partial(self._loss, self.compute_loss)
 
     def get_train_dataloader(self) -> Any:
         if self._loader is None:
@@ -197,7 +193,7 @@ class TrainerMixin(_Base):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self._evaluated = None
-        order = np.argsort(np.concatenate(self._indices or [[]]), kind="stable")
+        order = np.argsort(np.concatenate([np.zeros(0), *self._indices]), kind="stable")
         in_order = functools.partial(tree_map_only, np.ndarray, lambda array: array[order])
         if self.args.eval_do_concat_batches:
             output = output._replace(

@@ -18,8 +18,8 @@ from pipeline.cli.target import load, on_rank
 from pipeline.cli.verify import verify
 from pipeline.core import Pipeline
 from pipeline.explain import Explanation, explain, printable
-from pipeline.schedule import Schedule
 from pipeline.integers import ENDLESS
+from pipeline.schedule import Schedule
 
 _CENSUS_TIMEOUT = datetime.timedelta(days=1)  # for which a rank may wait for the slowest
 

@@ -69,7 +69,8 @@ def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
             tokens = np.ones(len(ids), bool) if masks is None else np.asarray(masks[row], bool)
             aligned = labels is not None and np.shape(labels[row]) == ids.shape
             masked = np.asarray(labels[row]) == _IGNORED if aligned else np.zeros(len(ids), bool)  # type: ignore[index]
-            yield f"  {name} of source row {batch.index[row]}: {_text(ids[tokens], masked[tokens], tokenizer)}"
+            text = _text(ids[tokens], masked[tokens], tokenizer)
+            yield f"  {name} of source row {batch.index[row]}: {text}"
     yield ""
 
 
@@ -104,7 +105,8 @@ def _statistics(pipeline: Pipeline, items: list[Item]) -> Iterator[str]:
         step = -(-(int(np.ptp(every)) + 1) // _BINS)
         counts = np.bincount((every - every.min()) // step)
         for low, count in zip(itertools.count(every.min(), step), counts, strict=False):
-            yield f"  {low:>7,} to {low + step - 1:>7,} {count:>7,} {'#' * -(-count * _BAR // counts.max())}"
+            bar = "#" * -(-count * _BAR // counts.max())
+            yield f"  {low:>7,} to {low + step - 1:>7,} {count:>7,} {bar}"
         if collate and name in items[0]:
             limit = getattr(collate, "max_length", None) or every.max()
             kept, slots = np.minimum(every, limit).sum(), sum(np.size(item[name]) for item in items)

@@ -83,5 +83,5 @@ class _TimedScan(Scan):
         """Time a call, and also the function that it returns."""
         return lambda *given: functools.partial(self.timed, name, self.timed(name, call, *given))
 
-    def _read(self, source: Shards, *arguments: Any) -> Any:  # type: ignore[override]
+    def _read(self, source: Shards, *arguments: Any) -> Any:
         return self.timed(self._sources[source], super()._read, source, *arguments)

@@ -32,7 +32,7 @@ class _BrokenError(Exception):
 
 class _Step(NamedTuple):
     content: str
-    index: tuple[int, ...]
+    rows: tuple[int, ...]
     valid: tuple[bool, ...]
 
 
@@ -104,7 +104,7 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
 def _check_conserved(pipeline: Pipeline, runs: list[list[_Step]]) -> None:
     steps = itertools.chain.from_iterable(runs)
     seen = collections.Counter(
-        n for step in steps for n in itertools.compress(step.index, step.valid)
+        n for step in steps for n in itertools.compress(step.rows, step.valid)
     )
     meta, schedule = pipeline.meta, pipeline._schedule()
     if seen.total() != meta.total_rows:

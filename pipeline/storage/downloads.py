@@ -1,6 +1,6 @@
 """The disk cache of fetched bytes, shared by all processes on a machine.
 
-It is only ever an optimisation: whatever goes wrong with the disk, the bytes are fetched and served.
+Whatever goes wrong with the disk, the bytes are still fetched and served.
 """
 
 from __future__ import annotations

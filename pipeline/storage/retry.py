@@ -18,6 +18,10 @@ FIRST_WAIT = 0.1  # seconds; it doubles, so the waits add up to about 13 s
 _TRANSIENT_NAMES = re.compile("Timeout|Connect|Payload|Incomplete|Protocol|Transport|Streaming")
 
 
+class RemoteError(OSError):
+    """A store has failed in a way that has no name of its own. It says nothing about the file."""
+
+
 class FileChangedError(RuntimeError):
     """A file is no longer the one that was counted."""
 
@@ -83,11 +87,10 @@ def _status(error: BaseException) -> int | None:
 
 
 def _is_transient(error: BaseException) -> bool:
-    if status := _status(error):
-        return status in (408, 429) or status >= 500
     # fsspec reports any failure to ask about a URL as FileNotFoundError, from the real cause.
     kinds = (kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__)
-    return any(_TRANSIENT_NAMES.search(kind) for kind in kinds)
+    status = _status(error) or 0
+    return status in (408, 429) or status >= 500 or any(map(_TRANSIENT_NAMES.search, kinds))
 
 
 def _describe(error: Exception, name: str, options: Mapping[str, Any]) -> OSError:
@@ -100,10 +103,10 @@ def _describe(error: Exception, name: str, options: Mapping[str, Any]) -> OSErro
     if status in (401, 403) or isinstance(error, PermissionError):
         return PermissionError(f"Access to {name} is denied ({detail}). Check storage_options.")
     if status == 416:
-        return OSError(f"{name} has changed since its rows were counted: it is shorter now.")
+        return RemoteError(f"{name} has changed since its rows were counted: it is shorter now.")
     if status == 404 or isinstance(error, FileNotFoundError):
         return FileNotFoundError(f"{name} does not exist.")
-    return OSError(f"{name} cannot be accessed ({detail}).")
+    return RemoteError(f"{name} cannot be accessed ({detail}).")
 
 
 def _secrets(value: Any) -> Iterator[str]:

@@ -124,7 +124,14 @@ class Remote(System):
     remote = True
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
-        self._url, self._options = url, options
+        self._url, self._options = url, {"use_listings_cache": False, **options}
+        if url.startswith(("s3://", "s3a://")):
+            # Some S3 servers send the whole object's checksum with a range, which botocore rejects.
+            config = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
+            self._options["config_kwargs"] = {
+                "response_checksum_validation": "when_required",
+                **config,
+            }
         self._downloads = Downloads()
         self._run = uuid.uuid4().hex
 
@@ -137,8 +144,8 @@ class Remote(System):
         return self._url.startswith(("http://", "https://"))
 
     def connect(self) -> tuple[Any, str]:
-        """The client and the URL's path. fsspec keeps a client per process, so none is inherited."""
-        return fsspec.url_to_fs(self._url, **{"use_listings_cache": False, **self._options})  # type: ignore[no-any-return]
+        """The client and the URL's path. fsspec makes a new client in a forked process."""
+        return fsspec.url_to_fs(self._url, **self._options)  # type: ignore[no-any-return]
 
     def call(self, path: str, call: Callable[[Any], T], stop: threading.Event | None = None) -> T:
         """Call the client about a path."""

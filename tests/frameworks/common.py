@@ -2,7 +2,6 @@ import torch
 
 from stages import Batch, Collate, Filter, ReadParquet, Shuffle, SplitByNode
 
-
 COLUMNS = {
     "input_ids": lambda n: [4 + (n + k) % 8 for k in range(2 + n % 4)],
     "label": lambda n: n % 2,

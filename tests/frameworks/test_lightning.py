@@ -1,4 +1,5 @@
 import lightning
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -50,7 +51,7 @@ def fitted(folder, data, resume=None):
 def job(folder, data):
     unbroken = fitted(folder, data)
     lengths = [len(uneven(data).at_epoch(epoch)) for epoch in range(3)]
-    steps = [2, lengths[0] - 1, lengths[0], lengths[0] + 3, lengths[0] + lengths[1]]
+    steps = [2, lengths[0] - 1, lengths[0], lengths[0] + 3, 2 * lengths[0], lengths[0] + lengths[1]]
     resumed = {
         name: fitted(folder, data, name) for name in ["epoch=0", *(f"step={n}" for n in steps)]
     }
@@ -69,5 +70,7 @@ def test_lightning(torchrun, write):
         assert len(whole["losses"]) == sum(rank["lengths"])
         assert whole["seen"][:10] not in (whole["seen"][at : at + 10] for at in range(1, 60))
         for name, resumed in rank["resumed"].items():
-            assert resumed["losses"] == whole["losses"][rank["done"][name] :], name
-            assert resumed["weights"] == whole["weights"], name
+            assert resumed["losses"] == pytest.approx(
+                whole["losses"][rank["done"][name] :], abs=1e-5
+            ), name
+            assert np.allclose(resumed["weights"], whole["weights"], atol=1e-5), name

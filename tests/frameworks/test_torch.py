@@ -153,7 +153,8 @@ def test_the_census_command_under_torchrun(write, tmp_path):
     log, recipe = Log(tmp_path / "calls"), tmp_path / "job.py"
     recipe.write_text(
         "from stages import *\nfrom tests.helpers import Log\n"
-        f"recipe = ReadParquet({json.dumps(str(write(9, 9)))}) | Filter(Log({log.path!r})) | SplitByNode()"
+        f"rows = ReadParquet({json.dumps(str(write(9, 9)))})\n"
+        f"recipe = rows | Filter(Log({log.path!r})) | SplitByNode()"
     )
     launch = (
         "-m",

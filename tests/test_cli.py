@@ -1,0 +1,128 @@
+import json
+
+import pytest
+
+from pipeline.cli import main
+from stages import Batch, Filter, ReadParquet
+from tests.helpers import Log
+
+HEADER = """
+import os, random, time
+from stages import *
+calls = []
+def counting(row):
+    calls.append(1)
+def noisy(row):
+    return {"x": random.random()}
+def by_process(row):
+    return {"x": os.getpid()}
+def slow(row):
+    time.sleep(0.005)
+if __name__ == "__main__":
+    raise SystemExit("this must not run")
+"""
+HOSTILE = "\x1b[31m<script>"
+
+
+@pytest.fixture
+def run(write, tokenizer, tmp_path, capsys):
+    tokenizer.add_tokens([HOSTILE])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    data = write(
+        30, 11, group=10, p=lambda n: "a b", c=lambda n: f"{HOSTILE} " + "c " * (n % 2 * 6)
+    )
+    names = f"rows = ReadParquet({str(data)!r})\ntokenizer = {str(tmp_path / 'tokenizer.json')!r}\n"
+
+    def run(command, recipe, *options):
+        (tmp_path / "job.py").write_text(f"{HEADER}{names}def recipe():\n    return {recipe}")
+        status = main([command, f"{tmp_path}/job.py:recipe", *options])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_explain(run):
+    recipe = "rows | SplitByNode() | Filter(lambda row: row['id'] != 7) | Batch(4)"
+    status, text = run("explain", recipe, "--world-size", "2", "--json")
+    data = json.loads(text)
+    assert status == 0
+    assert [(line["rows_out"], line["dropped"]) for line in data["stages"]] == [
+        (41, 0),
+        (41, 0),
+        (40, 1),
+        (40, 0),
+    ]
+    assert [(rank["steps"], rank["filler"], rank["rows_decoded"]) for rank in data["ranks"]] == [
+        (5, 0, 30),
+        (5, 0, 21),
+    ]
+    assert data["totals"]["remainder"] == 0
+    assert "rows decoded" in run("explain", recipe, "--world-size", "40")[1]
+    assert "endless" in run("explain", "rows | Repeat()")[1]
+
+
+def test_peek(run):
+    recipe = (
+        "rows | Take(40) | Tokenize(tokenizer, prompt='p', completion='c') | Batch(2) | Collate(6)"
+    )
+    status, text = run("peek", recipe)
+    assert status == 0
+    assert "input_ids: int64 (2, 6)" in text
+    assert "source row 1: [[a b]] \\x1b[31m<script> c c c\n" in text
+    assert "Truncation loses 25.0%" in text  # of 3 + 9 tokens, 3 + 6 are kept
+    assert "take 25.0%" in text
+    assert "\x1b" not in text + run("peek", "rows")[1]
+
+
+@pytest.mark.parametrize(
+    ("stages", "verdict"),
+    [
+        ("Map(lambda row, rng: {'x': rng.random()}, with_rng=True)", "OK on 3 ranks and 12 steps"),
+        ("Repeat()", "OK on 3 ranks and 300 steps"),
+        ("Map(noisy) | Map(lambda row: row)", "Deterministic, at Map(noisy)"),
+        ("Map(noisy) | Filter(lambda row: row['x'] < 0.5)", "Deterministic, at Map(noisy)"),
+        ("Map(by_process)", "Deterministic, at Map(by_process)"),
+        ("Map(lambda row: row) | Map(counting)", "Immutable, at Map(counting)"),
+    ],
+)
+def test_verify(run, stages, verdict):
+    recipe = f"rows | Shuffle() | SplitByNode() | {stages} | Batch(4) | Collate()"
+    status, text = run("verify", recipe, "--world-size", "3", "--workers", "2")
+    assert verdict in text
+    assert status == (0 if "OK" in verdict else 1)
+
+
+def test_profile(run):
+    status, text = run("profile", "rows | Map(slow) | Shuffle() | Batch(4) | Collate()")
+    assert status == 0
+    assert "41 rows" in text
+    assert "The bottleneck is Map(slow)." in text
+
+
+def test_census(run, cache):
+    assert run("census", "rows | Filter(lambda row: row['id'] < 5)") == (
+        0,
+        "Ready: 5 rows in an epoch.\n",
+    )
+    assert len(list(cache.glob("census-v1/*/*.arrow"))) == 2
+
+
+def test_errors(run, capsys):
+    assert run("explain", "rows", "--world-size", "2") == (
+        2,
+        "evenfeed: The recipe has no SplitByNode, so each of 2 ranks would get every row.\n",
+    )
+    assert "is no pipeline" in run("explain", "3")[1]
+    assert "Traceback" in run("peek", "rows | Map(lambda row: 1 / 0)")[1]
+    assert main(["explain", "missing.py:recipe"]) == 2
+    assert "file.py:name" in capsys.readouterr().err
+
+
+def test_a_notebook_shows_the_table_and_starts_no_census(write, tmp_path):
+    log, data = Log(tmp_path / "calls"), write(5).rename(tmp_path / "<b>")
+    recipe = ReadParquet(data) | Filter(log) | Batch(2)
+    before = recipe._repr_html_()
+    assert "call explain()" in before and "<table>" in before
+    assert log.drain() == []
+    assert recipe.explain()._repr_html_() == recipe._repr_html_() != before
+    assert "<b>" not in before + recipe._repr_html_() + (Filter(log) | Batch(2))._repr_html_()
