@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from harness import Result, isolated, medians, show, timed, versus
 
-from stages import Batch, Collate, Filter, Pack, ReadParquet, Shuffle
+from stages import Batch, Collate, Filter, FromDataset, Pack, ReadParquet, Shuffle
 
 PLANS = {
     "dedup, names as keys": lambda: Batch(64, dedup="name"),
@@ -56,10 +56,16 @@ def plan_epoch(folder: str, name: str, one_core: bool) -> Result:
     return {"seconds": time.perf_counter() - began}
 
 
+def in_memory() -> Any:
+    """The benchmark's tokens as a dataset, which is what trl packs."""
+    import datasets
+
+    return datasets.Dataset(pq.read_table(data.files("tokens")))
+
+
 def evenfeed_pack() -> Result:
-    """Documents per second from the files to batches of packs, census included."""
-    pa.array(np.zeros(1))
-    recipe = ReadParquet(data.files("tokens")) | Pack(2048, "best_fit") | Batch(8) | Collate()
+    """Documents per second into collated batches of packs, census included."""
+    recipe = FromDataset(in_memory()) | Pack(2048, "best_fit") | Batch(8) | Collate()
     result = timed(lambda: (len(batch.index) for batch in recipe))
     notes, documents = (
         recipe.explain().data["stages"][1]["notes"],
@@ -72,11 +78,10 @@ def evenfeed_pack() -> Result:
 
 
 def trl_pack() -> Result:
-    """trl's best fit, on a dataset that is in memory already."""
-    import datasets
+    """Documents per second into a dataset of packs."""
     from trl import pack_dataset
 
-    documents = datasets.Dataset(pq.read_table(data.files("tokens")))
+    documents = in_memory()
     began = time.perf_counter()
     packs = pack_dataset(documents, 2048, "bfd")
     seconds = time.perf_counter() - began

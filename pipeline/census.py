@@ -28,6 +28,7 @@ from pipeline.storage.folder import Folder, census_folder
 
 if TYPE_CHECKING:
     from pipeline.shards import Shards
+    from pipeline.stage import Stage
 
 FORMAT = 1
 _EXCHANGE_ROWS = 2**24  # the facts that travel between ranks at a time
@@ -47,6 +48,7 @@ class Fact:
     measure: Callable[[Rows], pa.Array]
     columns: frozenset[str] | None  # what `measure` reads; None for everything
     recipe: tuple[Any, ...]
+    python: bool  # whether measuring runs a user's function
 
     def after(
         self,
@@ -58,8 +60,8 @@ class Fact:
         """This fact, measured on the rows that go into a row-wise stage."""
         known = self.columns is not None and reads is not None
         needed = frozenset(self.columns or ()).difference(writes).union(reads or ())
-        return Fact(
-            self.key, self.stage, measure, needed if known else None, (recipe, *self.recipe)
+        return dataclasses.replace(
+            self, measure=measure, columns=needed if known else None, recipe=(recipe, *self.recipe)
         )
 
 
@@ -71,7 +73,7 @@ class Surveyed(Plan):
     def __init__(
         self,
         upstream: Plan,
-        stage: object,
+        stage: Stage,
         context: Context,
         measure: Callable[[Rows], pa.Array],
         reads: Iterable[str] | None,
@@ -81,7 +83,9 @@ class Surveyed(Plan):
         upstream.layout.require(stage, reads or ())
         self.stage, self.recipe, self._upstream_stages = stage, recipe, context.upstream
         needed = None if reads is None else frozenset(reads)
-        self.fact = Fact(context.path, str(stage), measure, needed, (recipe,))
+        self.fact = Fact(
+            context.path, str(stage), measure, needed, (recipe,), stage._runs_python(context)
+        )
         self.digest = upstream.survey(self.fact)
 
     def values(self, positions: Ints) -> Any:
@@ -190,7 +194,14 @@ class Census:
                 self._keep(shard, names[shard], _encode(list(parts.pop(shard).values())))
 
         measure = functools.partial(_measure, source, fact)
-        jobs.run(measure, tasks, finish, [b - a for _, a, b in tasks], f"Census for {fact.stage}")
+        jobs.run(
+            measure,
+            tasks,
+            finish,
+            [b - a for _, a, b in tasks],
+            f"Census for {fact.stage}",
+            fact.python,
+        )
 
     def _exchange(self, names: dict[int, str], context: Context) -> None:
         held = context.team.share(set(self._digests))

@@ -52,20 +52,22 @@ def run(
     finish: Callable[[T, R], None],
     rows: Sequence[int],
     description: str,
+    processes: bool,
 ) -> None:
     """Call `finish(task, work(task))` for every task, in any order and one call at a time.
 
-    This thread starts at once, and helper processes join it if the work turns out to be long.
+    This thread starts at once. Other threads join it, or for work written in Python `processes`
+    do, if it turns out to be long.
     What a helper fails to do is done again here, so errors keep their type and traceback.
     """
     waiting = collections.deque(range(len(tasks)))
-    lock, over = threading.Lock(), threading.Event()
+    lock, over, abandoned = threading.Lock(), threading.Event(), threading.Event()
     bar = Progress(total=sum(rows), desc=description, unit=" rows", unit_scale=True, delay=PATIENCE)
 
     def drain(do: Callable[[T], R]) -> None:
         while True:
             with lock:
-                if not waiting:
+                if not waiting or abandoned.is_set():
                     return
                 number = waiting.popleft()
             try:
@@ -78,7 +80,7 @@ def run(
                 raise
 
     count = 0 if multiprocessing.current_process().daemon else min(cores(), len(tasks)) - 1
-    helpers = [_Helper(work, drain, over) for _ in range(count)]
+    helpers = [_Helper(work, drain, over, processes) for _ in range(count)]
     try:
         drain(work)
         over.set()
@@ -87,36 +89,44 @@ def run(
         drain(work)
     finally:
         over.set()
+        abandoned.set()
         for helper in helpers:
             helper.dismiss()
         bar.close()
 
 
 class _Helper(threading.Thread):
-    """Feeds tasks to one process."""
+    """Does tasks, or feeds them to one process."""
 
     def __init__(
-        self, work: Callable[[Any], Any], drain: Callable[[Any], None], over: threading.Event
+        self,
+        work: Callable[[Any], Any],
+        drain: Callable[[Any], None],
+        over: threading.Event,
+        processes: bool,
     ) -> None:
         super().__init__(name="evenfeed-helper", daemon=True)
         self._work, self._drain, self._over = work, drain, over
+        self._uses_process = processes
         self._lock, self._busy = threading.Lock(), threading.Lock()
         self._process: loky.ProcessPoolExecutor | None = None
         self.start()
 
     def run(self) -> None:
-        if self._over.wait(PATIENCE):
-            return
-        with contextlib.suppress(Exception, CancelledError):  # the calling thread does the rest
-            pickled = cloudpickle.dumps(self._work)
-            with self._lock:
-                if self._over.is_set():
-                    return
-                # The timeout ends a process whose parent was killed.
-                process = self._process = loky.ProcessPoolExecutor(1, timeout=10)
-            process.submit(_learn, pickled).result()
+        with contextlib.suppress(Exception):  # the calling thread does the rest
+            do = self._through_process() if self._uses_process else self._work
             with self._busy:
-                self._drain(lambda task: process.submit(_do, task).result())
+                self._drain(do)
+
+    def _through_process(self) -> Callable[[Any], Any]:
+        pickled = b"" if self._over.wait(PATIENCE) else cloudpickle.dumps(self._work)
+        with self._lock:
+            if self._over.is_set():
+                raise CancelledError
+            # The timeout ends a process whose parent was killed.
+            process = self._process = loky.ProcessPoolExecutor(1, timeout=10)
+        process.submit(_learn, pickled).result()
+        return lambda task: process.submit(_do, task).result()
 
     def settle(self) -> None:
         """Wait for the task in hand, but not for a process that is still starting."""
@@ -127,7 +137,7 @@ class _Helper(threading.Thread):
         with self._lock:
             if self._process is not None:
                 self._process.shutdown(kill_workers=True)
-        self.join()
+        self.join(PATIENCE)  # after an error or Ctrl-C, a long task in hand is not waited for
 
 
 def _learn(pickled: bytes) -> None:

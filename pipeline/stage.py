@@ -134,6 +134,9 @@ class Stage:
             plan.signature = [str(self)]
         return plan
 
+    def _runs_python(self, context: Context) -> bool:
+        return bool(Traits.of((*context.upstream, self)).python)
+
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Stage, method)
 

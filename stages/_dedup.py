@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.integers import Hashes, Ints, ceil_div, generator, inverse, offsets, runs, span
 from stages._keys import NULL
@@ -48,7 +51,7 @@ def arrange(hashes: Hashes, size: int, drop: bool, seed: int = 0) -> Arrangement
 
 def _batches(keys: Ints, counts: Ints, size: int, drop: bool, seed: int) -> Ints:
     """Each row's batch. Dealing is quick and optimal, but heeds only each row's commonest key."""
-    by_count = np.append(counts * len(counts) + span(0, len(counts)), _FREE)[keys].max(axis=1)
+    by_count = np.append(counts * len(counts) + span(0, len(counts)), _FREE)[keys.T].max(axis=0)
     main = np.where(by_count == _FREE, _FREE, by_count % len(counts))
     room = _room(len(keys), size, np.bincount(main[main != _FREE]), drop)
     fitted = None
@@ -64,17 +67,20 @@ def _batches(keys: Ints, counts: Ints, size: int, drop: bool, seed: int) -> Ints
 
 def _shared_keys(hashes: Hashes) -> tuple[Ints, Ints, int]:
     """Number the keys that several rows have. Also gives their counts, and the commonest's hash."""
-    hashes = np.sort(hashes, axis=1) if hashes.shape[1] > 1 else hashes.copy()
-    hashes[:, 1:][hashes[:, 1:] == hashes[:, :-1]] = NULL  # a repeat inside one row is no clash
-    values, numbers, counts = np.unique(hashes.ravel(), return_inverse=True, return_counts=True)
-    shared = (counts > 1) & (values != NULL)
-    keys = np.where(shared, np.cumsum(shared) - 1, _FREE)[numbers].reshape(hashes.shape)
-    commonest = int(values[shared][counts[shared].argmax()]) if shared.any() else NULL
-    return keys, counts[shared], commonest
+    columns = hashes.T.copy()
+    for first, second in itertools.combinations(columns, 2):
+        second[second == first] = NULL  # a repeat inside one row is no clash
+    ordered = np.sort(columns, axis=None)
+    values, counts = np.unique(ordered[1:][ordered[1:] == ordered[:-1]], return_counts=True)
+    values, counts = values[values != NULL], counts[values != NULL] + 1
+    # Column by column in memory, which makes reducing across the few columns quick.
+    numbers = pc.index_in(columns.ravel(), pa.array(values)).fill_null(_FREE)
+    keys = numbers.to_numpy().astype(np.int64).reshape(columns.shape).T
+    return keys, counts, int(values[counts.argmax()]) if len(values) else NULL
 
 
 def _clashes(keys: Ints, batches: Ints) -> bool:
-    pairs = np.sort((keys * (batches.max(initial=0) + 1) + batches[:, None])[keys != _FREE])
+    pairs = np.sort((keys.T * (batches.max(initial=0) + 1) + batches)[keys.T != _FREE])
     return bool((pairs[1:] == pairs[:-1]).any())
 
 

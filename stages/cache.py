@@ -108,7 +108,12 @@ class Cache(Stage):
             context.about_to_read()
             write = functools.partial(_write, upstream, folder, self)
             jobs.run(
-                write, parts, lambda *_: None, [p.stop - p.start for p in parts], f"Writing {self}"
+                write,
+                parts,
+                lambda *_: None,
+                [p.stop - p.start for p in parts],
+                f"Writing {self}",
+                bool(Traits.of(context.upstream).python),
             )
 
 

@@ -178,23 +178,25 @@ class _Packs(Selection):
     def _join(self, documents: Rows, pieces: _Pieces) -> Rows:
         fields = self._stage._tokens(documents)
         firsts, edges = offsets(pieces.counts), offsets(pieces.lengths)
-        positions = runs(0, pieces.lengths)
-        tokens = positions + np.repeat(
-            fields[_IDS].bounds[pieces.documents] + pieces.starts, pieces.lengths
-        )
-        packed = {name: _widened(field.values[tokens], name) for name, field in fields.items()}
+        starts = fields[_IDS].bounds[pieces.documents] + pieces.starts
+        # With a list for each piece, taking the lists copies whole runs of tokens.
+        cuts = distinct(np.concatenate([[0], starts, starts + pieces.lengths]))
+        packed = {}
+        for name, field in fields.items():
+            lists = columns.as_lists(_widened(field.values, name), np.diff(cuts))
+            packed[name] = columns.flatten(columns.take(lists, np.searchsorted(cuts, starts)))[0]
         if "labels" in packed:  # or the end of one document would be taught to predict the next
+            packed["labels"] = columns.to_numpy(packed["labels"])
             packed["labels"][edges[:-1]] = IGNORED
-        packed["position_ids"] = positions.astype(np.int32)
+        packed["position_ids"] = np.arange(edges[-1], dtype=np.int32)
+        packed["position_ids"] -= np.repeat(edges[:-1].astype(np.int32), pieces.lengths)
         lengths = np.diff(edges[firsts])
         origin = (
             documents.holding({})
             .take(pieces.documents[firsts[:-1]])
             .salted(pieces.starts[firsts[:-1]])
         )
-        return origin.holding(
-            {name: columns.as_lists(pa.array(v), lengths) for name, v in packed.items()}
-        )
+        return origin.holding({name: columns.as_lists(v, lengths) for name, v in packed.items()})
 
     def _schema(self) -> pa.Schema | None:
         if self.layout.schema is None:

@@ -122,13 +122,15 @@ class _Cut(Selection):
         self.full, self._rank, self._world_size = upstream.full, rank, world_size
 
     def sizes(self, items: Ints) -> Ints:
-        return self._start(items, self._rank + 1) - self._start(items, self._rank)
+        return np.asarray(self._start(items, self._rank + 1) - self._start(items, self._rank))
 
     def locate(self, positions: Ints) -> Ints:
         items, slots = np.divmod(positions, self.layout.width)
-        return items * self.upstream.layout.width + self._start(items, self._rank) + slots
+        return np.asarray(
+            items * self.upstream.layout.width + self._start(items, self._rank) + slots
+        )
 
-    def _start(self, items: Ints, rank: int) -> Ints:
+    def _start(self, items: Ints, rank: int) -> Any:
         sizes = self.upstream.sizes(items)
         if self.layout.remainder == "pad":
             return sizes.clip(max=rank * self.layout.width)

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from stages import FromIterable
 
 ROOT = Path(__file__).parents[1]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 WORDS = ["<unk>", "<pad>", "<s>", "</s>", *"abcdefgh", "user", "assistant", "system"]
 
 

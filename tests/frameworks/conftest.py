@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.helpers import python
+from tests.helpers import TORCHRUN, python
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def torchrun(tmp_path):
         for old in tmp_path.glob("result-*.json"):
             old.unlink()
         process = python(
-            *("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"),
+            *TORCHRUN,
             *(f"--nproc-per-node={ranks}", "-m", "tests.frameworks.rank"),
             *(function.__module__, function.__name__, tmp_path, *arguments),
             check=check,

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from pipeline import Loader, gather
 from stages import Batch, Cache, Collate, Filter, Map, ReadParquet, SplitByNode
 from tests.frameworks.common import COLUMNS, Classifier, uneven
-from tests.helpers import Log, python, real
+from tests.helpers import TORCHRUN, Log, python, real
 
 pytestmark = pytest.mark.frameworks
 
@@ -156,13 +156,7 @@ def test_the_census_command_under_torchrun(write, tmp_path):
         f"rows = ReadParquet({json.dumps(str(write(9, 9)))})\n"
         f"recipe = rows | Filter(Log({log.path!r})) | SplitByNode()"
     )
-    launch = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    )
+    launch = [*TORCHRUN, "--nproc-per-node=2"]
     python(*launch, "-m", "pipeline.cli", "census", f"{recipe}:recipe", GLOO_SOCKET_IFNAME="lo")
     processes = log.drain(field=1)
     assert len(processes) == 18 and len(set(processes)) == 2
