@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.datatypes import SchemaConflictError, common_type, is_list, leaf_type, without_views
+from pipeline.datatypes import SchemaConflictError, common_type, is_list, without_views
 from pipeline.integers import Ints, offsets
 
 Column: TypeAlias = "pa.Array | list[Any]"
@@ -32,7 +32,8 @@ ABSENT = _Absent.ABSENT
 """Stands where a row lacks a column that other rows have."""
 
 _PLAIN = {str, bytes, int, bool, list, type(None)}
-_LOSSLESS = {pa.string(), pa.binary(), pa.int64(), pa.bool_()}
+_LOSSLESS = [pa.string(), pa.binary(), pa.int64(), pa.bool_()]
+_LOSSLESS += [pa.list_(pa.int64()), pa.list_(pa.bool_())]
 
 
 def is_tensor(value: object) -> bool:
@@ -55,7 +56,8 @@ def from_python(values: list[Any]) -> Column:
         array = pa.array(values)
     except (pa.ArrowException, OverflowError, UnicodeError):
         return values
-    return array if isinstance(array, pa.Array) and leaf_type(array.type) in _LOSSLESS else values
+    lossless = isinstance(array, pa.Array) and array.type in _LOSSLESS
+    return array if lossless else values
 
 
 def to_python(column: Column) -> list[Any]:

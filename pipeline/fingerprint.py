@@ -116,7 +116,7 @@ def _contents(value: Any) -> list[Any] | None:
 
 def _definition(value: Any) -> list[Any]:
     if isinstance(value, types.ModuleType):
-        return _module(value.__name__, getattr(value, "__file__", None))
+        return _module(value.__name__, getattr(value, "__file__", None), set())
     module = value.__globals__ if isinstance(value, types.FunctionType) else None
     if module is None:
         module = getattr(sys.modules.get(value.__module__), "__dict__", {})
@@ -124,14 +124,14 @@ def _definition(value: Any) -> list[Any]:
     if name and _installed(name, module.get("__file__")):
         # A library's closure or decorator may still hold a user's function.
         cells = _closure(value) if "<locals>" in _code_name(value) else []
-        return [_module(name, module.get("__file__")), value.__qualname__, cells]
+        return [_module(name, module.get("__file__"), set()), value.__qualname__, cells]
     if isinstance(value, type):
         members = {k: v for k, v in vars(value).items() if k not in _CLASS_BOOKKEEPING}
         members = {k: v for k, v in members.items() if "descriptor" not in type(v).__name__}
         return [value.__qualname__, list(value.__bases__), members]
     names = sorted(_names(value.__code__))
     used = {name: module[name] for name in names if name in module}
-    imported = _imported(value.__code__, module.get("__package__"))
+    imported = _imported(value.__code__, module.get("__package__"), set())
     cells = _closure(value)
     attributes = [
         {name: vars(other)[name] for name in names if name in vars(other)}
@@ -160,19 +160,22 @@ def _names(code: types.CodeType) -> set[str]:
     return {name for nested in _codes(code) for name in nested.co_names}
 
 
-def _imported(code: types.CodeType, package: str | None) -> list[Any]:
-    """The user's own modules that a function imports in its body."""
+def _imported(code: types.CodeType, package: str | None, seen: set[str]) -> list[Any]:
+    """The user's own modules that some code imports, directly or through others of them."""
     names = set()
     for nested in _codes(code):
         parent = ""
         for instruction in dis.get_instructions(nested):
             if instruction.opname == "IMPORT_NAME":
                 parent = instruction.argval
-                names |= {parent, f"{package}.{parent}"} if package else {parent}
+                names.add(parent)
             elif instruction.opname == "IMPORT_FROM":
-                names.add(f"{parent or package}.{instruction.argval}")
+                names.add(f"{parent}.{instruction.argval}".lstrip("."))
+    # Any of them may be relative, to this package or to one above it.
+    parts = package.split(".") if package else []
+    names = {".".join([*parts[:n], name]) for name in names for n in range(len(parts) + 1)}
     files = {name: _file_of(name) for name in sorted(names)}
-    return [_module(name, file) for name, file in files.items() if not _installed(name, file)]
+    return [_module(name, file, seen) for name, file in files.items() if not _installed(name, file)]
 
 
 def _file_of(name: str) -> str | None:
@@ -186,11 +189,17 @@ def _file_of(name: str) -> str | None:
     return spec.origin if spec else None
 
 
-def _module(name: str, file: str | None) -> list[Any]:
+def _module(name: str, file: str | None, seen: set[str]) -> list[Any]:
     if _installed(name, file):
         package = sys.modules.get(name.partition(".")[0])
         return [name, str(vars(package).get("__version__", "")) if package else ""]
-    return [name, file and digest(Path(file).read_bytes())]
+    if file is None or file in seen:
+        return [name]
+    seen.add(file)
+    source = Path(file).read_bytes()
+    code = compile(source if file.endswith(".py") else "", file, "exec")
+    inside = name if file.endswith("__init__.py") else name.rpartition(".")[0]
+    return [name, digest(source), _imported(code, inside, seen)]
 
 
 def _installed(name: str, file: str | None) -> bool:

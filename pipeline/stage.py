@@ -166,7 +166,12 @@ class Stage:
                 upstream.random[0], "its census would not hold in the next epoch", "before"
             )
         if upstream.uncountable:
-            self._refuse(upstream.uncountable, "a census describes rows, not packs", "before")
+            name = type(self).__name__
+            instead = "" if isinstance(self, Batching) else f", or put {name} before Pack"
+            raise ValueError(
+                f"{self} cannot follow {upstream.uncountable}: a census describes source rows, not "
+                f"packs. Put Cache between them, with any Shuffle or split after it{instead}."
+            )
 
     def _require_count(self, name: str, least: int = 1, optional: bool = False) -> None:
         value = getattr(self, name)

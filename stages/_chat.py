@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from stages._encoder import Encoder
 from stages._tokens import IGNORED
 
+_MARK = "\ue000"  # a character that no text has
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
@@ -37,7 +39,7 @@ def _assistant_spans(
     tokenizer: Any, messages: list[dict[str, Any]], text: str
 ) -> list[tuple[int, int]]:
     """Where each answer is in the text: from the prompt that asks for it to the end of its turn."""
-    spans = [(0, 0)]
+    spans = []
     for turn, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
@@ -50,18 +52,24 @@ def _assistant_spans(
         if prompt and text.startswith(prompt) and text.startswith(answered):
             spans.append((len(prompt), len(answered)))
             continue
-        # Some templates write the last turn unlike the others. Then go by the answer's own words.
-        content = str(message.get("content", "")).rpartition("</think>")[2].strip()
-        asked = str(messages[turn - 1].get("content", "")).strip() if turn else ""
-        after = text.find(asked, spans[-1][1])
-        start = text.find(content, after + len(asked)) if after >= 0 and content else -1
-        if start < 0:
+        # Some templates write the last turn unlike the others. Then see what the answer changes.
+        marked = [*messages[:turn], {**message, "content": _MARK}, *messages[turn + 1 :]]
+        before, found, after = tokenizer.apply_chat_template(marked, tokenize=False).partition(
+            _MARK
+        )
+        if not found:
             raise ValueError(
-                f"The chat template rewrites message {turn}, so its labels cannot be placed. "
+                f"The chat template leaves message {turn} out, so its labels cannot be placed. "
                 "Mark the assistant's turns in the template with {% generation %}."
             )
-        end, closers = start + len(content), tokenizer.get_added_vocab()
-        spans.append(
-            (start, end + max((len(c) for c in closers if text.startswith(c, end)), default=0))
+        start, end = _alike(before, text), len(text) - _alike(after[::-1], text[::-1])
+        closers = (
+            len(token) for token in tokenizer.get_added_vocab() if text.startswith(token, end)
         )
+        spans.append((start, end + max(closers, default=0)))
     return spans
+
+
+def _alike(a: str, b: str) -> int:
+    """How many leading characters two texts share."""
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071 - these are not paths

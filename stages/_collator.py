@@ -56,19 +56,27 @@ class Collator:
     def inputs(self, rows: Rows, prefixes: list[str]) -> list[str]:
         """The columns to convert. The ids are among them, since other fields derive from those."""
         if self.stage.columns is not None:
-            wanted = {*self.stage.columns, *(prefix + IDS for prefix in prefixes), "position_ids"}
+            wanted = {
+                *self.stage.columns,
+                *(prefix + IDS for prefix in prefixes),
+                "position_ids",
+                MASK,
+            }
             wanted |= {"labels"} if "shift_labels" in wanted else set()
         elif prefixes:
             fields = (prefix + field for prefix in prefixes for field in _TOKEN_FIELDS)
-            wanted = {*fields, *_LABELS, *self.pad_values}
+            wanted = {*fields, *_LABELS, *self.pad_values, *(self.stage.per_row or ())}
         else:
             wanted = {
                 n for n, column in rows.columns.items() if kind_of(column) not in ("other", "blank")
             }
+            wanted.discard("__index_level_0__")  # pandas' row labels
         return [name for name in rows.columns if name in wanted]
 
     def _told_by_type(self, name: str, column: Column, prefixes: list[str]) -> bool:
         if isinstance(column, list):
+            return False
+        if name in (self.stage.per_row or ()):
             return False
         if kind_of(column) in ("other", "whole") or name in self.pad_values:
             return True
@@ -91,9 +99,13 @@ class _Batches:
             self._fields[name] = self._field(name)
             if name.endswith(IDS) and not collator.packed:
                 self._fields.setdefault(name.removesuffix(IDS) + MASK, _attention_mask(name))
-        if (stage.causal_labels or stage.shift_labels) and "labels" not in self._fields:
+        self._copies_labels = (
+            stage.causal_labels or stage.shift_labels
+        ) and "labels" not in self._fields
+        if self._copies_labels:
             self._fields["labels"] = self._padded(self._groups[IDS].ids, IDS, IGNORED, np.int64)
-        self._labels = [name for name in _LABELS if name in self._fields]
+        labels = {prefix + name for prefix in ("", *self._prefixes) for name in _LABELS}
+        self._labels = labels & self._fields.keys()
         if not self._fields:
             raise ValueError(
                 f"{stage} finds no token ids or numbers among {list(rows.columns)}. "
@@ -111,7 +123,7 @@ class _Batches:
         if self._labels and IDS in batch and np.shape(batch.get("labels", ())) == batch[IDS].shape:
             self._finish_labels(batch, frames[IDS])
         if stage.padding == "flatten":
-            batch = _flattened(batch, frames[IDS].mask())
+            batch = _flattened(batch, self._tokens(batch, frames[IDS]))
         if stage.columns is not None:
             require_columns(stage, stage.columns, {**self._rows.columns, **batch})
             batch = {name: batch[name] for name in stage.columns}
@@ -145,6 +157,8 @@ class _Batches:
         """The column whose lengths a column of lists goes by; None if it is to be stacked."""
         integers, told = values.values.dtype.kind in "iu", name in self._collator.pad_values
         uniform = (values.lengths == values.lengths[0]).all()
+        if name in (self._stage.per_row or ()):
+            return None if uniform else name
         if name == "labels" and integers and "decoder_" in self._prefixes:
             return "decoder_" + IDS
         if name == "labels" and integers and self._stage.seq2seq:
@@ -155,16 +169,17 @@ class _Batches:
         field = name.removeprefix(prefix)
         if told or not uniform or (field in _TOKEN_FIELDS and integers and kind == "list"):
             return prefix + IDS
+        per_token = integers if field == "labels" else kind == "list" or field in _TOKEN_FIELDS
         aligned = np.array_equal(values.bounds, self._groups[prefix + IDS].ids.bounds)
-        return prefix + IDS if aligned and (kind == "list" or field in _TOKEN_FIELDS) else None
+        return prefix + IDS if aligned and per_token else None
 
     def _sequence(self, name: str, field: str, values: Ragged, group: str) -> _Field:
         collator, integers = self._collator, values.values.dtype.kind in "iu"
         if group == name:
-            self._groups[name] = Sequences(values, collator.shape)
-        fix = (
-            "For a target sequence, pass seq2seq=True." if name == "labels" else "Make them equal."
-        )
+            whole = name in (self._stage.per_row or ())
+            self._groups[name] = Sequences(values, Shape() if whole else collator.shape)
+        target = "a target sequence, pass seq2seq=True; if it is " if name == "labels" else ""
+        fix = f"If it is {target}not per token, name it in per_row=[...]."
         values.require_like(self._groups[group].ids, (name, group), self._rows, self._stage, fix)
         pad = collator.pad_id if integers and not self._prefixes else 0
         if field in _LABELS and integers:
@@ -177,12 +192,20 @@ class _Batches:
         padder = Padder(values, self._groups[group], pad, dtype)
         return lambda _, frames: padder.fill(frames[group])
 
+    def _tokens(self, batch: dict[str, Any], frame: Frame) -> np.ndarray:
+        """Where there are tokens. The rows may have come with padding, and a mask for it."""
+        return batch[MASK].astype(bool) if MASK in self._rows.columns else frame.mask()
+
     def _finish_labels(self, batch: dict[str, Any], frame: Frame) -> None:
+        if self._copies_labels and MASK in self._rows.columns:
+            batch["labels"][batch[MASK] == 0] = IGNORED
         if self._collator.packed and "position_ids" in batch:
             batch["labels"][batch["position_ids"] == 0] = IGNORED
         if self._stage.shift_labels:
             batch["shift_labels"] = shifted = np.full_like(batch["labels"], IGNORED)
-            np.copyto(shifted[:, :-1], batch["labels"][:, 1:], where=frame.mask()[:, :-1])
+            np.copyto(
+                shifted[:, :-1], batch["labels"][:, 1:], where=self._tokens(batch, frame)[:, :-1]
+            )
 
     def _warn_of_lost_labels(self, labels: Ragged, sequences: Sequences) -> None:
         for row in np.flatnonzero(sequences.kept < labels.lengths):

@@ -25,7 +25,7 @@ def is_tokenizer(value: object) -> bool:
 class Encoder:
     """Works on a copy, since a tokenizer keeps the padding and truncation that it last used."""
 
-    def __init__(self, given: Any, eos_token: str | None, max_length: int | None) -> None:
+    def __init__(self, given: Any, eos_token: str | None) -> None:
         tokenizer = _load(os.fspath(given)) if isinstance(given, (str, os.PathLike)) else given
         self.wrapper = None if isinstance(tokenizer, Tokenizer) else copy.deepcopy(tokenizer)
         original = tokenizer if self.wrapper is None else tokenizer.backend_tokenizer
@@ -34,8 +34,6 @@ class Encoder:
         self.backend.encode_special_tokens = original.encode_special_tokens
         self.backend.no_padding()
         self.backend.no_truncation()
-        if max_length:
-            self.backend.enable_truncation(max_length)
         if self.wrapper is None:
             self.pad_id = padding["pad_id"] if padding else self._special(_PAD_TOKENS)
             self.eos_id = self._special(_EOS_TOKENS)
@@ -43,6 +41,11 @@ class Encoder:
             self.pad_id, self.eos_id = tokenizer.pad_token_id, tokenizer.eos_token_id
         if eos_token is not None:
             self.eos_id = self.backend.token_to_id(eos_token)
+
+    def cut_to(self, length: int) -> None:
+        """Truncate from now on, on the side that the tokenizer prefers."""
+        side = getattr(self.wrapper, "truncation_side", "right")
+        self.backend.enable_truncation(length, direction=side)
 
     @functools.cached_property
     def recipe(self) -> list[Any]:

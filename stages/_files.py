@@ -109,6 +109,8 @@ class FileSource(Source):
 class FileShards(Shards):
     """Files of one format, read as one schema."""
 
+    _unify = staticmethod(unify)
+
     def __init__(
         self,
         shards: Sequence[Shard],
@@ -120,7 +122,7 @@ class FileShards(Shards):
         self._shards, self._kind, self.skipped = shards, kind, skipped
         examples = {(shard.footer.schema, *shard.constants): shard for shard in reversed(shards)}
         named = [(s.file.name, _types(s, constant_types)) for s in reversed(examples.values())]
-        schema = unify(named, columns)
+        schema = self._unify(named, columns)
         if len(shards) > 1:
             schema = pa.schema(f.with_type(with_wide_dictionaries(f.type)) for f in schema)
         read = {
@@ -184,7 +186,9 @@ def _types(shard: Shard, constant_types: Mapping[str, pa.DataType]) -> dict[str,
 
 def _column(batch: pa.RecordBatch, field: pa.Field, constants: Mapping[str, Any]) -> pa.Array:
     place = batch.schema.get_field_index(field.name)
-    column = batch.column(place) if place >= 0 else pa.repeat(constants[field.name], batch.num_rows)
+    column = (
+        batch.column(place) if place >= 0 else pa.repeat(constants.get(field.name), batch.num_rows)
+    )
     if column.type == field.type:
         return column
     if pa.types.is_null(column.type):

@@ -84,7 +84,8 @@ def refuse_null(array: pa.Array, index: Ints, name: str, stage: object) -> None:
 
 def _null_at(row: int, name: str, stage: object) -> NoReturn:
     raise ValueError(
-        f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out."
+        f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out, "
+        "or if only some sources of a Mix have the column, add it to the others with Map."
     )
 
 

@@ -45,7 +45,7 @@ _PART_BATCHES = 256
 class Cache(Stage):
     """Computes its upstream once, keeps the rows in a folder or at a URL, and reads them back.
 
-    Shards are named by the files and the code that made them, so a change never meets stale rows.
+    Shards are named by the data and the code that made them, so a change to either makes new ones.
     Where every stage upstream is row-wise, a new or changed file costs only its own rows.
     """
 
@@ -230,6 +230,15 @@ class _CacheShards(FileShards):
             schema=schema, source_rows=upstream.source_rows, pad_id=upstream.pad_id
         )
         self.signature = [digest(self.group_bounds.astype("<i8").tobytes())]
+
+    @staticmethod
+    def _unify(named: Any, columns: Any) -> pa.Schema:
+        """As within a batch, a column may be missing from some rows, and 1 may stand beside 1.5."""
+        try:
+            schemas = [pa.schema(types) for _, types in named]
+            return pa.unify_schemas(schemas, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise TypeError(f"Cache needs one kind of value in each column: {error}") from None
 
     def identity(self, shard: int) -> Any:
         return self._shards[shard].file.identity

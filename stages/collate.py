@@ -41,6 +41,7 @@ class Collate(Stage):
     padding_side: Literal["right", "left"] = "right"
     truncation_side: Literal["right", "left"] = "right"
     pad_values: Mapping[str, float] | None = dataclasses.field(default=None, hash=False)
+    per_row: Sequence[str] | None = None
     causal_labels: bool = False
     shift_labels: bool = False
     seq2seq: bool = False
@@ -53,6 +54,7 @@ class Collate(Stage):
         self._require_choice("padding_side", ("right", "left"))
         self._require_choice("truncation_side", ("right", "left"))
         self._require_names("columns")
+        self._require_names("per_row")
         self._settle("pad_values", self.pad_values and dict(self.pad_values))
         if self.padding == "max_length" and not self.max_length:
             raise ValueError("Collate: padding='max_length' needs max_length.")
@@ -70,7 +72,7 @@ class Collate(Stage):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         stored = [n for n in self.columns or () if not _MADE.fullmatch(n)]
-        upstream.layout.require(self, [*stored, *(self.pad_values or ())])
+        upstream.layout.require(self, [*stored, *(self.pad_values or ()), *(self.per_row or ())])
         pad_id = upstream.layout.pad_id if self.pad_id is None else self.pad_id
         packed = bool(Traits.of(context.upstream).packed)
         plan = Plan(upstream)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import pickle
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
+
+import xxhash
 
 from pipeline.context import Context
 from pipeline.core import Source
@@ -58,10 +61,11 @@ class IterableShards(Shards):
         self, stage: Stage, factory: Factory, length: int | None, context: Context
     ) -> None:
         self._stage, self._factory, self.recipe = str(stage), factory, factory
+        self._content: str | None = None
         if length is None:
             with context.team.together():
-                counted = self._count(context) if context.team.rank == 0 else 0
-            length = context.team.share(counted)[0]
+                counted = self._count(context) if context.team.rank == 0 else (0, None)
+            length, self._content = context.team.share(counted)[0]
         elif length == 0 and any(True for _ in factory()):  # no later reading would find out
             raise self._miscounted(0, "more")
         super().__init__([[length]], Layout())
@@ -81,12 +85,22 @@ class IterableShards(Shards):
                 raise self._miscounted(self.size, "more")
             yield columns_from(records)
 
-    def _count(self, context: Context) -> int:
+    def identity(self, shard: int) -> Any:
+        return self._content
+
+    def _count(self, context: Context) -> tuple[int, str | None]:
+        """The number of rows, and a hash of them if they can be pickled."""
         context.about_to_read()
-        rows = self._factory()
-        return sum(
-            1 for _ in Progress(rows, f"Counting {self._stage}", unit=" rows", delay=PATIENCE)
-        )
+        count, content, hashable = 0, xxhash.xxh3_128(), True
+        for row in Progress(
+            self._factory(), f"Counting {self._stage}", unit=" rows", delay=PATIENCE
+        ):
+            count += 1
+            try:
+                content.update(pickle.dumps(row, protocol=4) if hashable else b"")
+            except (pickle.PicklingError, TypeError, AttributeError):
+                hashable = False
+        return count, content.hexdigest() if hashable else None
 
     def _record(self, row: Any) -> dict[str, Any]:
         if not isinstance(row, Mapping) or not row:

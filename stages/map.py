@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import columns
-from pipeline.columns import Column
+from pipeline.columns import ABSENT, Column
 from pipeline.context import Context
 from pipeline.integers import seed_from
 from pipeline.plan import Batches, Mapped, Plan
@@ -81,14 +81,19 @@ class Map(Stage):
         if self.batched:
             rng = [[np.random.default_rng(each) for each in seeds]] if self.with_rng else []
             batch = as_batch(rows, self.format, self)
+            given = set(batch) if isinstance(batch, dict) else set()
             with blame(self, rows.index):
                 result = self._result(batch, self.fn(batch, *rng))
+            kept = {name: c for name, c in kept.items() if name not in given or name in batch}
             return rows.holding(kept | self._columns(result, len(rows)))
         results = []
         with self._globals_restored():
             for at, row in enumerate(as_rows(rows, self.format, self)):
+                given = set(row) if isinstance(row, dict) else set()
                 with blame(self, rows.index[at : at + 1]):
-                    results.append(snapshot(self._result(row, self._call(row, seeds[at]))))
+                    result = snapshot(self._result(row, self._call(row, seeds[at])))
+                deleted = given and given.difference(row)
+                results.append(dict.fromkeys(deleted, ABSENT) | result if deleted else result)
         if self.format == "arrow":
             singles = [
                 rows[at : at + 1].holding(self._columns(r, 1)) for at, r in enumerate(results)
@@ -98,7 +103,9 @@ class Map(Stage):
             if not all(name in result for result in results):
                 for result, old in zip(results, columns.to_python(kept[name]), strict=True):
                     result.setdefault(name, old)
-        return rows.holding(kept | columns_from(results))
+        made = kept | columns_from(results)
+        gone = [n for n, c in made.items() if isinstance(c, list) and all(v is ABSENT for v in c)]
+        return rows.holding({name: column for name, column in made.items() if name not in gone})
 
     def _after_collate(self, collate: Callable[[Rows], Batches], seed: int, rows: Rows) -> Batches:
         batches = collate(rows)
@@ -142,7 +149,7 @@ class Map(Stage):
             result = columns_of(result)
         if result is not None and not isinstance(result, Mapping):
             raise TypeError(f"{self} must return a dict of columns, not a {type(result).__name__}.")
-        if same and result:
+        if same and result is not None:
             return {
                 name: value for name, value in result.items() if name not in self.remove_columns
             }

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from pipeline import columns
 from pipeline.census import Surveyed
+from pipeline.columns import ABSENT
 from pipeline.context import Context
 from pipeline.datatypes import is_list, is_numeric
 from pipeline.integers import ENDLESS, Ints, ceil_div, distinct, offsets, runs, span
@@ -21,10 +22,11 @@ from pipeline.scan import Store
 from pipeline.stage import Stage, Traits
 from pipeline.windows import Groups, Held, Tally
 from stages._best_fit import best_fit
-from stages._tokens import IGNORED, Ragged, source_row, token_counts
+from stages._stacking import kind_of
+from stages._tokens import IGNORED, Ragged, source_row
 
-_IDS = "input_ids"
-_REPLACED = ("attention_mask", "position_ids")
+_IDS, _MASK = "input_ids", "attention_mask"
+_REPLACED = (_MASK, "position_ids")
 _BYTES_PER_TOKEN = 8  # an id, and the text that it came from
 
 
@@ -69,15 +71,32 @@ class Pack(Stage):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         upstream.layout.require(self, self.columns or ())
-        recipe = ("tokens", _IDS) if self.separator is None else ("separated tokens", _IDS)
-        lengths = Surveyed(upstream, self, context, self._lengths, [_IDS], recipe)
+        schema = upstream.layout.schema
+        reads = [_IDS, _MASK] if schema is None or _MASK in schema.names else [_IDS]
+        recipe = ("tokens" if self.separator is None else "separated tokens", *reads)
+        lengths = Surveyed(upstream, self, context, self._lengths, reads, recipe)
         return (_Concatenated if self.strategy == "concat" else _Fitted)(lengths, self, context)
 
     def _lengths(self, rows: Rows) -> pa.Array:
-        lengths = token_counts(_IDS, self, rows)
-        if self.separator is None:
-            return lengths
-        return pa.array(lengths.to_numpy() + (lengths.to_numpy() > 0))
+        lengths = self._unpadded(rows, {_IDS: Ragged.of(rows, _IDS, self)})[_IDS].lengths
+        separators = 0 if self.separator is None else lengths > 0
+        return pa.array((lengths + separators).astype(np.int32))
+
+    def _unpadded(self, rows: Rows, fields: dict[str, Ragged]) -> dict[str, Ragged]:
+        """The fields without the padding that an `attention_mask` marks, in rows that have one."""
+        if _MASK not in rows.columns:
+            return fields
+        ids, masks = fields[_IDS], rows.arrow(_MASK, self)
+        masked = np.flatnonzero(masks.is_valid().to_numpy(zero_copy_only=False))
+        if not len(masked):
+            return fields
+        some = rows.holding({_IDS: rows.arrow(_IDS, self), _MASK: masks}).take(masked)
+        mask = Ragged.of(some, _MASK, self)
+        mask.require_like(Ragged.of(some, _IDS, self), (_MASK, _IDS), some, self, "Remove it.")
+        real = np.ones(len(ids.values), bool)
+        real[runs(ids.bounds[masked], mask.lengths)] = mask.values
+        bounds = offsets(real)[ids.bounds]
+        return {name: Ragged(field.values[real], bounds) for name, field in fields.items()}
 
     def _packs_column(self, name: str, kind: pa.DataType) -> bool:
         if name == _IDS or name in _REPLACED:
@@ -91,12 +110,16 @@ class Pack(Stage):
         """The per-token fields, with their separators."""
         ids, fields = Ragged.of(documents, _IDS, self), {}
         for name, column in documents.columns.items():
-            if isinstance(column, list) and not any(_is_sequence(value) for value in column):
+            if (
+                isinstance(column, list)
+                and kind_of([v for v in column if v is not ABSENT]) != "list"
+            ):
                 continue
             if self._packs_column(name, documents.arrow(name, self).type):
                 fields[name] = field = Ragged.of(documents, name, self)
                 fix = "If it is not per token, name those that are in Pack(columns=[...])."
                 field.require_like(ids, (name, _IDS), documents, self, fix)
+        fields = self._unpadded(documents, fields)
         return (
             fields
             if self.separator is None
@@ -110,10 +133,6 @@ class Pack(Stage):
         if name in (_IDS, "labels"):
             added = np.where(added == IGNORED, IGNORED, self.separator or 0)
         return Ragged(np.insert(values, ends, added, axis=0), offsets(field.lengths + 1))
-
-
-def _is_sequence(value: object) -> bool:
-    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1
 
 
 def _widened(values: np.ndarray, name: str) -> np.ndarray:

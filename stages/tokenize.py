@@ -86,6 +86,12 @@ class Tokenize(Stage):
             else [f"{n}_input_ids" for n in self.columns]
         )
 
+    @property
+    def _outdated(self) -> list[str]:
+        """Fields that described the ids that these replace."""
+        prefixes = [name.removesuffix("input_ids") for name in self._outputs if name != "labels"]
+        return [p + field for p in prefixes for field in ("attention_mask", "token_type_ids")]
+
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         upstream.layout.require(self, self._inputs)
         schema = upstream.layout.schema
@@ -93,7 +99,8 @@ class Tokenize(Stage):
             for name in () if self.messages else self._inputs:
                 self._require_text(name, schema.field(name).type)
             schema = pa.schema(
-                {f.name: f.type for f in schema} | dict.fromkeys(self._outputs, _IDS)
+                {f.name: f.type for f in schema if f.name not in self._outdated}
+                | dict.fromkeys(self._outputs, _IDS)
             )
         encoder = context.once("encoder", self._encoder)
         options = (
@@ -110,14 +117,16 @@ class Tokenize(Stage):
             recipe=_Recipe(encoder, options),
             schema=schema,
             reads=self._inputs,
-            writes=self._outputs,
+            writes=self._outputs + self._outdated,
         )
         plan.layout = plan.layout.but(pad_id=encoder.pad_id)
         return plan
 
     def _encoder(self) -> Encoder:
-        room = self.max_length and max(self.max_length - self.add_eos, 1)
-        encoder = Encoder(self.tokenizer, self.eos_token, room)
+        encoder = Encoder(self.tokenizer, self.eos_token)
+        if self.max_length:
+            ends_itself = self.add_special_tokens and encoder.frame[1][-1:] == [encoder.eos_id]
+            encoder.cut_to(max(self.max_length - (self.add_eos and not ends_itself), 1))
         if self.add_eos and encoder.eos_id is None:
             raise ValueError(
                 f"{self} finds no EOS token. Give one of the tokenizer's as eos_token."
@@ -129,7 +138,7 @@ class Tokenize(Stage):
     def _apply(self, encoder: Encoder, rows: Rows) -> Rows:
         eos = encoder.eos_id if self.add_eos else None
         if self.messages:
-            made = _as_columns(self._conversations(encoder, rows, self.messages), 2, eos)
+            made = _as_columns(self._conversations(encoder, rows, self.messages, eos), 2, None)
         elif self.prompt:
             made = _as_columns(self._completions(encoder, rows), 2, eos)
         else:
@@ -137,7 +146,8 @@ class Tokenize(Stage):
                 encoder.ids(self._texts(rows, n), self.add_special_tokens) for n in self._inputs
             )
             made = [_as_columns(zip(ids, strict=True), 1, eos)[0] for ids in each]
-        return rows.holding({**rows.columns, **dict(zip(self._outputs, made, strict=True))})
+        kept = {name: c for name, c in rows.columns.items() if name not in self._outdated}
+        return rows.holding(kept | dict(zip(self._outputs, made, strict=True)))
 
     def _completions(self, encoder: Encoder, rows: Rows) -> Iterator[_Fields]:
         """The two parts are encoded apart, as they are when the model is later prompted."""
@@ -147,14 +157,20 @@ class Tokenize(Stage):
             asked, answered = before + prompt, completion + after
             yield asked + answered, [IGNORED] * len(asked) + answered
 
-    def _conversations(self, encoder: Encoder, rows: Rows, name: str) -> Iterator[_Fields]:
+    def _conversations(
+        self, encoder: Encoder, rows: Rows, name: str, eos: int | None
+    ) -> Iterator[_Fields]:
         require_columns(self, [name], rows.columns)
         for at, messages in enumerate(columns.to_python(rows.columns[name])):
             with blame(self, rows.index[at : at + 1]):
-                if not isinstance(messages, list) or not all(map(_is_message, messages)):
+                if not isinstance(messages, (list, np.ndarray)) or not all(
+                    map(_is_message, messages)
+                ):
                     raise TypeError(f"Column {name!r} must hold lists of {{role, content}} dicts.")
-                fields = encode_chat(encoder, messages)
-            yield fields
+                ids, labels = encode_chat(encoder, list(messages))
+            # Templates often put a newline after the EOS that ends the last turn.
+            ending = [] if eos is None or eos in ids[-2:] else [eos]
+            yield ids + ending, labels + ending
 
     def _texts(self, rows: Rows, name: str) -> list[str]:
         texts = rows.arrow(name, self)

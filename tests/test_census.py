@@ -128,8 +128,9 @@ def test_an_edit_anywhere_in_a_users_code_is_noticed(write, tmp_path, monkeypatc
         )
         (tmp_path / "user_code.py").write_text(USER_CODE.format(**values))
         (tmp_path / "helper.py").write_text(f"def fine(n):\n    return n != {values['helper']}")
-        (tmp_path / "late.py").write_text(f"VALUE = {values['late']}")
-        for name in ("user_code", "helper", "late"):
+        (tmp_path / "late.py").write_text("from later import VALUE")
+        (tmp_path / "later.py").write_text(f"VALUE = {values['late']}")
+        for name in ("user_code", "helper", "late", "later"):
             sys.modules.pop(name, None)
         importlib.invalidate_caches()
         return len(ReadParquet(data) | Filter(importlib.import_module("user_code").keep))
@@ -292,3 +293,12 @@ def test_a_cache_takes_tensors_and_types_that_show_late(write, tmp_path, monkeyp
         {"id": 3, "image": [[1, 1]] * 3, "note": "x"},
     ]
     assert cached.meta.schema.field("image").type == pa.list_(pa.list_(pa.float32()))
+
+
+def test_a_cache_takes_integers_beside_floats_and_optional_keys(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("stages.cache._BATCH_ROWS", 1)
+    rows = ReadParquet(write(2)) | Map(lambda row: {"x": 0.5, "y": "a"} if row["id"] else {"x": 0})
+    assert list(rows | Cache(tmp_path / "c")) == [
+        {"id": 0, "x": 0.0, "y": None},
+        {"id": 1, "x": 0.5, "y": "a"},
+    ]

@@ -180,3 +180,32 @@ def test_cutting_away_every_label_warns(collate):
     columns = {"input_ids": [[1, 2, 3]] * 3, "labels": [[X, X, X], [X, 2, 3], [X, X, 3]]}
     with pytest.warns(UserWarning, match="every label of source row 2"):
         collate(Collate(2), **columns)
+
+
+def test_padding_that_came_with_the_rows_is_not_learnt(collate):
+    columns = {"input_ids": [[5, 6, 0], [0, 7, 8]], "attention_mask": [[1, 1, 0], [0, 1, 1]]}
+    batch = collate(Collate(shift_labels=True), **columns)
+    assert (batch["labels"], batch["shift_labels"]) == (
+        [[5, 6, X], [X, 7, 8]],
+        [[6, X, X], [X, 8, X]],
+    )
+    assert collate(Collate(padding="flatten"), **columns)["input_ids"] == [[5, 6, 7, 8]]
+
+
+def test_lists_that_are_not_per_token(collate):
+    ids = [[1, 2, 3]] * 2
+    assert (
+        collate(Collate(2), input_ids=ids, labels=[[0.0, 1.0, 0.0]] * 2)["labels"]
+        == [[0, 1, 0]] * 2
+    )
+    others = {"labels": [[0, 1, 0]] * 2, "starts": [[7, 8, 9, 6], [5]]}
+    batch = collate(
+        Collate(2, per_row=list(others), pad_values={"starts": -1}), input_ids=ids, **others
+    )
+    assert (batch["labels"], batch["starts"]) == (others["labels"], [[7, 8, 9, 6], [5, -1, -1, -1]])
+    assert collate(Collate(), x=[1], __index_level_0__=[9]) == {"x": [1]}
+
+
+def test_filler_has_no_prefixed_labels():
+    (batch,) = source({"a_input_ids": [1], "a_labels": [1]}) | Batch(2, "pad") | Collate()
+    assert batch["a_labels"].tolist() == [[1], [X]]

@@ -63,3 +63,15 @@ def test_an_iterable_is_counted_once_unless_its_length_is_given(tmp_path):
 def test_a_false_length_is_an_error(length, found):
     with pytest.raises(ValueError, match=f"should have {length} rows, but yields {found}"):
         list(FromIterable(lambda: ({"id": n} for n in range(10)), length) | Batch(4, "drop"))
+
+
+def test_new_data_behind_an_iterable_is_noticed(tmp_path):
+    def rows():
+        return ({"id": int(n)} for n in (tmp_path / "ids").read_text())
+
+    for ids in ([1, 2, 3], [2, 5, 7]):
+        (tmp_path / "ids").write_text("".join(map(str, ids)))
+        assert real(FromIterable(rows) | Cache(tmp_path / "cached")) == ids
+        assert real(FromIterable(rows) | Filter(lambda row: row["id"] % 2)) == [
+            n for n in ids if n % 2
+        ]

@@ -1,4 +1,4 @@
-"""What users have stored must keep its meaning. Never regenerate these files to make a test pass."""
+"""What users have stored must keep its meaning. Do not regenerate the golden files."""
 
 import contextlib
 import json

@@ -219,3 +219,19 @@ def test_a_stage_of_ones_own(write):
     rows = ReadParquet(write(4))
     assert real(rows | Add(10) | Filter(pc.field("id") > 11)) == [12, 13]
     assert real(rows | Add(11) | Filter(pc.field("id") > 11)) == [12, 13, 14]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_key_that_the_function_deletes_is_gone(batched):
+    def rename(row):
+        row["y"] = row.pop("x")
+        return row
+
+    assert list(source({"x": 1, "z": 2}) | Map(rename, batched)) == [{"y": 1, "z": 2}]
+
+
+@pytest.mark.parametrize(
+    "value", [["a", b"b"], [(1, 2)], [{1, 2}], [[1], [2.5]], 2**70, {"a": None}]
+)
+def test_results_come_back_as_they_were(value):
+    assert repr(real(source({"x": 0}) | Map(lambda _: {"x": value}), "x")) == repr([value])

@@ -144,3 +144,10 @@ def test_token_budgets_put_like_lengths_together():
 def test_token_budgets_even_the_ranks_by_whole_steps():
     recipe = documents(8, 8, 1, 1) | SplitByNode(1, 2) | BatchByTokens(8)
     assert [batch.valid.tolist() for batch in recipe] == [[True, True], [False]]
+
+
+def test_padding_is_not_packed():
+    padded = source(
+        {"input_ids": [1, 2, 0], "attention_mask": [1, 1, 0], "other": ["a", 1]}, {"input_ids": [3]}
+    )
+    assert real(padded | Pack(8, separator=9), "input_ids") == [[1, 2, 9, 3, 9]]

@@ -118,3 +118,18 @@ def test_workers_forked_after_parallel_encoding_do_not_hang(tokenizer, write, mo
         ReadParquet(write(99, text=lambda n: "a " * n)) | Tokenize(tokenizer) | Batch(8) | Collate()
     )
     assert plains(recipe) == plains(Loader(recipe, 2, timeout=60))
+
+
+def test_an_assistant_that_speaks_first(tokenizer):
+    wrapper = fast(tokenizer, chat_template="system a b </s> " + PLAIN.replace(" </s> ", "</s> "))
+    messages = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
+    (row,) = source({"m": messages}) | Tokenize(wrapper, messages="m", add_eos=True)
+    assert row["labels"] == [X] * 5 + [4, 3] + [X] * 3
+
+
+def test_a_cut_follows_the_tokenizer_and_old_masks_go(tokenizer):
+    wrapper = fast(framed(tokenizer), truncation_side="left")
+    rows = source({"text": "a b c d", "attention_mask": [1]})
+    assert list(rows | Tokenize(wrapper, max_length=4, add_eos=True)) == [
+        {"text": "a b c d", "input_ids": [2, 6, 7, 3]}
+    ]
