@@ -178,17 +178,20 @@ def litdata_chunks() -> Result:
 
 
 def evenfeed_text() -> Result:
-    """From text, so with the tokenizer's loading on the clock."""
+    """From text. As for its peer, the tokenizer is loaded before the clock starts."""
     text = ReadParquet(data.files("text")) | Shuffle() | Tokenize(data.TOKENIZER)
-    return timed(lambda: sizes(Loader(text | Batch(SIZE) | Collate(LONGEST))))
+    recipe = text | Batch(SIZE) | Collate(LONGEST)
+    len(recipe)
+    return timed(lambda: sizes(Loader(recipe)))
 
 
 def encode_alone() -> Result:
-    """Only the tokenizer, on text that is in memory already."""
+    """Only the tokenizer, on text that is shuffled and in memory already."""
     texts, tokenizer = (
         pq.read_table(data.files("text"))["text"].to_pylist(),
         Tokenizer.from_file(str(data.TOKENIZER)),
     )
+    np.random.default_rng(0).shuffle(texts)
     chunks = [texts[at : at + 1024] for at in range(0, len(texts), 1024)]
     return timed(lambda: (len(tokenizer.encode_batch_fast(chunk)) for chunk in chunks))
 

@@ -16,7 +16,7 @@ import psutil
 from tabulate import tabulate
 
 Result = dict[str, float]
-MOST_SECONDS = 12  # a slow contender is rated on what it has done by then
+MOST_SECONDS = 10  # a slow contender is rated on what it has done by then
 
 
 def isolated(

@@ -12,6 +12,7 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
+_TEXTS_AT_ONCE = 1024  # an Encoding is many times the size of its ids
 _PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>")
 _EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 
@@ -69,8 +70,10 @@ class Encoder:
 
     def ids(self, texts: list[str], special: bool) -> Iterator[list[int]]:
         """Each text's token ids."""
-        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=special)
-        return (encoding.ids for encoding in encodings)
+        for at in range(0, len(texts), _TEXTS_AT_ONCE):
+            some = texts[at : at + _TEXTS_AT_ONCE]
+            for encoding in self.backend.encode_batch_fast(some, add_special_tokens=special):
+                yield encoding.ids
 
     def _special(self, candidates: Sequence[str]) -> int | None:
         added = {token.content: n for n, token in self.backend.get_added_tokens_decoder().items()}

@@ -47,7 +47,8 @@ class Arrow:
                 sizes.append(batch.num_rows)
                 offsets.append(handle.tell())
                 weights = [
-                    w + column.nbytes for w, column in zip(weights, batch.columns, strict=True)
+                    w + column.get_total_buffer_size()
+                    for w, column in zip(weights, batch.columns, strict=True)
                 ]
             if is_file:
                 offsets = []

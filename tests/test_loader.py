@@ -80,11 +80,13 @@ def test_integers_of_any_size_survive_the_way_from_a_worker(write, extreme):
     assert batches[0]["input_ids"].dtype == torch.int64
 
 
+def count_real(batch):
+    return int(batch.valid.sum())
+
+
 def test_dataloaders_options_are_taken(recipe):
     for workers in (0, 2):
-        assert list(Loader(recipe, workers, collate_fn=lambda batch: int(batch.valid.sum()))) == [
-            4
-        ] * 8 + [1]
+        assert list(Loader(recipe, workers, collate_fn=count_real)) == [4] * 8 + [1]
 
 
 def test_batches_go_to_the_device(recipe):
