@@ -1,6 +1,7 @@
 """Memory, many shards, many ranks, and how much is decoded for nothing."""
 
 import contextlib
+import dataclasses
 import resource
 import tempfile
 import time
@@ -35,6 +36,7 @@ def length(folder: str) -> Result:
     return {"rows": len(ReadParquet(folder) | Shuffle()), "seconds": time.perf_counter() - began}
 
 
+@dataclasses.dataclass(frozen=True)
 class Simulated(Source):
     """The footers of 10,000 files, each with 100 row groups of 10,000 rows."""
 

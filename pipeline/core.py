@@ -91,8 +91,9 @@ class Pipeline:
         if team.size > 1:
             self._memory.clear()
         context = self._context().but(team=team)
-        # Every rank plans rank 0 first, so that all of them ask for the same things in turn.
-        Schedule(self._stages, context.but(rank=0), elastic.bind(self._stages, context)).plans  # noqa: B018
+        chain = elastic.bind(self._stages, context)
+        for rank in range(context.world_size):  # in one order, so that all ask the same in turn
+            chain(rank)
         return self
 
     def explain(self) -> Explanation:
@@ -159,7 +160,8 @@ class Pipeline:
                     stacklevel=3,
                 )
             schedule = Schedule(self._stages, context, elastic.bind(self._stages, context, legs))
-            self._schedules.clear()
+            for old in list(self._schedules)[:-1]:  # a resumed loader goes between two
+                del self._schedules[old]
             self._schedules[key] = schedule
         return self._schedules[key]
 

@@ -57,8 +57,8 @@ def run(
     """Call `finish(task, work(task))` for every task, in any order and one call at a time.
 
     This thread starts at once. Other threads join it, or for work written in Python `processes`
-    do, if it turns out to be long.
-    What a helper fails to do is done again here, so errors keep their type and traceback.
+    do, if it turns out to be long. What a helper fails to do is done again here, so errors keep
+    their type and traceback.
     """
     waiting = collections.deque(range(len(tasks)))
     lock, over, abandoned = threading.Lock(), threading.Event(), threading.Event()

@@ -38,6 +38,7 @@ class Layout:
     schema: pa.Schema | None = None
     source_rows: int = 0
     row_bytes: int = 1  # of source data that has to be held for one row
+    shuffled_rows: int = 0  # the window of the last shuffle
     remote: bool = False
     pad_id: int | None = None
     width: int = 1
@@ -52,6 +53,10 @@ class Layout:
         """Raise if the schema is known and lacks one of these columns."""
         if self.schema is not None:
             require_columns(stage, names, self.schema.names)
+
+    def items_in(self, rows: int) -> int:
+        """How many items fit in so many rows, and at least one."""
+        return max(rows // self.width, 1)
 
     def window(self, most: int = WINDOW_ROWS) -> int:
         """How many rows to hold at once: a power of two, so that rough sizes give one answer."""

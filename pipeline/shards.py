@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -42,6 +41,10 @@ class Shards(Root):
         size = int(self.group_bounds[-1])
         super().__init__(size, layout.but(source_rows=size))
         self.piece_rows = min(max(_PIECE_BYTES // layout.row_bytes, 1), _PIECE_ROWS)
+        # Rows cannot be taken from view types, so those are decoded to plain ones and cast back.
+        declared = list(layout.schema or ())
+        self.held_schema = pa.schema(f.with_type(without_views(f.type)) for f in declared)
+        self._views = [field for field in declared if without_views(field.type) != field.type]
 
     def decode(self, group: int, names: Collection[str] | None, stop: threading.Event) -> Pieces:
         """A row group in pieces of about `piece_rows`, with at least the named columns."""
@@ -70,11 +73,6 @@ class Shards(Root):
         shard = int(np.searchsorted(self.first_groups, group, side="right")) - 1
         return shard, group - int(self.first_groups[shard])
 
-    @functools.cached_property
-    def held_schema(self) -> pa.Schema:
-        """The schema to decode to. It has no view types, since rows cannot be taken from those."""
-        return pa.schema(f.with_type(without_views(f.type)) for f in self.layout.schema or ())
-
     def as_declared(self, rows: Rows) -> Rows:
         """Decoded rows with the types that the schema promises."""
         if not self._views:
@@ -84,10 +82,6 @@ class Shards(Root):
             if field.name in fields:
                 fields[field.name] = fields[field.name].cast(field.type)
         return rows.holding(fields)
-
-    @functools.cached_property
-    def _views(self) -> list[pa.Field]:
-        return [f for f in self.layout.schema or () if without_views(f.type) != f.type]
 
 
 class Cursor:

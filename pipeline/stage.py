@@ -127,7 +127,7 @@ class Stage:
         plan = upstream
         if self._defines("select"):
             plan = _Chosen(plan, self, context.epoch)
-            plan = Held(plan, max(plan.layout.window() // plan.layout.width, 1), context)
+            plan = Held(plan, plan.layout.items_in(plan.layout.window()), context)
         if self._defines("transform"):
             plan = Mapped(plan, self._transformed, recipe=self)
         if self._defines("select"):

@@ -55,7 +55,7 @@ def stream(
                 yield from _items(request, layout)
         return
     # To hide the loading of a window, stay a window ahead.
-    window = layout.window() // stride if traits.shuffled or layout.remote else 0
+    window = (layout.shuffled_rows or layout.window() * layout.remote) // stride
     ahead = min(max(window // request_rows(schedule), _MAKERS + 2), _MOST_REQUESTS_AHEAD)
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
     with _threads(decoders) as (store, reader, makers):
@@ -112,7 +112,7 @@ def requests(schedule: Schedule, start: int, stride: int, store: Store) -> Itera
     plan: Plan = schedule.plan
     if plan.layout.remote and not schedule.traits.shuffled:
         # Asked for a window at a time, a source fetches many row groups at once.
-        plan = Held(plan, max(plan.layout.window() // plan.layout.width, 1), schedule.context)
+        plan = Held(plan, plan.layout.items_in(plan.layout.window()), schedule.context)
     filler: Work | None = None
     count, most_rows = 1, request_rows(schedule)
     while start < schedule.steps:

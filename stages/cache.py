@@ -224,7 +224,6 @@ class _CacheShards(FileShards):
 
     def __init__(self, shards: Sequence[Shard], upstream: Layout) -> None:
         super().__init__(shards, Arrow(), None, {})
-        self.held_schema  # noqa: B018 - settled now, while the schema still has the index
         schema = pa.schema(field for field in self.layout.schema or () if field.name != _INDEX)
         self.layout = self.layout.but(
             schema=schema, source_rows=upstream.source_rows, pad_id=upstream.pad_id

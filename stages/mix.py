@@ -176,6 +176,7 @@ class _Woven(Junction):
                 schema,
                 source_rows=int(self._starts[-1]),
                 row_bytes=weight,
+                shuffled_rows=max(layout.shuffled_rows for layout in layouts),
                 remote=any(layout.remote for layout in layouts),
                 pad_id=next((each.pad_id for each in layouts if each.pad_id is not None), None),
             ),

@@ -54,9 +54,10 @@ class Shuffle(Stage):
         fixed = self.reshuffle is False
         seed = (self.seed,) if fixed else (self.seed, context.epoch, *context.passes)
         rows = self.window or upstream.layout.window()
-        window = max(rows // upstream.layout.width, 1)
+        window = upstream.layout.items_in(rows)
         spread = _Lanes(upstream, seed) if upstream.size > window else upstream
         plan = _Permuted(Held(spread, window, context), seed, context)
+        plan.layout = plan.layout.but(shuffled_rows=rows)
         plan.signature = [self.seed, fixed, rows]
         return plan
 

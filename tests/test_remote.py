@@ -3,10 +3,12 @@
 import errno
 import json
 import os
+import shutil
 import threading
 import traceback
 
 import aiohttp
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -187,3 +189,10 @@ def test_leaving_a_loop_does_not_wait_for_a_server_that_hangs(server):
     names = [thread.name for thread in threading.enumerate()]
     assert "evenfeed-fetch" in names  # still waiting, but it holds nothing up
     assert not any("evenfeed-stream" in name for name in names)
+
+
+def test_other_file_systems(server, tmp_path):
+    archive = shutil.make_archive(tmp_path / "all", "zip", server.folder.parent, server.folder.name)
+    fsspec.filesystem("memory").put(str(server.folder), f"memory://{tmp_path.name}", recursive=True)
+    for url in (f"memory://{tmp_path.name}", f"zip://{server.folder.name}/*.parquet::{archive}"):
+        assert plains(shuffled(url)) == plains(shuffled(server.folder))

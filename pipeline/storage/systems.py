@@ -8,6 +8,7 @@ import stat
 import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 
 import fsspec
@@ -201,8 +202,9 @@ class Remote(System):
         """Each block was checked when it was fetched."""
 
     def _file(self, info: Mapping[str, Any]) -> File:
-        marks = (str(info[field]).strip('"') for field in _VERSION_FIELDS if info.get(field))
-        version = next(marks, None)
+        mark = next((info[field] for field in _VERSION_FIELDS if info.get(field)), None)
+        # A listing and a look at one file may give the same mark in two forms.
+        version = mark and str(mark.timestamp() if isinstance(mark, datetime) else mark).strip('"')
         is_folder = info["type"] == "directory"
         # What has no version is remembered for this run only.
         stamp = "" if version else self._run
