@@ -36,5 +36,7 @@ $(VENV)/has-core: pyproject.toml constraints.txt
 $(VENV)/has-dev: pyproject.toml constraints.txt
 	$(call install,$(VENV),[dev])
 
+# litdata brings torchvision, for images only, and that fails to import beside a CPU build of torch.
 $(BENCH_VENV)/has-bench: pyproject.toml constraints.txt
 	$(call install,$(BENCH_VENV),[bench])
+	$(BENCH_VENV)/bin/pip uninstall --quiet --yes torchvision
