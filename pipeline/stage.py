@@ -35,6 +35,7 @@ class Traits:
     batched: Stage | None = None
     collated: Stage | None = None
     packed: Stage | None = None
+    tokenizing: Stage | None = None
     uncountable: Stage | None = None  # a census cannot see past it
     endless: Stage | None = None
     multiplied: Stage | None = None  # a source row may be in several rows

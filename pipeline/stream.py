@@ -1,6 +1,6 @@
 """Turning a schedule into items.
 
-One thread fetches source rows ahead of use, others decode for it, and two more tokenize and pack.
+One thread fetches source rows ahead of use, others decode for it, and a few tokenize and pack.
 All of them work in long calls that release the GIL. Collating is many short calls, which would make
 threads fight for it, so it happens on the calling thread, a batch at a time. So does everything
 from a user's function on: that may rely on global state, such as torch's random numbers.
@@ -32,6 +32,7 @@ _PYTHON_REQUEST_ROWS = 128  # few enough for a slow function to deliver smoothly
 _REQUEST_BYTES = 8 * 2**20
 _MOST_REQUESTS_AHEAD = 64
 _MAKERS = 2
+_TOKENIZING_MAKERS = 4  # so that the tokenizer has work queued while some of them hold the GIL
 _LANES = 16
 _THREAD = "evenfeed-stream"
 
@@ -56,13 +57,14 @@ def stream(
         return
     # To hide the loading of a window, stay a window ahead.
     window = (layout.shuffled_rows or layout.window() * layout.remote) // stride
-    ahead = min(max(window // request_rows(schedule), _MAKERS + 2), _MOST_REQUESTS_AHEAD)
+    making = _TOKENIZING_MAKERS if traits.tokenizing else _MAKERS
+    ahead = min(max(window // request_rows(schedule), making + 2), _MOST_REQUESTS_AHEAD)
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
-    with _threads(decoders) as (store, reader, makers):
+    with _threads(making, decoders) as (store, reader, makers):
         pending = requests(schedule, start, stride, store)
         futures = _early((reader.submit(next, pending, None) for _ in itertools.count()), ahead)
         if not traits.python:
-            futures = _early((makers.submit(_made, read) for read in futures), _MAKERS + 1)
+            futures = _early((makers.submit(_made, read) for read in futures), making + 1)
         while (request := next(futures).result()) is not None:
             yield from _items(request, layout)
 
@@ -92,8 +94,10 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 
 
 @contextlib.contextmanager
-def _threads(decoders: int) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadPoolExecutor]]:
-    pools = [ThreadPoolExecutor(count, _THREAD) for count in (1, _MAKERS, decoders)]
+def _threads(
+    makers: int, decoders: int
+) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadPoolExecutor]]:
+    pools = [ThreadPoolExecutor(count, _THREAD) for count in (1, makers, decoders)]
     scan = Scan(pools[2].map)
     try:
         yield scan.store(), pools[0], pools[1]

@@ -69,7 +69,7 @@ class Tokenize(Stage):
         return super()._show(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
     def _traits(self, upstream: Traits) -> Traits:
-        return upstream.but(python=self) if self.messages else upstream
+        return upstream.but(tokenizing=self, python=self if self.messages else upstream.python)
 
     @property
     def _inputs(self) -> list[str]:
