@@ -9,7 +9,7 @@ class Server(http.server.ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
-        self.sent, self.requests = 0, 0
+        self.sent, self.requests, self.counting = 0, 0, threading.Lock()
         self.fault = lambda method, path: None  # or a status, "reset", "cut", "hang" or "no ranges"
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -54,7 +54,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         if self.command == "GET":
-            server.sent += 0 if path.is_dir() else len(content)
+            with server.counting:
+                server.sent += 0 if path.is_dir() else len(content)
             self.wfile.write(content[: len(content) // 2] if fault == "cut" else content)
 
     do_HEAD = do_GET
