@@ -17,6 +17,7 @@ import pyarrow.parquet as pq
 import torch
 from harness import Result, timed
 from tokenizers import Tokenizer
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from pipeline import Loader
@@ -65,6 +66,14 @@ def pad_rows(rows: list[Any]) -> dict[str, Any]:
     return {"input_ids": torch.from_numpy(ids), "attention_mask": torch.from_numpy(mask)}
 
 
+def pad_tensors(rows: list[list[int]]) -> dict[str, Any]:
+    """Pad lists of ids in the way that torch provides."""
+    tensors = [torch.tensor(row[:LONGEST], dtype=torch.int64) for row in rows]
+    ids, lengths = pad_sequence(tensors, batch_first=True), torch.tensor(list(map(len, tensors)))
+    mask = torch.arange(ids.shape[1]) < lengths[:, None]
+    return {"input_ids": ids, "attention_mask": mask.long()}
+
+
 def evenfeed(workers: int = 0) -> Result:
     """With its default window, which is six times the peers' buffer."""
     recipe = ReadParquet(data.files("tokens")) | Shuffle() | Batch(SIZE) | Collate(LONGEST)
@@ -97,24 +106,27 @@ def by_hand() -> Result:
     return timed(lambda: sizes(batches()))
 
 
-def datasets_streaming(arrow: bool) -> Result:
-    """Rows through a DataLoader, or Arrow batches with the strided padding."""
+def datasets_stream() -> Any:
+    """The files as a `datasets.IterableDataset`."""
     import datasets
 
-    stream = datasets.load_dataset(
+    return datasets.load_dataset(
         "parquet", data_files=data.files("tokens"), split="train", streaming=True
     )
-    if arrow:
-        tables = stream.with_format("arrow").shuffle(0, buffer_size=BUFFER)
-        return timed(lambda: sizes(pad_strided(*ragged(table)) for table in tables.iter(SIZE)))
-    rows = stream.shuffle(0, buffer_size=BUFFER)
-    return timed(
-        lambda: sizes(
-            DataLoader(
-                rows, SIZE, collate_fn=lambda batch: pad_rows([row["input_ids"] for row in batch])
-            )
-        )
-    )
+
+
+def datasets_arrow() -> Result:
+    """Arrow batches, with the strided padding."""
+    tables = datasets_stream().with_format("arrow").shuffle(0, buffer_size=BUFFER)
+    return timed(lambda: sizes(pad_strided(*ragged(table)) for table in tables.iter(SIZE)))
+
+
+def datasets_rows(padding: str) -> Result:
+    """Rows through a DataLoader, padded by "torch" or by "numpy"."""
+    pad = {"torch": pad_tensors, "numpy": pad_rows}[padding]
+    rows = datasets_stream().shuffle(0, buffer_size=BUFFER)
+    loader = DataLoader(rows, SIZE, collate_fn=lambda batch: pad([r["input_ids"] for r in batch]))
+    return timed(lambda: sizes(loader))
 
 
 def datasets_map_style() -> Result:

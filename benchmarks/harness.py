@@ -1,5 +1,6 @@
 """Runs each contender in a process of its own, in turns, and prints tables."""
 
+import gc
 import json
 import os
 import statistics
@@ -16,7 +17,8 @@ import psutil
 from tabulate import tabulate
 
 Result = dict[str, float]
-MOST_SECONDS = 10  # a slow contender is rated on what it has done by then
+LEAST_SECONDS = 4  # a quick contender makes several passes
+MOST_SECONDS = 10  # a slow one is rated on what it has done by then
 
 
 def isolated(
@@ -67,14 +69,16 @@ def _watch(process: psutil.Popen, peak: list[int], wanted: bool) -> None:
         time.sleep(0.05)
 
 
-def timed(batches: Callable[[], Iterable[int]]) -> Result:
-    """Rate a source of batch sizes, from building it to its last batch."""
-    rows, first, began = 0, 0.0, time.perf_counter()
-    for size in batches():
-        rows, elapsed = rows + size, time.perf_counter() - began
-        first = first or elapsed
-        if elapsed - first > MOST_SECONDS:
-            break
+def timed(batches: Callable[[], Iterable[int]], least_seconds: float = LEAST_SECONDS) -> Result:
+    """Rate a source of batch sizes over whole passes, each from its start to its last batch."""
+    gc.collect()  # or the imports' objects set off a full collection on the clock
+    rows, first, elapsed, began = 0, 0.0, 0.0, time.perf_counter()
+    while elapsed <= least_seconds:
+        for size in batches():
+            rows, elapsed = rows + size, time.perf_counter() - began
+            first = first or elapsed
+            if elapsed > MOST_SECONDS:
+                break
     return {"rate": rows / elapsed, "first": first, "rows": rows}
 
 

@@ -66,7 +66,7 @@ def in_memory() -> Any:
 def evenfeed_pack() -> Result:
     """Documents per second into collated batches of packs, census included."""
     recipe = FromDataset(in_memory()) | Pack(2048, "best_fit") | Batch(8) | Collate()
-    result = timed(lambda: (len(batch.index) for batch in recipe))
+    result = timed(lambda: (len(batch.index) for batch in recipe), least_seconds=0)
     notes, documents = (
         recipe.explain().data["stages"][1]["notes"],
         len(ReadParquet(data.files("tokens"))),
