@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 
 from pipeline.datatypes import SchemaConflictError, common_type, is_list, without_views
 from pipeline.integers import Ints, offsets
+from pipeline.spans import is_flat_numbers, take_lists
 
 Column: TypeAlias = "pa.Array | list[Any]"
 
@@ -145,8 +146,8 @@ def take(column: Column, rows: Ints) -> Column:
     """These rows, in this order, whatever the column's type."""
     if isinstance(column, list):
         return [column[row] for row in rows.tolist()]
-    if _is_flat_numbers(column):
-        return _take_lists(column, rows)
+    if is_flat_numbers(column):
+        return take_lists(column, rows)
     try:
         return pc.call_function("array_take", [column, pa.array(rows)])
     except pa.ArrowNotImplementedError:
@@ -154,30 +155,6 @@ def take(column: Column, rows: Ints) -> Column:
         if plain != column.type:
             return take(column.cast(plain), rows).cast(column.type)  # type: ignore[union-attr]
         return pa.concat_arrays([column[:0], *(column.slice(row, 1) for row in rows.tolist())])
-
-
-def _is_flat_numbers(column: pa.Array) -> bool:
-    if (
-        type(column) not in (pa.ListArray, pa.LargeListArray)
-        or column.null_count
-        or not len(column)
-    ):
-        return False
-    values = column.values
-    numbers = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
-    return bool(numbers and len(values) and not values.null_count)
-
-
-def _take_lists(lists: pa.Array, rows: Ints) -> pa.Array:
-    """Arrow copies a list element by element, but a byte string at once."""
-    values, width = lists.values, lists.type.value_type.byte_width
-    bounds = (lists.offsets.to_numpy().astype(np.int64) + values.offset) * width
-    buffers = [None, pa.py_buffer(bounds), values.buffers()[1]]
-    strings = pa.Array.from_buffers(pa.large_binary(), len(lists), buffers)
-    _, taken_bounds, content = pc.call_function("array_take", [strings, pa.array(rows)]).buffers()
-    bounds = np.frombuffer(taken_bounds, np.int64, len(rows) + 1) // width
-    elements = pa.Array.from_buffers(values.type, bounds[-1], [None, content])
-    return type(lists).from_arrays(pa.array(bounds, lists.offsets.type), elements, lists.type)
 
 
 def concat(parts: Sequence[Column]) -> Column:

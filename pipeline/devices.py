@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pipeline.rows import Item
+from pipeline.rows import Item, changed
 
 
 def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[Any]:
@@ -21,7 +21,7 @@ def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[A
 
 def _each(batch: Any, change: Any) -> Any:
     """Change every tensor of a batch, or of whatever a `collate_fn` has made of it."""
-    return batch.apply(change) if isinstance(batch, Item) else Item({"": batch}).apply(change)[""]
+    return batch.apply(change) if isinstance(batch, Item) else changed(batch, change)
 
 
 def _overlapped(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:

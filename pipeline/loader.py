@@ -71,7 +71,7 @@ class Loader:
         self.pin_memory, self._options = pin_memory, options
         self._epoch = pipeline._epoch
         self._resume_point = Position(-1)
-        self._reached: Position | None = None  # by the latest iterator
+        self._reached: int | None = None  # the latest iterator's step
         self._latest: object = None
         self._last_marks = Item()  # `index` and `valid` of the latest batch, which frameworks lose
         self._connect()
@@ -99,7 +99,9 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as JSON values that all ranks agree on."""
-        position = self._reached or self._start()
+        position = self._start()
+        if self._reached is not None:
+            position = position._replace(step=self._reached)
         return resume.save(position, self._schedule(position))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -124,7 +126,7 @@ class Loader:
         start = self._start()
         steps = self._schedule(start).steps
         self._latest = this = object()
-        self._reached, step = start, start.step
+        self._reached = step = start.step
         if step >= steps:
             self._finish(start)
             return
@@ -132,7 +134,7 @@ class Loader:
             for step, batch in enumerate(batches, start.step + 1):
                 # Trainers pull exactly len() batches, so nothing after the last yield would run.
                 if self._latest is this:
-                    self._reached = Position(start.epoch, start.legs, step)
+                    self._reached = step
                     if step == steps:
                         self._finish(start)
                 elif self._options.get("persistent_workers"):

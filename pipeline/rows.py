@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from pipeline import columns
 from pipeline.columns import ABSENT, Column
-from pipeline.integers import Hashes, Ints, inverse, scramble
+from pipeline.integers import Hashes, Ints, groups, inverse, scramble
 
 
 class Item(dict[str, Any]):
@@ -42,19 +42,22 @@ class Item(dict[str, Any]):
     def apply(
         self, change: Callable[[Any], Any], where: Callable[[Any], bool] = columns.is_tensor
     ) -> Item:
-        """This batch with each tensor changed, however deep it lies in dicts, lists and tuples."""
+        """This batch with each tensor changed, those in `index` and `valid` too."""
+        fields, index, valid = changed((dict(self), self.index, self.valid), change, where)
+        return Item(fields, index, valid)
 
-        def visit(value: Any) -> Any:
-            if where(value):
-                return change(value)
-            if isinstance(value, Mapping):
-                return {key: visit(element) for key, element in value.items()}
-            if type(value) in (list, tuple) and value and not isinstance(value[0], (int, str)):
-                return type(value)(map(visit, value))
-            return value
 
-        fields = {name: visit(value) for name, value in self.items()}
-        return Item(fields, visit(self.index), visit(self.valid))
+def changed(
+    value: Any, change: Callable[[Any], Any], where: Callable[[Any], bool] = columns.is_tensor
+) -> Any:
+    """A value with each tensor changed, however deep it lies in dicts, lists and tuples."""
+    if where(value):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: changed(element, change, where) for key, element in value.items()}
+    if type(value) in (list, tuple) and value and not isinstance(value[0], (int, str)):
+        return type(value)(changed(element, change, where) for element in value)
+    return value
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -72,7 +75,7 @@ class Rows:
     @classmethod
     def at(cls, positions: Ints, fields: Mapping[str, Column]) -> Rows:
         """Rows fresh from these positions of a source."""
-        return cls(fields, positions, positions.astype(np.uint64))
+        return cls(fields, positions, positions.view(np.uint64))
 
     @classmethod
     def concat(cls, parts: Sequence[Rows]) -> Rows:
@@ -92,6 +95,12 @@ class Rows:
         rows, order = cls.concat(parts), np.concatenate(places)
         return rows if (order[1:] > order[:-1]).all() else rows.take(inverse(order))
 
+    @classmethod
+    def gather(cls, parts: Sequence[Rows], which: Ints, rows: Ints) -> Rows:
+        """Row `rows[n]` of part `which[n]`, for each n."""
+        found = list(groups(which))
+        return cls.merge([parts[n].take(rows[at]) for n, at in found], [at for _, at in found])
+
     def __len__(self) -> int:
         return len(self.index)
 
@@ -107,6 +116,10 @@ class Rows:
     def holding(self, fields: Mapping[str, Column]) -> Rows:
         """The same rows with other columns."""
         return Rows(fields, self.index, self.identity)
+
+    def without(self, names: Container[str]) -> Rows:
+        """The same rows without these columns."""
+        return self.holding({n: column for n, column in self.columns.items() if n not in names})
 
     def salted(self, salt: Ints | int) -> Rows:
         """The same rows under new identities."""

@@ -9,22 +9,19 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
-from pipeline.integers import Ints, distinct, find, groups, offsets
+from pipeline.integers import Ints, distinct, find, groups
+from pipeline.pile import Pile
 from pipeline.plan import Plan, Work
 from pipeline.rows import Rows
 
 if TYPE_CHECKING:
     from pipeline.shards import Cursor, Shards
     from pipeline.windows import Held
-
-# Joining pieces makes taking rows cheap. The limit keeps string offsets far below 32 bits.
-_SEGMENT_BYTES = 128 * 2**20
 
 _Made = dict[int, tuple[Work, int]]  # position -> the work that makes it, and its row there
 
@@ -132,7 +129,7 @@ class _Streaming(Store):
             pieces = self.scan.decode({key: np.concatenate(at) for key, at in wanted.items()})
             for source in list(copied):
                 pieces[source] += copied.pop(source)
-            return _Window({source: _Pile(pieces[source]) for source in pieces})
+            return _Window({source: Pile(pieces[source]) for source in pieces})
 
         return self.scan.slot((held.key, self.number), (held, number), load)  # type: ignore[no-any-return]
 
@@ -176,7 +173,7 @@ class _Recording(Store):
 class _Window(Store):
     """Source rows in memory."""
 
-    def __init__(self, piles: dict[Shards, _Pile]) -> None:
+    def __init__(self, piles: dict[Shards, Pile]) -> None:
         self._piles = piles
         self._made: dict[Plan, _Made] = defaultdict(dict)
 
@@ -185,37 +182,6 @@ class _Window(Store):
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
         return _read_once(plan, positions, again, self._made[plan], self)
-
-
-class _Pile:
-    """Rows of one source, found by their position. It empties the list that it is given."""
-
-    def __init__(self, pieces: list[Rows]) -> None:
-        self._segments: list[Rows] = []
-        while pieces:
-            joined = [pieces.pop()]
-            size = _weight(joined[0])
-            while pieces and (size := size + _weight(pieces[-1])) <= _SEGMENT_BYTES:
-                joined.append(pieces.pop())
-            self._segments.append(Rows.concat(joined))
-        positions = np.concatenate([segment.index for segment in self._segments])
-        self._order = np.argsort(positions, kind="stable")
-        self._positions = positions[self._order]
-        self._bounds = offsets([len(segment) for segment in self._segments])
-
-    def take(self, positions: Ints) -> Rows:
-        places = self._order[np.searchsorted(self._positions, positions)]
-        return _gather(self._segments, *find(self._bounds, places))
-
-
-def _weight(rows: Rows) -> int:
-    arrays = [column for column in rows.columns.values() if isinstance(column, pa.Array)]
-    return sum(array.get_total_buffer_size() for array in arrays)
-
-
-def _gather(parts: Sequence[Rows], which: Ints, rows: Ints) -> Rows:
-    found = list(groups(which))
-    return Rows.merge([parts[n].take(rows[at]) for n, at in found], [at for _, at in found])
 
 
 def _read_once(plan: Plan, positions: Ints, again: Any, made: _Made, store: Store) -> Work:
@@ -233,7 +199,7 @@ def _read_once(plan: Plan, positions: Ints, again: Any, made: _Made, store: Stor
     for at in np.flatnonzero(seen):
         earlier, rows[at] = made[int(positions[at])]
         which[at] = numbers.setdefault(earlier, len(numbers))
-    return lambda: _gather([make() for make in numbers], which, rows)
+    return lambda: Rows.gather([make() for make in numbers], which, rows)
 
 
 class Once:

@@ -23,6 +23,7 @@ Pieces = Generator[Mapping[str, Column], None, None]
 
 _PIECE_ROWS = 4096
 _PIECE_BYTES = 4 * 2**20
+_WORTH_KEEPING = 0.25  # the share of a piece that is in use
 
 
 class Shards(Root):
@@ -97,10 +98,15 @@ class Cursor:
         while len(positions):
             while positions[0] >= self._end:
                 self._advance()
-            count = int(np.searchsorted(positions, self._end))
-            here, positions = positions[:count] - self.start, positions[count:]
-            contiguous = here[-1] - here[0] + 1 == count
-            yield self._piece[here[0] : here[-1] + 1] if contiguous else self._piece.take(here)
+            all_here = positions[-1] < self._end
+            count = len(positions) if all_here else int(positions.searchsorted(self._end))
+            here, positions = positions[:count], positions[count:]
+            first, stop = int(here[0]) - self.start, int(here[-1]) + 1 - self.start
+            # A slice keeps the whole piece in memory, so a few rows of it are copied.
+            if stop - first == count and count >= _WORTH_KEEPING * len(self._piece):
+                yield self._piece[first:stop]
+            else:
+                yield self._piece.take(here - self.start)
 
     def close(self) -> None:
         """Close the file."""

@@ -27,12 +27,12 @@ from pipeline.scan import Once, Scan, Store
 from pipeline.schedule import Schedule
 from pipeline.windows import Held
 
-_REQUEST_ROWS = 4096  # enough for Python's cost per request to vanish
+_REQUEST_ROWS = 8192  # enough for Python's cost per request to vanish
+_TOKENIZING_REQUEST_ROWS = 2048
 _PYTHON_REQUEST_ROWS = 128  # few enough for a slow function to deliver smoothly
 _REQUEST_BYTES = 8 * 2**20
 _MOST_REQUESTS_AHEAD = 64
-_MAKERS = 2
-_TOKENIZING_MAKERS = 4  # so that the tokenizer has work queued while some of them hold the GIL
+_MAKERS = 2  # so that one has work in hand while the other holds the GIL
 _LANES = 16
 _THREAD = "evenfeed-stream"
 
@@ -57,21 +57,21 @@ def stream(
         return
     # To hide the loading of a window, stay a window ahead.
     window = (layout.shuffled_rows or layout.window() * layout.remote) // stride
-    making = _TOKENIZING_MAKERS if traits.tokenizing else _MAKERS
-    ahead = min(max(window // request_rows(schedule), making + 2), _MOST_REQUESTS_AHEAD)
+    ahead = min(max(window // request_rows(schedule), _MAKERS + 2), _MOST_REQUESTS_AHEAD)
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
-    with _threads(making, decoders) as (store, reader, makers):
+    with _threads(decoders) as (store, reader, makers):
         pending = requests(schedule, start, stride, store)
         futures = _early((reader.submit(next, pending, None) for _ in itertools.count()), ahead)
         if not traits.python:
-            futures = _early((makers.submit(_made, read) for read in futures), making + 1)
+            futures = _early((makers.submit(_made, read) for read in futures), _MAKERS + 1)
         while (request := next(futures).result()) is not None:
             yield from _items(request, layout)
 
 
 def request_rows(schedule: Schedule) -> int:
     """How many rows to fetch and make at a time."""
-    most = _PYTHON_REQUEST_ROWS if schedule.traits.python else _REQUEST_ROWS
+    most = _TOKENIZING_REQUEST_ROWS if schedule.traits.tokenizing else _REQUEST_ROWS
+    most = _PYTHON_REQUEST_ROWS if schedule.traits.python else most
     return max(min(most, _REQUEST_BYTES // schedule.layout.row_bytes), 1)
 
 
@@ -94,10 +94,8 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 
 
 @contextlib.contextmanager
-def _threads(
-    makers: int, decoders: int
-) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadPoolExecutor]]:
-    pools = [ThreadPoolExecutor(count, _THREAD) for count in (1, makers, decoders)]
+def _threads(decoders: int) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadPoolExecutor]]:
+    pools = [ThreadPoolExecutor(count, _THREAD) for count in (1, _MAKERS, decoders)]
     scan = Scan(pools[2].map)
     try:
         yield scan.store(), pools[0], pools[1]

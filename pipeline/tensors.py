@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from pipeline.rows import Item
+from pipeline.rows import Item, changed
 
 # A tensor sent through shared memory costs about 1 ms and a file descriptor. Up to these sizes it
 # is quicker to send the bytes. Padded integers shrink about twentyfold on the way.
@@ -22,8 +22,11 @@ _NARROW_TYPES = [np.iinfo(dtype) for dtype in (np.int8, np.uint16, np.int32, np.
 
 
 def to_tensors(item: Item) -> Item:
-    """A batch with its numeric arrays as tensors."""
-    return item.apply(_tensor, _is_numbers)
+    """Turn the numeric arrays of a new batch into tensors, in place."""
+    for name, value in item.items():
+        item[name] = _tensors(value)
+    item.index, item.valid = _tensors(item.index), _tensors(item.valid)
+    return item
 
 
 def to_parcel(item: Item) -> Item:
@@ -32,12 +35,14 @@ def to_parcel(item: Item) -> Item:
     return _Parcel(item, item.index, item.valid)
 
 
+def _tensors(value: Any) -> Any:
+    if _is_numbers(value):
+        return torch.from_numpy(value if value.flags.carray else value.copy())
+    return changed(value, _tensors, _is_numbers)
+
+
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-
-
-def _tensor(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(array if array.flags.carray else array.copy())
 
 
 class _Parcel(Item):

@@ -189,12 +189,13 @@ class _Batches:
         return self._padded(values, group, collator.pad_values.get(name, pad), dtype)
 
     def _padded(self, values: Ragged, group: str, pad: Any, dtype: Any) -> _Field:
-        padder = Padder(values, self._groups[group], pad, dtype)
+        padder = Padder(values, pad, dtype)
         return lambda _, frames: padder.fill(frames[group])
 
     def _tokens(self, batch: dict[str, Any], frame: Frame) -> np.ndarray:
         """Where there are tokens. The rows may have come with padding, and a mask for it."""
-        return batch[MASK].astype(bool) if MASK in self._rows.columns else frame.mask()
+        mask: np.ndarray = batch[MASK] if MASK in self._rows.columns else frame.mask
+        return mask.astype(bool)
 
     def _finish_labels(self, batch: dict[str, Any], frame: Frame) -> None:
         if self._copies_labels and MASK in self._rows.columns:
@@ -233,7 +234,7 @@ def _prefix_of(name: str, prefixes: list[str]) -> str | None:
 
 
 def _attention_mask(group: str) -> _Field:
-    return lambda _, frames: frames[group].mask(np.int64)
+    return lambda _, frames: frames[group].mask
 
 
 def _flattened(batch: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:

@@ -12,7 +12,9 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-_TEXTS_AT_ONCE = 1024  # an Encoding is many times the size of its ids
+from pipeline.jobs import cores
+
+_TEXTS_PER_CORE = 128  # few, since an Encoding is many times the size of its ids
 _PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>")
 _EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 
@@ -35,6 +37,7 @@ class Encoder:
         self.backend.encode_special_tokens = original.encode_special_tokens
         self.backend.no_padding()
         self.backend.no_truncation()
+        self._at_once = _TEXTS_PER_CORE * cores()
         if self.wrapper is None:
             self.pad_id = padding["pad_id"] if padding else self._special(_PAD_TOKENS)
             self.eos_id = self._special(_EOS_TOKENS)
@@ -70,8 +73,8 @@ class Encoder:
 
     def ids(self, texts: list[str], special: bool) -> Iterator[list[int]]:
         """Each text's token ids."""
-        for at in range(0, len(texts), _TEXTS_AT_ONCE):
-            some = texts[at : at + _TEXTS_AT_ONCE]
+        for at in range(0, len(texts), self._at_once):
+            some = texts[at : at + self._at_once]
             for encoding in self.backend.encode_batch_fast(some, add_special_tokens=special):
                 yield encoding.ids
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.integers import Ints, ceil_div
+from pipeline.integers import Ints
 from stages._tokens import Ragged
 
 
@@ -21,18 +21,18 @@ class Shape(NamedTuple):
     cut_left: bool = False
 
 
-class Frame(NamedTuple):
+class Frame:
     """Where one batch's tokens are. All fields of a group use one, which keeps them aligned."""
 
-    starts: Ints  # of the `width` values that each row is copied from
-    kept: Ints
-    width: int
-    pad_left: bool
+    def __init__(self, starts: Ints, kept: Ints, width: int, pad_left: bool) -> None:
+        self.starts = starts  # of the `width` values that each row is copied from
+        self.width, self._kept, self._pad_left = width, kept, pad_left
+        self.mask = _masks(width, pad_left, padding=False)[kept]
 
-    def mask(self, dtype: Any = bool, tokens: bool = True) -> np.ndarray:
-        """True where there is a token, or with `tokens=False` where there is none."""
-        masks: np.ndarray = _masks(self.width, self.pad_left, tokens, dtype)[self.kept]
-        return masks
+    def padding(self) -> np.ndarray:
+        """True where `mask` is 0."""
+        padding: np.ndarray = _masks(self.width, self._pad_left, padding=True)[self._kept]
+        return padding
 
 
 class Sequences:
@@ -40,59 +40,62 @@ class Sequences:
 
     >>> ids = Ragged(np.array([1, 2, 3, 4]), np.array([0, 3, 4]))
     >>> sequences = Sequences(ids, Shape(limit=2, pad_left=True))
-    >>> Padder(ids, sequences, pad=0).fill(sequences.frame(slice(0, 2))).tolist()
+    >>> Padder(ids, pad=0).fill(sequences.frame(slice(0, 2))).tolist()
     [[1, 2], [0, 4]]
     """
 
     def __init__(self, ids: Ragged, shape: Shape) -> None:
         self.ids, self._shape, lengths = ids, shape, ids.lengths
         self.kept = lengths if shape.limit is None else np.minimum(lengths, shape.limit)
-        self.widest = self._width(self.kept)
+        self._kept: list[int] = self.kept.tolist()
         first = ids.bounds[1:] - self.kept if shape.cut_left else ids.bounds[:-1]
-        self._anchors: Any = self.widest + (first + self.kept if shape.pad_left else first)
+        self._anchors: Any = first + self.kept if shape.pad_left else first
 
     def frame(self, run: slice) -> Frame:
         """The frame of a batch of the rows."""
-        kept, anchors, left = self.kept[run], self._anchors[run], self._shape.pad_left
-        width = self._width(kept)
-        return Frame(anchors - width if left else anchors, kept, width, left)
-
-    def _width(self, kept: Ints) -> int:
-        return max(
-            ceil_div(max(kept.tolist()), self._shape.multiple) * self._shape.multiple,
-            self._shape.least,
-        )
+        kept, anchors, shape = self.kept[run], self._anchors[run], self._shape
+        longest = max(self._kept[run])
+        width = max(longest + -longest % shape.multiple, shape.least)
+        return Frame(anchors - width if shape.pad_left else anchors, kept, width, shape.pad_left)
 
 
 class Padder:
-    """One field's values with a margin, so that each row can be copied at the full width.
+    """Copies each row at the full width, with one `memcpy`, and masks what is its neighbours'."""
 
-    That is one `memcpy` a row. What it takes from the neighbours is then overwritten by `pad`.
-    """
-
-    def __init__(self, field: Ragged, sequences: Sequences, pad: Any, dtype: Any = None) -> None:
-        values, margin = field.values, sequences.widest
-        roomy = np.result_type(
-            values.dtype, pad if isinstance(pad, float) else np.min_scalar_type(pad)
-        )
-        fits = np.array(pad).astype(values.dtype) == pad
-        edge = np.zeros((margin, *values.shape[1:]), values.dtype if fits else roomy)
-        self._values = np.concatenate([edge, values, edge])
-        self._pad, self._dtype = pad, dtype or edge.dtype
+    def __init__(self, field: Ragged, pad: Any, dtype: Any = None) -> None:
+        own = field.values.dtype
+        fits = np.array(pad).astype(own) == pad
+        roomy = np.result_type(own, pad if isinstance(pad, float) else np.min_scalar_type(pad))
+        self._values, self._pad = np.ascontiguousarray(field.values, own if fits else roomy), pad
+        self._dtype = dtype or self._values.dtype
+        self._zeroing = not pad and self._dtype == np.int64 and self._values.ndim == 1
 
     def fill(self, frame: Frame) -> np.ndarray:
         """A batch of the field, as a new array."""
-        values = self._values
-        shape = (len(values) - frame.width + 1, frame.width, *values.shape[1:])
-        rows = np.ndarray(shape, values.dtype, values, 0, (values.strides[0], *values.strides))
-        padded: np.ndarray = rows[frame.starts]
-        padded[frame.mask(tokens=False)] = self._pad
-        return padded.astype(self._dtype, copy=False)
+        rows = _rows(self._values, frame.starts, frame.width)
+        if self._zeroing:  # which takes one pass
+            return np.asarray(np.multiply(rows, frame.mask, dtype=np.int64, casting="unsafe"))
+        rows[frame.padding()] = self._pad
+        return rows.astype(self._dtype, copy=False)
+
+
+def _rows(values: np.ndarray, starts: Ints, width: int) -> np.ndarray:
+    """`width` values from each of some ascending starts, with zeros beyond either end."""
+    low, high = int(starts[0]), int(starts[-1]) + width
+    if low < 0 or high > len(values):
+        margin = np.zeros((width, *values.shape[1:]), values.dtype)
+        values = np.concatenate([margin, values[max(low, 0) : high], margin])
+        starts = starts - max(low, 0) + width
+    shape = (len(values) - width + 1, width, *values.shape[1:])
+    windows = np.ndarray(shape, values.dtype, values, 0, (values.strides[0], *values.strides))
+    rows: np.ndarray = windows[starts]
+    return rows
 
 
 @functools.lru_cache(256)
-def _masks(width: int, pad_left: bool, tokens: bool, dtype: Any) -> np.ndarray:
-    """Row n is the mask of n tokens. The rows overlap in memory, so this is small."""
-    ramp = ((np.arange(2 * width) < width) ^ pad_left == tokens).astype(dtype)
-    windows = np.ndarray((width + 1, width), dtype, ramp, 0, ramp.strides * 2)
+def _masks(width: int, pad_left: bool, padding: bool) -> np.ndarray:
+    """Row n is the mask of n tokens, or of their padding. The rows overlap, so this is small."""
+    tokens = (np.arange(2 * width) < width) ^ pad_left
+    ramp = ~tokens if padding else tokens.astype(np.int64)
+    windows = np.ndarray((width + 1, width), ramp.dtype, ramp, 0, ramp.strides * 2)
     return windows if pad_left else windows[::-1]

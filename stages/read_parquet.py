@@ -17,6 +17,7 @@ from stages._footers import Footer, Format, decode_schema, encode_schema
 
 _TAIL_BYTES = 8  # the footer's length, then the magic
 _BUFFER_BYTES = 2**16  # with none, pyarrow reads a whole column chunk at once
+_UNBUFFERED_BYTES = 2**20
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
 
@@ -67,12 +68,13 @@ class _Parquet:
         columns = zip(schema.names, _leaves(schema), strict=True)
         leaves = [leaf for name, leaves in columns if name in names for leaf in leaves]
         ranges = [_byte_range(metadata.row_group(group).column(leaf)) for leaf in leaves]
+        small = sum(end - start for start, end in ranges) <= _UNBUFFERED_BYTES
         with contextlib.closing(file.system.open(file, stop, ranges)) as handle:
             parquet = pq.ParquetFile(
                 handle,
                 metadata=metadata,
                 pre_buffer=False,
-                buffer_size=_BUFFER_BYTES,
+                buffer_size=0 if small else _BUFFER_BYTES,
                 page_checksum_verification=True,
             )
             # By number, since names are taken for paths, and "a.b" may be a plain name.

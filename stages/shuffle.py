@@ -14,7 +14,7 @@ from pipeline.plan import Plan, Selection, Work
 from pipeline.rows import Rows
 from pipeline.scan import Store
 from pipeline.stage import Stage, Traits
-from pipeline.windows import Held
+from pipeline.windows import Held, window_items
 
 LANES = 16
 _FEWEST_LANES = 4  # a lane that begins inside a row group decodes the rows before it for nothing
@@ -55,28 +55,33 @@ class Shuffle(Stage):
         seed = (self.seed,) if fixed else (self.seed, context.epoch, *context.passes)
         rows = self.window or upstream.layout.window()
         window = upstream.layout.items_in(rows)
-        spread = _Lanes(upstream, seed) if upstream.size > window else upstream
-        plan = _Permuted(Held(spread, window, context), seed, context)
+        spread = _Lanes(upstream, window, seed, context) if upstream.size > window else upstream
+        plan = _Permuted(Held(spread, window, context), window, seed, context)
         plan.layout = plan.layout.but(shuffled_rows=rows)
         plan.signature = [self.seed, fixed, rows]
         return plan
 
 
-class _Lanes(Selection):
-    """The upstream's blocks in a random order, cut into equal lanes, taking from each in turn."""
+class _Tabulated(Selection):
+    """Another order, which is worked out a window at a time and then looked up."""
 
-    def __init__(self, upstream: Plan, seed: Seed) -> None:
+    def __init__(self, upstream: Plan, window: int, seed: Seed, context: Context) -> None:
         super().__init__(upstream, upstream.size)
-        self._seed = seed
+        self._window, self._seed, self._recent = window, seed, context.recent("orders", 8)
 
     def pick(self, items: Ints) -> Ints:
-        if self._blocks is None:
-            return items
-        starts, bounds = self._blocks
-        place, lane = np.divmod(items, self._count)
-        length, longer = divmod(self.size, self._count)
-        block, within = find(bounds, lane * length + np.minimum(lane, longer) + place)
-        return starts[block] + within
+        picked = np.empty_like(items)
+        for number, at in groups(items // self._window):
+            picked[at] = self._recent(self._table, number)[items[at] - number * self._window]
+        return picked
+
+    def _table(self, number: int) -> Ints:
+        """The upstream item that each item of a window is."""
+        raise NotImplementedError
+
+
+class _Lanes(_Tabulated):
+    """The upstream's blocks in a random order, cut into equal lanes, taking from each in turn."""
 
     def read(self, positions: Ints, store: Store) -> Work:
         there = self.locate(positions)
@@ -85,6 +90,16 @@ class _Lanes(Selection):
         lanes = list(groups(positions // self.layout.width % self._count))
         work = [self.upstream.read(there[at], store.lane(lane)) for lane, at in lanes]
         return lambda: Rows.merge([make() for make in work], [at for _, at in lanes])
+
+    def _table(self, number: int) -> Ints:
+        items = window_items(self, self._window, number)
+        if self._blocks is None:
+            return items
+        starts, bounds = self._blocks
+        place, lane = np.divmod(items, self._count)
+        length, longer = divmod(self.size, self._count)
+        block, within = find(bounds, lane * length + np.minimum(lane, longer) + place)
+        return starts[block] + within
 
     @property
     def _count(self) -> int:
@@ -100,22 +115,13 @@ class _Lanes(Selection):
         return cuts[order], offsets(np.diff(cuts)[order])
 
 
-class _Permuted(Selection):
+class _Permuted(_Tabulated):
     """Each window in a random order."""
-
-    def __init__(self, held: Held, seed: Seed, context: Context) -> None:
-        super().__init__(held, held.size)
-        self._window, self._seed, self._recent = held.window, seed, context.recent("orders", 4)
-
-    def pick(self, items: Ints) -> Ints:
-        numbers, within = items // self._window, items % self._window
-        for number, at in groups(numbers):
-            within[at] = self._recent(self._order, number)[within[at]]
-        return numbers * self._window + within
 
     def notes(self) -> Mapping[str, int | str]:
         return {"window": f"{self._window:,}"}
 
-    def _order(self, number: int) -> Ints:
-        count = min(self._window, self.size - number * self._window)
-        return generator("window", *self._seed, number).permutation(count)
+    def _table(self, number: int) -> Ints:
+        first = number * self._window
+        count = min(self._window, self.size - first)
+        return first + generator("window", *self._seed, number).permutation(count)

@@ -52,7 +52,7 @@ def small_world():
     small = {
         "pipeline.windows.Tally._WINDOW": 6,
         "pipeline.shards._PIECE_ROWS": 3,
-        "pipeline.scan._SEGMENT_BYTES": 700,
+        "pipeline.pile._SEGMENT_BYTES": 700,
         "pipeline.stream._REQUEST_ROWS": 9,
         "pipeline.stream._PYTHON_REQUEST_ROWS": 7,
         "stages.from_iterable._PIECE_ROWS": 4,
