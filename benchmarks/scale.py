@@ -16,7 +16,7 @@ from harness import Result, isolated, show, versus
 
 from pipeline.context import Context
 from pipeline.core import Source
-from pipeline.plan import Layout
+from pipeline.layout import Layout
 from pipeline.scan import Scan
 from pipeline.shards import Cursor, Shards
 from pipeline.stream import requests

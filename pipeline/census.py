@@ -1,16 +1,11 @@
-"""One small fact per source row, gathered once and stored per shard.
-
-Where a count depends on the data, plans are made from these facts and not from the rows.
-"""
+"""Gathering a fact about every row of a source, once, and storing it per shard."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,97 +14,17 @@ import pyarrow as pa
 from pipeline import columns, jobs
 from pipeline.context import Context
 from pipeline.datatypes import is_list
+from pipeline.facts import Fact
 from pipeline.fingerprint import FingerprintError, digest, fingerprint
-from pipeline.integers import Ints, find, groups, inverse, span
-from pipeline.plan import Plan, Work
-from pipeline.rows import Rows
-from pipeline.scan import Store
+from pipeline.integers import Ints, find, groups, span
 from pipeline.storage.folder import Folder, census_folder
 
 if TYPE_CHECKING:
     from pipeline.shards import Shards
-    from pipeline.stage import Stage
 
 FORMAT = 1
 _EXCHANGE_ROWS = 2**24  # the facts that travel between ranks at a time
 _TASK_ROWS = 8192  # a shard is divided among the cores in parts of at least this many
-
-
-class CensusMismatchError(RuntimeError):
-    """A row is not as the census found it."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Fact:
-    """Something to know about every row."""
-
-    key: Any  # the place of the stage that asks
-    stage: str
-    measure: Callable[[Rows], pa.Array]
-    columns: frozenset[str] | None  # what `measure` reads; None for everything
-    recipe: tuple[Any, ...]
-    python: bool  # whether measuring runs a user's function
-
-    def after(
-        self,
-        recipe: Any,
-        measure: Callable[[Rows], pa.Array],
-        reads: Iterable[str] | None,
-        writes: Iterable[str] = (),
-    ) -> Fact:
-        """This fact, measured on the rows that go into a row-wise stage."""
-        known = self.columns is not None and reads is not None
-        needed = frozenset(self.columns or ()).difference(writes).union(reads or ())
-        return dataclasses.replace(
-            self, measure=measure, columns=needed if known else None, recipe=(recipe, *self.recipe)
-        )
-
-
-class Surveyed(Plan):
-    """Rows with a fact known about each. Those that stream by are checked against it."""
-
-    rowwise = True
-
-    def __init__(
-        self,
-        upstream: Plan,
-        stage: Stage,
-        context: Context,
-        measure: Callable[[Rows], pa.Array],
-        reads: Iterable[str] | None,
-        recipe: Any,
-    ) -> None:
-        super().__init__(upstream)
-        upstream.layout.require(stage, reads or ())
-        self.stage, self.recipe, self._upstream_stages = stage, recipe, context.upstream
-        needed = None if reads is None else frozenset(reads)
-        self.fact = Fact(
-            context.path, str(stage), measure, needed, (recipe,), stage._runs_python(context)
-        )
-        self.digest = upstream.survey(self.fact)
-
-    def values(self, positions: Ints) -> Any:
-        """The facts of these rows, as a numpy array."""
-        if not len(positions):
-            return np.zeros(0, np.int64)
-        return columns.to_numpy(self.upstream.facts(self.fact.key, positions))
-
-    def read(self, positions: Ints, store: Store) -> Work:
-        work = self.upstream.read(positions, store)
-        return lambda: self._checked(work(), positions)
-
-    def _checked(self, rows: Rows, positions: Ints) -> Rows:
-        now, then = columns.to_numpy(self.fact.measure(rows)), self.values(positions)
-        differs = (now != then).reshape(len(rows), -1).any(axis=1)
-        if differs.any():
-            chain = " | ".join(map(str, (*self._upstream_stages, self.stage)))
-            raise CensusMismatchError(
-                f"{self.stage} planned with other facts about source row "
-                f"{rows.index[differs][0]} than it sees on this second reading. A function in "
-                f"{chain} is not deterministic, or what it reads has changed since the census. "
-                f"Move random maps after {self.stage}; after a change, delete {census_folder()}."
-            )
-        return rows
 
 
 class Census:
@@ -146,10 +61,8 @@ class Census:
         """The facts of these rows."""
         shards, rows = find(self._bounds, positions)
         found = list(groups(shards))
-        facts = columns.concat([columns.take(self._of(shard), rows[at]) for shard, at in found])
-        if len(found) == 1:
-            return facts
-        return columns.take(facts, inverse(np.concatenate([at for _, at in found])))
+        parts = [columns.take(self._of(shard), rows[at]) for shard, at in found]
+        return columns.merge(parts, [at for _, at in found])
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process maps the stored facts for itself."""
@@ -194,14 +107,8 @@ class Census:
                 self._keep(shard, names[shard], _encode(list(parts.pop(shard).values())))
 
         measure = functools.partial(_measure, source, fact)
-        jobs.run(
-            measure,
-            tasks,
-            finish,
-            [b - a for _, a, b in tasks],
-            f"Census for {fact.stage}",
-            fact.python,
-        )
+        rows = [stop - start for _, start, stop in tasks]
+        jobs.run(measure, tasks, finish, rows, f"Census for {fact.stage}", fact.python)
 
     def _exchange(self, names: dict[int, str], context: Context) -> None:
         held = context.team.share(set(self._digests))

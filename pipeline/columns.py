@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.datatypes import SchemaConflictError, common_type, is_list, without_views
-from pipeline.integers import Ints, offsets
+from pipeline.integers import Ints, inverse, offsets
 from pipeline.spans import is_flat_numbers, take_lists
 
 Column: TypeAlias = "pa.Array | list[Any]"
@@ -172,3 +172,8 @@ def concat(parts: Sequence[Column]) -> Column:
         except SchemaConflictError:
             pass
     return [v for part in parts for v in (part if isinstance(part, list) else to_python(part))]
+
+
+def merge(parts: Sequence[Column], places: Sequence[Ints]) -> Column:
+    """The parts woven together, each value at the place given for it."""
+    return parts[0] if len(parts) == 1 else take(concat(parts), inverse(np.concatenate(places)))

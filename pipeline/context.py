@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pipeline.distributed import Team
-from pipeline.plan import Layout, Plan, Root
+from pipeline.layout import Layout
+from pipeline.memo import Recent
+from pipeline.plan import Plan, Root
 
 if TYPE_CHECKING:
     from pipeline.stage import Stage
@@ -18,20 +19,6 @@ T = TypeVar("T")
 
 class WorkNeededError(Exception):
     """Planning would have to read rows, which the context forbids."""
-
-
-class Recent:
-    """Calls `function(argument)`, and remembers the last few answers."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._call = functools.lru_cache(most)(lambda function, argument: function(argument))
-
-    def __call__(self, function: Callable[[Any], T], argument: Hashable) -> T:
-        return self._call(function, argument)  # type: ignore[no-any-return]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Recent, (self._most,)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -10,15 +10,17 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline import distributed, elastic
 from pipeline.context import Context
+from pipeline.display import Explanation
 from pipeline.distributed import Team, Topology
-from pipeline.explain import Explanation, explain, preview
+from pipeline.explain import explain, preview
 from pipeline.integers import ENDLESS
 from pipeline.plan import Plan
 from pipeline.rows import Item
 from pipeline.schedule import Meta, Schedule
 from pipeline.shards import Shards, Sourced
-from pipeline.stage import Stage, Traits
+from pipeline.stage import Stage
 from pipeline.stream import stream
+from pipeline.traits import Traits
 
 if TYPE_CHECKING:
     from pipeline.dataset import TorchDataset

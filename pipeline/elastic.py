@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from pipeline.context import Context
 from pipeline.integers import Ints, find, offsets
-from pipeline.plan import Junction, Plan, Slice
+from pipeline.plan import Plan
+from pipeline.plans import Junction, Slice
 from pipeline.schedule import bind_ranks, split_place
 from pipeline.stage import Batching, Split, Stage
 
@@ -49,11 +50,8 @@ class _Rest:
         self.split = split
 
     def chain(self) -> Chain:
-        return (
-            self.skipped()
-            if self.split.level == "sample" or self.split.split_batches
-            else self.dealt()
-        )
+        in_step = self.split.level == "sample" or self.split.split_batches
+        return self.skipped() if in_step else self.dealt()
 
     def skipped(self) -> Chain:
         """The ranks have consumed a prefix of the common order: skip it, and split as usual."""

@@ -22,13 +22,9 @@ from typing import Any
 from pipeline.columns import is_tensor
 
 _OWN_PACKAGES = {str(Path(__file__).parents[1] / name) for name in ("pipeline", "stages")}
-_CLASS_BOOKKEEPING = {"__dict__", "__weakref__", "_abc_impl", "__firstlineno__", "__slotnames__"}
-_CLASS_BOOKKEEPING |= {
-    "__dataclass_fields__",
-    "__dataclass_params__",
-    "__annotations__",
-    "__doc__",
-    "__module__",
+_CLASS_BOOKKEEPING = {
+    *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__"),
+    *("__firstlineno__", "__module__", "__slotnames__", "__weakref__", "_abc_impl"),
 }
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from pipeline.elastic import Leg
 from pipeline.fingerprint import digest
 from pipeline.schedule import Schedule
-from pipeline.stage import Batching, Stage, Traits
+from pipeline.stage import Batching, Stage
+from pipeline.traits import Traits
 
 FORMAT = 1
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from pipeline.integers import Ints, distinct, find, groups
+from pipeline.memo import Once
 from pipeline.pile import Pile
 from pipeline.plan import Plan, Work
 from pipeline.rows import Rows
@@ -190,7 +191,7 @@ def _read_once(plan: Plan, positions: Ints, again: Any, made: _Made, store: Stor
     numbers: dict[Work, int] = {}
     which, rows = np.zeros_like(positions), np.cumsum(~seen) - 1
     if not seen.all():
-        work = Once(plan.read(positions[~seen], store))
+        work: Work = Once(plan.read(positions[~seen], store))
         numbers[work] = 0
         for at in np.flatnonzero(again & ~seen):
             made[int(positions[at])] = work, int(rows[at])
@@ -200,17 +201,3 @@ def _read_once(plan: Plan, positions: Ints, again: Any, made: _Made, store: Stor
         earlier, rows[at] = made[int(positions[at])]
         which[at] = numbers.setdefault(earlier, len(numbers))
     return lambda: Rows.gather([make() for make in numbers], which, rows)
-
-
-class Once:
-    """Work that is done the first time it is called, on whichever thread that is."""
-
-    def __init__(self, work: Work) -> None:
-        self._state: Work | Rows = work
-        self._lock = threading.Lock()
-
-    def __call__(self) -> Rows:
-        with self._lock:
-            if not isinstance(self._state, Rows):
-                self._state = self._state()
-            return self._state

@@ -12,7 +12,8 @@ import pyarrow as pa
 from pipeline.context import Context
 from pipeline.integers import ENDLESS, Ints, span
 from pipeline.plan import Plan
-from pipeline.stage import Stage, Traits
+from pipeline.stage import Stage
+from pipeline.traits import Traits
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.census import Census, Fact
+from pipeline.census import Census
 from pipeline.columns import Column
 from pipeline.context import Context
 from pipeline.datatypes import without_views
+from pipeline.facts import Fact
 from pipeline.integers import ENDLESS, Ints, distinct, offsets, span
-from pipeline.plan import Layout, Plan, Root, Work
+from pipeline.layout import Layout
+from pipeline.plan import Plan, Root, Work
 from pipeline.rows import Rows
 from pipeline.scan import Store
 

@@ -1,13 +1,9 @@
-"""The stage protocol, and what is known about a chain of stages as soon as it is built."""
+"""The stage protocol."""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import numbers
-import reprlib
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,53 +11,18 @@ import pyarrow as pa
 from pipeline.context import Context
 from pipeline.distributed import Topology
 from pipeline.integers import Ints, distinct
-from pipeline.plan import Mapped, Plan, Selection
+from pipeline.options import Options, brief
+from pipeline.plan import Plan
+from pipeline.plans import Mapped, Selection
 from pipeline.rows import Rows, columns_of
+from pipeline.traits import Traits
 from pipeline.windows import Held
 
 if TYPE_CHECKING:
     from pipeline.core import Pipeline
 
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
-_brief.maxtuple = _brief.maxlist = 4
 
-
-@dataclasses.dataclass(frozen=True)
-class Traits:
-    """Each field holds the stage that gave the stream this trait, if one has."""
-
-    split: Split | None = None
-    batched: Stage | None = None
-    collated: Stage | None = None
-    packed: Stage | None = None
-    tokenizing: Stage | None = None
-    uncountable: Stage | None = None  # a census cannot see past it
-    endless: Stage | None = None
-    multiplied: Stage | None = None  # a source row may be in several rows
-    shuffled: Stage | None = None
-    reshuffled: Stage | None = None  # a shuffle that changes with the epoch
-    unsettled: Stage | None = None  # one that does so without having been told to
-    random: tuple[Stage, ...] = ()  # maps that change with the epoch
-    python: Stage | None = None  # runs a user's code, so it stays on the calling thread
-    sequential: Stage | None = None  # a source that is a user's code
-
-    @classmethod
-    def of(cls, stages: Iterable[Stage]) -> Traits:
-        """The traits after these stages. Raises if they cannot stand in this order."""
-        traits = cls()
-        for stage in stages:
-            if traits.collated and not stage._follows_collate:
-                stage._refuse(traits.collated, "only Map and Take can", "before")
-            traits = stage._traits(traits)
-        return traits
-
-    def but(self, **changes: Any) -> Traits:
-        """A copy with these changes."""
-        return dataclasses.replace(self, **changes)
-
-
-class Stage:
+class Stage(Options):
     """A step in a recipe. Subclass it as a frozen dataclass, and define one method or both.
 
     Lengths, splitting, workers and resuming then work with no more code.
@@ -92,28 +53,6 @@ class Stage:
         from pipeline.core import Pipeline
 
         return Pipeline((self,)) | other
-
-    def __str__(self) -> str:
-        fields: Any = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
-        shown: list[str] = []
-        for field in fields:
-            value = getattr(self, field.name)
-            if not field.repr:
-                continue
-            if field.default is dataclasses.MISSING:
-                shown.append(self._show(value))
-            elif type(value) is not type(field.default) or value != field.default:
-                shown.append(f"{field.name}={self._show(value)}")
-        return f"{type(self).__name__}({', '.join(shown)})"
-
-    __repr__ = __str__
-
-    def _show(self, value: Any) -> str:
-        if isinstance(value, functools.partial):
-            return self._show(value.func)
-        if isinstance(value, (str, numbers.Number, tuple, dict, type(None))):
-            return _brief.repr(list(value) if isinstance(value, tuple) else value)
-        return str(getattr(value, "__name__", type(value).__name__))
 
     def _traits(self, upstream: Traits) -> Traits:
         """The traits after this stage. Raises if it cannot follow such an upstream."""
@@ -174,30 +113,6 @@ class Stage:
                 f"packs. Put Cache between them, with any Shuffle or split after it{instead}."
             )
 
-    def _require_count(self, name: str, least: int = 1, optional: bool = False) -> None:
-        value = getattr(self, name)
-        if value is None and optional:
-            return
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-            raise TypeError(f"{type(self).__name__}: {name} must be an integer, not {value!r}.")
-        if value < least:
-            raise ValueError(f"{type(self).__name__}: {name} must be {least} or more, not {value}.")
-        self._settle(name, int(value))
-
-    def _require_choice(self, name: str, choices: Sequence[str | None]) -> None:
-        if (value := getattr(self, name)) not in choices:
-            raise ValueError(
-                f"{type(self).__name__}: {name} must be one of {list(choices)}, not {value!r}."
-            )
-
-    def _require_names(self, name: str) -> None:
-        """Keep one column name or several as a tuple, which a caller cannot change later."""
-        if (value := getattr(self, name)) is not None:
-            self._settle(name, (value,) if isinstance(value, str) else tuple(dict.fromkeys(value)))
-
-    def _settle(self, name: str, value: Any) -> None:
-        object.__setattr__(self, name, value)
-
 
 class Split(Stage):
     """A stage after which each rank has a stream of its own."""
@@ -230,7 +145,7 @@ class blame:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, Exception):
             rows = self.index.tolist()
-            where = f"row {rows[0]}" if len(rows) == 1 else f"rows {_brief.repr(rows)}"
+            where = f"row {rows[0]}" if len(rows) == 1 else f"rows {brief(rows)}"
             error.add_note(f"Raised in {self.stage}, on source {where}.")
 
 

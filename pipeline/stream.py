@@ -21,9 +21,11 @@ import numpy as np
 
 from pipeline import jobs
 from pipeline.integers import Ints, offsets, runs, span
-from pipeline.plan import Layout, Plan, Work
+from pipeline.layout import Layout
+from pipeline.memo import Once
+from pipeline.plan import Plan, Work
 from pipeline.rows import Item, Rows
-from pipeline.scan import Once, Scan, Store
+from pipeline.scan import Scan, Store
 from pipeline.schedule import Schedule
 from pipeline.windows import Held
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.census import Surveyed
 from pipeline.context import Context
+from pipeline.facts import Surveyed
 from pipeline.integers import ENDLESS, Ints, Ledger, ceil_div, find, groups, offsets, span
-from pipeline.plan import Plan, Selection, Work
+from pipeline.plan import Plan, Work
+from pipeline.plans import Selection
 from pipeline.rows import Rows
 from pipeline.scan import Store
 

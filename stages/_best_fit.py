@@ -26,9 +26,8 @@ def best_fit(lengths: Ints, capacity: int) -> tuple[Ints, Ints]:
     packs[longest_first] = _assign(tokens[longest_first].tolist(), capacity)
     firsts = np.unique(packs, return_index=True)[1]
     order = np.argsort(firsts[packs], kind="stable")
-    return np.column_stack([documents, starts, tokens])[order], np.bincount(packs)[
-        np.argsort(firsts)
-    ]
+    pieces = np.column_stack([documents, starts, tokens])
+    return pieces[order], np.bincount(packs)[np.argsort(firsts)]
 
 
 def _assign(lengths: list[int], capacity: int) -> list[int]:

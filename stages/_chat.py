@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.fields import IGNORED
 from stages._encoder import Encoder
-from stages._tokens import IGNORED
 
 _MARK = "\ue000"  # a character that no text has
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
@@ -54,9 +54,8 @@ def _assistant_spans(
             continue
         # Some templates write the last turn unlike the others. Then see what the answer changes.
         marked = [*messages[:turn], {**message, "content": _MARK}, *messages[turn + 1 :]]
-        before, found, after = tokenizer.apply_chat_template(marked, tokenize=False).partition(
-            _MARK
-        )
+        rendered = tokenizer.apply_chat_template(marked, tokenize=False)
+        before, found, after = rendered.partition(_MARK)
         if not found:
             raise ValueError(
                 f"The chat template leaves message {turn} out, so its labels cannot be placed. "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -12,18 +13,18 @@ import pyarrow as pa
 from pipeline import columns
 from pipeline.columns import Column
 from pipeline.datatypes import leaf_type
-from pipeline.plan import Batches
+from pipeline.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
+from pipeline.layout import Batches
 from pipeline.rows import Item, Rows, require_columns
-from stages._padding import Frame, Padder, Sequences, Shape
+from stages._padding import Frame, Padder, Sequences, Shape, flattened
 from stages._stacking import kind_of, stacked
-from stages._tokens import IGNORED, Ragged
+from stages._tokens import Ragged
 
 if TYPE_CHECKING:
     from stages.collate import Collate
 
-IDS, MASK = "input_ids", "attention_mask"
-_TOKEN_FIELDS = (IDS, MASK, "token_type_ids", "position_ids", "labels")
-_LABELS = ("label", "labels")
+_TOKEN_FIELDS = (IDS, MASK, "token_type_ids", POSITIONS, LABELS)
+_LABEL_FIELDS = ("label", LABELS)
 
 _Field = Callable[[slice, dict[str, Frame]], Any]
 
@@ -49,29 +50,25 @@ class Collator:
         names = self.inputs(rows, prefixes) if prefixes else rows.columns
         if all(self._told_by_type(name, rows.columns[name], prefixes) for name in names):
             return _Batches(self, rows)
-        return lambda run, valid: _Batches(self, rows[run].holding(rows[run].present()))(
-            slice(None), valid
-        )
+        return functools.partial(self._one_batch, rows)
 
     def inputs(self, rows: Rows, prefixes: list[str]) -> list[str]:
         """The columns to convert. The ids are among them, since other fields derive from those."""
         if self.stage.columns is not None:
-            wanted = {
-                *self.stage.columns,
-                *(prefix + IDS for prefix in prefixes),
-                "position_ids",
-                MASK,
-            }
-            wanted |= {"labels"} if "shift_labels" in wanted else set()
+            wanted = {*self.stage.columns, *(prefix + IDS for prefix in prefixes), POSITIONS, MASK}
+            wanted |= {LABELS} if "shift_labels" in wanted else set()
         elif prefixes:
             fields = (prefix + field for prefix in prefixes for field in _TOKEN_FIELDS)
-            wanted = {*fields, *_LABELS, *self.pad_values, *(self.stage.per_row or ())}
+            wanted = {*fields, *_LABEL_FIELDS, *self.pad_values, *(self.stage.per_row or ())}
         else:
-            wanted = {
-                n for n, column in rows.columns.items() if kind_of(column) not in ("other", "blank")
-            }
+            kinds = {name: kind_of(column) for name, column in rows.columns.items()}
+            wanted = {name for name, kind in kinds.items() if kind not in ("other", "blank")}
             wanted.discard("__index_level_0__")  # pandas' row labels
         return [name for name in rows.columns if name in wanted]
+
+    def _one_batch(self, rows: Rows, run: slice, valid: Any) -> Item:
+        own = rows[run]
+        return _Batches(self, own.holding(own.present()))(slice(None), valid)
 
     def _told_by_type(self, name: str, column: Column, prefixes: list[str]) -> bool:
         if isinstance(column, list):
@@ -89,7 +86,8 @@ class _Batches:
     def __init__(self, collator: Collator, rows: Rows) -> None:
         self._collator, self._rows, self._stage = collator, rows, collator.stage
         stage, self._prefixes = collator.stage, _prefixes(rows)
-        if stage.causal_labels or stage.shift_labels or stage.padding == "flatten":
+        causal = stage.causal_labels or stage.shift_labels
+        if causal or stage.padding == "flatten":
             require_columns(stage, [IDS], rows.columns)
         self._groups = {
             p + IDS: Sequences(self._ids(p + IDS), collator.shape) for p in self._prefixes
@@ -99,12 +97,10 @@ class _Batches:
             self._fields[name] = self._field(name)
             if name.endswith(IDS) and not collator.packed:
                 self._fields.setdefault(name.removesuffix(IDS) + MASK, _attention_mask(name))
-        self._copies_labels = (
-            stage.causal_labels or stage.shift_labels
-        ) and "labels" not in self._fields
+        self._copies_labels = causal and LABELS not in self._fields
         if self._copies_labels:
-            self._fields["labels"] = self._padded(self._groups[IDS].ids, IDS, IGNORED, np.int64)
-        labels = {prefix + name for prefix in ("", *self._prefixes) for name in _LABELS}
+            self._fields[LABELS] = self._padded(self._groups[IDS].ids, IDS, IGNORED, np.int64)
+        labels = {prefix + name for prefix in ("", *self._prefixes) for name in _LABEL_FIELDS}
         self._labels = labels & self._fields.keys()
         if not self._fields:
             raise ValueError(
@@ -120,10 +116,10 @@ class _Batches:
             if isinstance(batch[name], np.ndarray) and batch[name].dtype.kind in "iu":
                 batch[name] = batch[name].astype(np.int64, copy=False)
                 batch[name][~valid] = IGNORED
-        if self._labels and IDS in batch and np.shape(batch.get("labels", ())) == batch[IDS].shape:
+        if self._labels and IDS in batch and np.shape(batch.get(LABELS, ())) == batch[IDS].shape:
             self._finish_labels(batch, frames[IDS])
         if stage.padding == "flatten":
-            batch = _flattened(batch, self._tokens(batch, frames[IDS]))
+            batch = flattened(batch, self._tokens(batch, frames[IDS]))
         if stage.columns is not None:
             require_columns(stage, stage.columns, {**self._rows.columns, **batch})
             batch = {name: batch[name] for name in stage.columns}
@@ -142,7 +138,8 @@ class _Batches:
             return self._padded(self._groups[name].ids, name, pad, np.int64)
         prefix, kind = _prefix_of(name, self._prefixes), kind_of(rows.columns[name])
         field = name.removeprefix(prefix or "")
-        if kind == "blank" and (field in (*_TOKEN_FIELDS, *_LABELS) or name in collator.pad_values):
+        known = field in (*_TOKEN_FIELDS, *_LABEL_FIELDS) or name in collator.pad_values
+        if kind == "blank" and known:
             kind = "list"
         if kind in ("other", "blank"):
             return lambda run, _: columns.to_python(rows.columns[name][run])
@@ -159,9 +156,9 @@ class _Batches:
         uniform = (values.lengths == values.lengths[0]).all()
         if name in (self._stage.per_row or ()):
             return None if uniform else name
-        if name == "labels" and integers and "decoder_" in self._prefixes:
+        if name == LABELS and integers and "decoder_" in self._prefixes:
             return "decoder_" + IDS
-        if name == "labels" and integers and self._stage.seq2seq:
+        if name == LABELS and integers and self._stage.seq2seq:
             return name
         if prefix is None:
             tokens = not self._prefixes and kind == "list" and integers and values.values.ndim == 1
@@ -169,7 +166,7 @@ class _Batches:
         field = name.removeprefix(prefix)
         if told or not uniform or (field in _TOKEN_FIELDS and integers and kind == "list"):
             return prefix + IDS
-        per_token = integers if field == "labels" else kind == "list" or field in _TOKEN_FIELDS
+        per_token = integers if field == LABELS else kind == "list" or field in _TOKEN_FIELDS
         aligned = np.array_equal(values.bounds, self._groups[prefix + IDS].ids.bounds)
         return prefix + IDS if aligned and per_token else None
 
@@ -178,11 +175,11 @@ class _Batches:
         if group == name:
             whole = name in (self._stage.per_row or ())
             self._groups[name] = Sequences(values, Shape() if whole else collator.shape)
-        target = "a target sequence, pass seq2seq=True; if it is " if name == "labels" else ""
+        target = "a target sequence, pass seq2seq=True; if it is " if name == LABELS else ""
         fix = f"If it is {target}not per token, name it in per_row=[...]."
         values.require_like(self._groups[group].ids, (name, group), self._rows, self._stage, fix)
         pad = collator.pad_id if integers and not self._prefixes else 0
-        if field in _LABELS and integers:
+        if field in _LABEL_FIELDS and integers:
             pad = IGNORED
             self._warn_of_lost_labels(values, self._groups[group])
         dtype = np.int64 if integers and field in _TOKEN_FIELDS else None
@@ -199,24 +196,21 @@ class _Batches:
 
     def _finish_labels(self, batch: dict[str, Any], frame: Frame) -> None:
         if self._copies_labels and MASK in self._rows.columns:
-            batch["labels"][batch[MASK] == 0] = IGNORED
-        if self._collator.packed and "position_ids" in batch:
-            batch["labels"][batch["position_ids"] == 0] = IGNORED
+            batch[LABELS][batch[MASK] == 0] = IGNORED
+        if self._collator.packed and POSITIONS in batch:
+            batch[LABELS][batch[POSITIONS] == 0] = IGNORED
         if self._stage.shift_labels:
-            batch["shift_labels"] = shifted = np.full_like(batch["labels"], IGNORED)
-            np.copyto(
-                shifted[:, :-1], batch["labels"][:, 1:], where=self._tokens(batch, frame)[:, :-1]
-            )
+            batch["shift_labels"] = shifted = np.full_like(batch[LABELS], IGNORED)
+            tokens = self._tokens(batch, frame)
+            np.copyto(shifted[:, :-1], batch[LABELS][:, 1:], where=tokens[:, :-1])
 
     def _warn_of_lost_labels(self, labels: Ragged, sequences: Sequences) -> None:
         for row in np.flatnonzero(sequences.kept < labels.lengths):
             if self._collator.warned:
                 return
             learnt = labels.values[labels.bounds[row] : labels.bounds[row + 1]] != IGNORED
-            kept = (learnt[::-1] if self._collator.shape.cut_left else learnt)[
-                : sequences.kept[row]
-            ]
-            if learnt.any() and not kept.any():
+            kept_first = learnt[::-1] if self._collator.shape.cut_left else learnt
+            if learnt.any() and not kept_first[: sequences.kept[row]].any():
                 self._collator.warned = True
                 warnings.warn(
                     f"{self._stage} cuts away every label of source row {self._rows.index[row]}, "
@@ -235,23 +229,3 @@ def _prefix_of(name: str, prefixes: list[str]) -> str | None:
 
 def _attention_mask(group: str) -> _Field:
     return lambda _, frames: frames[group].mask
-
-
-def _flattened(batch: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
-    """All tokens in one row, with the boundaries that variable-length attention takes."""
-    positions = np.cumsum(mask, axis=1) - 1
-    firsts = (positions == 0) | (batch.get("position_ids", positions) == 0)
-    bounds = np.append(np.flatnonzero(firsts[mask]), mask.sum()).astype(np.int32)
-    lengths = np.diff(bounds)
-    flat = {
-        name: values[mask][None] if getattr(values, "shape", ())[:2] == mask.shape else values
-        for name, values in batch.items()
-        if name != MASK
-    }
-    flat["position_ids"] = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))[None]
-    if np.shape(flat.get("labels", ())) == flat[IDS].shape:
-        flat["labels"][0, bounds[:-1]] = IGNORED
-    for side in "qk":
-        flat[f"cu_seq_lens_{side}"] = bounds.copy()
-        flat[f"max_length_{side}"] = int(lengths.max(initial=0))
-    return flat

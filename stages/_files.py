@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import itertools
 import os
 import threading
 import warnings
@@ -17,7 +18,7 @@ from pipeline.context import Context
 from pipeline.core import Source
 from pipeline.datatypes import with_wide_dictionaries
 from pipeline.fingerprint import digest
-from pipeline.plan import Layout
+from pipeline.layout import Layout
 from pipeline.shards import Pieces, Shards
 from pipeline.storage.listing import find_files
 from pipeline.storage.retry import redact
@@ -125,14 +126,12 @@ class FileShards(Shards):
         schema = self._unify(named, columns)
         if len(shards) > 1:
             schema = pa.schema(f.with_type(with_wide_dictionaries(f.type)) for f in schema)
+        wanted = set(schema.names)
         read = {
-            text: [
-                n for n, name in enumerate(decode_schema(text).names) if name in set(schema.names)
-            ]
-            for text, *_ in examples
+            text: [name in wanted for name in decode_schema(text).names] for text, *_ in examples
         }
         total = sum(
-            sum(footer.groups) * sum(footer.weights[n] for n in read[footer.schema])
+            sum(footer.groups) * sum(itertools.compress(footer.weights, read[footer.schema]))
             for _, footer, _ in shards
         )
         rows = sum(sum(shard.footer.groups) for shard in shards)

@@ -88,17 +88,12 @@ def is_damage(error: Exception) -> bool:
 
 def read_footers(files: Sequence[File], kind: Format, label: Any) -> list[Footer | BadFileError]:
     """Each file's footer, or what is wrong with the file. `label` names the set between runs."""
-    folder, name = (
-        Folder.at(local_root() / f"footers-v{FORMAT}"),
-        f"{digest([kind.name, label])}.json",
-    )
+    folder = Folder.at(local_root() / f"footers-v{FORMAT}")
+    name = f"{digest([kind.name, label])}.json"
     known = _recall(folder, name)
     identities = [file.identity for file in files]
-    new = {
-        identity: file
-        for identity, file in zip(identities, files, strict=True)
-        if identity not in known
-    }
+    named = dict(zip(identities, files, strict=True))
+    new = {identity: file for identity, file in named.items() if identity not in known}
     remote = any(file.system.remote for file in new.values())
     found = concurrently(functools.partial(_examine, kind), list(new.values()), threads=remote)
     results: dict[str, Footer | BadFileError] = {**known, **dict(zip(new, found, strict=True))}

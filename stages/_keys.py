@@ -45,8 +45,6 @@ def _hash(value: Any) -> int:
         return int(value) % 2**64 ^ _INTEGER_MARK
     if isinstance(value, str):
         return xxh3_64_intdigest(value.encode(errors="surrogatepass"))
-    return (
-        xxh3_64_intdigest(value)
-        if isinstance(value, bytes)
-        else xxh3_64_intdigest(repr(value).encode(), 1)
-    )
+    if isinstance(value, bytes):
+        return xxh3_64_intdigest(value)
+    return xxh3_64_intdigest(repr(value).encode(), seed=1)

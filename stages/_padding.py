@@ -1,4 +1,4 @@
-"""Cutting and padding lists into rectangles."""
+"""Cutting and padding lists into rectangles, and taking the padding out again."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
 from pipeline.integers import Ints
 from stages._tokens import Ragged
 
@@ -77,6 +78,26 @@ class Padder:
             return np.asarray(np.multiply(rows, frame.mask, dtype=np.int64, casting="unsafe"))
         rows[frame.padding()] = self._pad
         return rows.astype(self._dtype, copy=False)
+
+
+def flattened(batch: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
+    """All tokens in one row, with the boundaries that variable-length attention takes."""
+    positions = np.cumsum(mask, axis=1) - 1
+    firsts = (positions == 0) | (batch.get(POSITIONS, positions) == 0)
+    bounds = np.append(np.flatnonzero(firsts[mask]), mask.sum()).astype(np.int32)
+    lengths = np.diff(bounds)
+    flat = {
+        name: values[mask][None] if getattr(values, "shape", ())[:2] == mask.shape else values
+        for name, values in batch.items()
+        if name != MASK
+    }
+    flat[POSITIONS] = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))[None]
+    if np.shape(flat.get(LABELS, ())) == flat[IDS].shape:
+        flat[LABELS][0, bounds[:-1]] = IGNORED
+    for side in "qk":
+        flat[f"cu_seq_lens_{side}"] = bounds.copy()
+        flat[f"max_length_{side}"] = int(lengths.max(initial=0))
+    return flat
 
 
 def _rows(values: np.ndarray, starts: Ints, width: int) -> np.ndarray:

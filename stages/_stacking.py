@@ -12,7 +12,7 @@ from pipeline import columns
 from pipeline.columns import Column
 from pipeline.datatypes import is_list, is_numeric, leaf_type
 from pipeline.rows import Rows
-from stages._tokens import refuse_null
+from stages._tokens import odd_shape, refuse_null
 
 Kind = Literal["other", "blank", "whole", "vector", "list"]
 
@@ -48,11 +48,10 @@ def stacked(rows: Rows, name: str, stage: object) -> Any:
     array = columns.to_numpy(column)
     if array.dtype == object:
         refuse_null(rows.arrow(name, stage), rows.index, name, stage)
-        shapes = [np.asarray(value, dtype=object).shape for value in array]
-        row = next((row for row, shape in enumerate(shapes) if shape != shapes[0]), 0)
+        row, odd, usual = odd_shape(array)
         raise ValueError(
-            f"{stage} cannot stack column {name!r}: it has shape {shapes[row]} in source row "
-            f"{rows.index[row]}, and {shapes[0]} in source row {rows.index[0]}."
+            f"{stage} cannot stack column {name!r}: it has shape {odd} in source row "
+            f"{rows.index[row]}, and {usual} in source row {rows.index[0]}."
         )
     return array
 

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, NoReturn
+import contextlib
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline import columns
-from pipeline.census import Surveyed
 from pipeline.datatypes import is_list, is_numeric
+from pipeline.facts import Surveyed
 from pipeline.integers import Ints, find, span
 from pipeline.rows import Rows
 from pipeline.scan import Scan
-
-IGNORED = -100
-"""The label that torch's losses leave out."""
 
 
 class Ragged(NamedTuple):
@@ -28,28 +26,20 @@ class Ragged(NamedTuple):
     def of(cls, rows: Rows, name: str, stage: object) -> Ragged:
         """A column's lists. Raises, with the row, if there is a null."""
         lists = rows.arrow(name, stage)
-        if lists.null_count:
-            refuse_null(lists, rows.index, name, stage)
-        if not is_list(lists.type):
+        refuse_null(lists, rows.index, name, stage)
+        blank = is_list(lists.type) and pa.types.is_null(lists.type.value_type)
+        if not blank and not (is_list(lists.type) and is_numeric(lists.type)):
             raise TypeError(
                 f"{stage} needs a list of numbers in column {name!r}, not {lists.type}."
             )
         elements, bounds = columns.flatten(lists)
-        if elements.null_count or is_list(elements.type):
-            refuse_null(lists, rows.index, name, stage)
-        if not len(elements) and pa.types.is_null(elements.type):
+        if blank:
             return cls(np.zeros(0, np.int64), bounds)
-        if not is_numeric(elements.type):
-            raise TypeError(
-                f"{stage} needs a list of numbers in column {name!r}, not {lists.type}."
-            )
         if pa.types.is_primitive(elements.type):
             return cls(elements.to_numpy(zero_copy_only=False), bounds)
         values = columns.to_numpy(elements)
         if values.dtype == object:
-            shapes = [np.asarray(value, dtype=object).shape for value in values]
-            odd = next((at for at, shape in enumerate(shapes) if shape != shapes[0]), 0)
-            row = rows.index[find(bounds, np.array([odd]))[0][0]]
+            row = rows.index[find(bounds, np.array([odd_shape(values)[0]]))[0][0]]
             raise ValueError(
                 f"{stage}: the inner lists of {name!r} differ in length in source row {row}."
             )
@@ -72,21 +62,25 @@ class Ragged(NamedTuple):
             )
 
 
+def odd_shape(values: np.ndarray) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """The first value whose shape is not that of value 0: its place, its shape, and the other."""
+    shapes = [np.asarray(value, dtype=object).shape for value in values]
+    odd = next((at for at, shape in enumerate(shapes) if shape != shapes[0]), 0)
+    return odd, shapes[odd], shapes[0]
+
+
 def refuse_null(array: pa.Array, index: Ints, name: str, stage: object) -> None:
     """Raise, with the row, if there is a null at any depth."""
     if array.null_count:
-        _null_at(int(index[np.argmax(array.is_null().to_numpy(zero_copy_only=False))]), name, stage)
+        row = index[np.argmax(array.is_null().to_numpy(zero_copy_only=False))]
+        raise ValueError(
+            f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out, "
+            "or if only some sources of a Mix have the column, add it to the others with Map."
+        )
     if is_list(array.type):
         elements, bounds = columns.flatten(array)
         if elements.null_count or is_list(elements.type):
             refuse_null(elements, index[find(bounds, span(0, len(elements)))[0]], name, stage)
-
-
-def _null_at(row: int, name: str, stage: object) -> NoReturn:
-    raise ValueError(
-        f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out, "
-        "or if only some sources of a Mix have the column, add it to the others with Map."
-    )
 
 
 def token_counts(name: str, stage: object, rows: Rows) -> pa.Array:
@@ -96,8 +90,5 @@ def token_counts(name: str, stage: object, rows: Rows) -> pa.Array:
 
 def source_row(plan: Surveyed, position: int) -> int:
     """Where a row came from. This reads it, so it is for error messages only."""
-    scan = Scan()
-    try:
+    with contextlib.closing(Scan()) as scan:
         return int(plan.read(span(position, position + 1), scan.store())().index[0])
-    finally:
-        scan.close()

@@ -11,13 +11,14 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeline import columns
-from pipeline.census import Surveyed
 from pipeline.context import Context
+from pipeline.facts import Surveyed
 from pipeline.integers import ENDLESS, Hashes, Ints, ceil_div
 from pipeline.plan import Plan, Work
 from pipeline.rows import Rows
 from pipeline.scan import Store
-from pipeline.stage import Batching, Traits
+from pipeline.stage import Batching
+from pipeline.traits import Traits
 from pipeline.windows import Regrouped
 from stages._dedup import arrange
 from stages._keys import hash_keys

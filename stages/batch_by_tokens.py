@@ -7,11 +7,12 @@ import functools
 
 import numpy as np
 
-from pipeline.census import Surveyed
 from pipeline.context import Context
+from pipeline.facts import Surveyed
 from pipeline.integers import Ints, generator, runs
 from pipeline.plan import Plan
-from pipeline.stage import Batching, Traits
+from pipeline.stage import Batching
+from pipeline.traits import Traits
 from pipeline.windows import Regrouped
 from stages._tokens import source_row, token_counts
 

@@ -10,7 +10,8 @@ from typing import Literal
 
 from pipeline.context import Context
 from pipeline.plan import Plan
-from pipeline.stage import Stage, Traits
+from pipeline.stage import Stage
+from pipeline.traits import Traits
 from stages._collator import Collator
 
 # What `columns` may name although no row has it.

@@ -11,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.census import Fact, Surveyed
 from pipeline.context import Context
+from pipeline.facts import Fact, Surveyed
 from pipeline.integers import ENDLESS, Ints, span
-from pipeline.plan import Plan, Selection
+from pipeline.plan import Plan
+from pipeline.plans import Selection
 from pipeline.rows import Rows
-from pipeline.stage import Stage, Traits, blame
+from pipeline.stage import Stage, blame
+from pipeline.traits import Traits
 from pipeline.windows import Tally
 from stages._functions import FORMATS, as_batch, as_rows, require_function
 
@@ -46,11 +48,9 @@ class Filter(Stage):
             require_function(self, self.predicate)
 
     def _show(self, value: Any) -> str:
-        return (
-            " ".join(str(value).split())[:80]
-            if isinstance(value, pc.Expression)
-            else super()._show(value)
-        )
+        if isinstance(value, pc.Expression):
+            return " ".join(str(value).split())[:80]
+        return super()._show(value)
 
     def _traits(self, upstream: Traits) -> Traits:
         self._require_census(upstream)

@@ -11,13 +11,15 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline import columns
-from pipeline.census import Fact, Surveyed
 from pipeline.context import Context
+from pipeline.facts import Fact, Surveyed
 from pipeline.integers import ENDLESS, Ints, runs, span
-from pipeline.plan import Mapped, Plan, Selection, Work
+from pipeline.plan import Plan, Work
+from pipeline.plans import Mapped, Selection
 from pipeline.rows import Rows, columns_from
 from pipeline.scan import Store
-from pipeline.stage import Stage, Traits, blame
+from pipeline.stage import Stage, blame
+from pipeline.traits import Traits
 from pipeline.windows import Tally
 from stages._functions import require_function, snapshot
 

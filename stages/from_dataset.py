@@ -16,10 +16,10 @@ import pyarrow as pa
 from pipeline.context import Context
 from pipeline.core import Source
 from pipeline.fingerprint import digest
-from pipeline.plan import Layout
+from pipeline.layout import Layout
 from pipeline.rows import columns_of
 from pipeline.shards import Pieces, Shards
-from pipeline.stage import Traits
+from pipeline.traits import Traits
 from stages.from_iterable import IterableShards
 
 _GROUP_ROWS = 1024

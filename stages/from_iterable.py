@@ -14,10 +14,11 @@ import xxhash
 from pipeline.context import Context
 from pipeline.core import Source
 from pipeline.jobs import PATIENCE, Progress
-from pipeline.plan import Layout
+from pipeline.layout import Layout
 from pipeline.rows import columns_from
 from pipeline.shards import Pieces, Shards
-from pipeline.stage import Stage, Traits
+from pipeline.stage import Stage
+from pipeline.traits import Traits
 from stages._functions import snapshot
 
 Factory = Callable[[], Iterable[Mapping[str, Any]]]

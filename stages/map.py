@@ -16,9 +16,12 @@ from pipeline import columns
 from pipeline.columns import ABSENT, Column
 from pipeline.context import Context
 from pipeline.integers import seed_from
-from pipeline.plan import Batches, Mapped, Plan
+from pipeline.layout import Batches
+from pipeline.plan import Plan
+from pipeline.plans import Mapped
 from pipeline.rows import Item, Rows, columns_from, columns_of, require_columns
-from pipeline.stage import Stage, Traits, blame
+from pipeline.stage import Stage, blame
+from pipeline.traits import Traits
 from stages._functions import FORMATS, as_batch, as_column, as_rows, require_function, snapshot
 
 
@@ -76,16 +79,20 @@ class Map(Stage):
         return Mapped(upstream, functools.partial(self._apply, seed), recipe=self)
 
     def _apply(self, seed: int, rows: Rows) -> Rows:
-        kept = {name: c for name, c in rows.columns.items() if name not in self.remove_columns}
+        kept = dict(rows.without(self.remove_columns).columns)
         seeds = [[seed, identity] for identity in rows.identity.tolist()]
-        if self.batched:
-            rng = [[np.random.default_rng(each) for each in seeds]] if self.with_rng else []
-            batch = as_batch(rows, self.format, self)
-            given = set(batch) if isinstance(batch, dict) else set()
-            with blame(self, rows.index):
-                result = self._result(batch, self.fn(batch, *rng))
-            kept = {name: c for name, c in kept.items() if name not in given or name in batch}
-            return rows.holding(kept | self._columns(result, len(rows)))
+        return (self._on_all if self.batched else self._on_each)(rows, kept, seeds)
+
+    def _on_all(self, rows: Rows, kept: dict[str, Column], seeds: list[list[int]]) -> Rows:
+        rng = [[np.random.default_rng(each) for each in seeds]] if self.with_rng else []
+        batch = as_batch(rows, self.format, self)
+        given = set(batch) if isinstance(batch, dict) else set()
+        with blame(self, rows.index):
+            result = self._result(batch, self.fn(batch, *rng))
+        kept = {name: c for name, c in kept.items() if name not in given or name in batch}
+        return rows.holding(kept | self._columns(result, len(rows)))
+
+    def _on_each(self, rows: Rows, kept: dict[str, Column], seeds: list[list[int]]) -> Rows:
         results = []
         with self._globals_restored():
             for at, row in enumerate(as_rows(rows, self.format, self)):
@@ -105,7 +112,7 @@ class Map(Stage):
                     result.setdefault(name, old)
         made = kept | columns_from(results)
         gone = [n for n, c in made.items() if isinstance(c, list) and all(v is ABSENT for v in c)]
-        return rows.holding({name: column for name, column in made.items() if name not in gone})
+        return rows.holding(made).without(gone)
 
     def _after_collate(self, collate: Callable[[Rows], Batches], seed: int, rows: Rows) -> Batches:
         batches = collate(rows)
@@ -127,9 +134,8 @@ class Map(Stage):
             random.seed(bits)
             np.random.seed(bits % 2**32)  # noqa: NPY002
             torch.default_generator.manual_seed(bits >> 64)
-        return (
-            self.fn(argument, np.random.default_rng(seed)) if self.with_rng else self.fn(argument)
-        )
+        rng = [np.random.default_rng(seed)] if self.with_rng else []
+        return self.fn(argument, *rng)
 
     @contextlib.contextmanager
     def _globals_restored(self) -> Iterator[None]:

@@ -9,8 +9,8 @@ from collections.abc import Collection, Generator
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.context import Recent
 from pipeline.fingerprint import digest
+from pipeline.memo import Recent
 from pipeline.storage.systems import File
 from stages._files import FileSource
 from stages._footers import Footer, Format, decode_schema, encode_schema

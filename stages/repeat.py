@@ -7,11 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.context import Context, Recent
+from pipeline.context import Context
 from pipeline.integers import ENDLESS, Ints, Ledger, distinct, span
-from pipeline.plan import Junction, Plan
+from pipeline.memo import Recent
+from pipeline.plan import Plan
+from pipeline.plans import Junction
 from pipeline.rows import Rows
-from pipeline.stage import Stage, Traits
+from pipeline.stage import Stage
+from pipeline.traits import Traits
 
 _MOST_CUTS = 2**22
 
@@ -60,15 +63,14 @@ class Passes(Junction):
             self._ledger = Ledger(self._size_of, self._times, context.upstream[-1])
         size = self._ledger.total if self._ledger else min(first.size * self._times, ENDLESS)
         super().__init__(size, first.layout)
-        if first.layout.remainder not in (None, "drop") and (
-            self._varies or first.full < first.size
-        ):
+        may_be_short = first.layout.remainder not in (None, "drop")
+        if may_be_short and (self._varies or first.full < first.size):
             self.full = min(first.full, size)
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
-        return (
-            self._ledger.find(items) if self._ledger else np.divmod(items, max(self._first.size, 1))
-        )
+        if self._ledger:
+            return self._ledger.find(items)
+        return np.divmod(items, max(self._first.size, 1))
 
     def branch(self, number: int) -> Plan:
         varied = self._varies and number

@@ -10,10 +10,12 @@ import numpy as np
 
 from pipeline.context import Context
 from pipeline.integers import Ints, find, generator, groups, offsets
-from pipeline.plan import Plan, Selection, Work
+from pipeline.plan import Plan, Work
+from pipeline.plans import Selection
 from pipeline.rows import Rows
 from pipeline.scan import Store
-from pipeline.stage import Stage, Traits
+from pipeline.stage import Stage
+from pipeline.traits import Traits
 from pipeline.windows import Held, window_items
 
 LANES = 16

@@ -11,8 +11,10 @@ from pipeline import distributed
 from pipeline.context import Context
 from pipeline.distributed import Topology
 from pipeline.integers import ENDLESS, Ints, span
-from pipeline.plan import Plan, Selection, Slice
-from pipeline.stage import Split, Traits
+from pipeline.plan import Plan
+from pipeline.plans import Selection, Slice
+from pipeline.stage import Split
+from pipeline.traits import Traits
 from stages.batch import Batch
 
 

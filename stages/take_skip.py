@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from pipeline.census import Fact
 from pipeline.context import Context
+from pipeline.facts import Fact
 from pipeline.integers import ENDLESS
-from pipeline.plan import Plan, Slice
-from pipeline.stage import Stage, Traits
+from pipeline.plan import Plan
+from pipeline.plans import Slice
+from pipeline.stage import Stage
+from pipeline.traits import Traits
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

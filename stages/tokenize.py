@@ -15,14 +15,17 @@ import pyarrow as pa
 from pipeline import columns
 from pipeline.context import Context
 from pipeline.datatypes import is_text, leaf_type
-from pipeline.plan import Mapped, Plan
+from pipeline.fields import IDS, IGNORED, LABELS, MASK
+from pipeline.plan import Plan
+from pipeline.plans import Mapped
 from pipeline.rows import Rows, require_columns
-from pipeline.stage import Stage, Traits, blame
+from pipeline.stage import Stage, blame
+from pipeline.traits import Traits
 from stages._chat import encode_chat
 from stages._encoder import Encoder, is_tokenizer
-from stages._tokens import IGNORED, refuse_null
+from stages._tokens import refuse_null
 
-_IDS = pa.list_(pa.int32())
+_ID_LISTS = pa.list_(pa.int32())
 _Fields = tuple[list[int], ...]
 
 
@@ -58,9 +61,8 @@ class Tokenize(Stage):
         self._require_count("max_length", optional=True)
         if (self.prompt is None) != (self.completion is None):
             raise ValueError("Tokenize: prompt and completion go together.")
-        if (self.columns != "text") + bool(self.prompt) + bool(
-            self.messages
-        ) > 1 or not self.columns:
+        forms = [self.columns != "text", bool(self.prompt), bool(self.messages)]
+        if sum(forms) > 1 or not self.columns:
             raise ValueError("Tokenize takes one of: columns, prompt with completion, or messages.")
         if self.max_length and (self.prompt or self.messages):
             raise ValueError("Tokenize: to cut sequences with labels, use Collate(max_length=...).")
@@ -79,18 +81,14 @@ class Tokenize(Stage):
     @property
     def _outputs(self) -> list[str]:
         if self.prompt or self.messages:
-            return ["input_ids", "labels"]
-        return (
-            ["input_ids"]
-            if isinstance(self.columns, str)
-            else [f"{n}_input_ids" for n in self.columns]
-        )
+            return [IDS, LABELS]
+        return [IDS] if isinstance(self.columns, str) else [f"{n}_input_ids" for n in self.columns]
 
     @property
     def _outdated(self) -> list[str]:
         """Fields that described the ids that these replace."""
-        prefixes = [name.removesuffix("input_ids") for name in self._outputs if name != "labels"]
-        return [p + field for p in prefixes for field in ("attention_mask", "token_type_ids")]
+        prefixes = [name.removesuffix(IDS) for name in self._outputs if name != LABELS]
+        return [p + field for p in prefixes for field in (MASK, "token_type_ids")]
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         upstream.layout.require(self, self._inputs)
@@ -100,7 +98,7 @@ class Tokenize(Stage):
                 self._require_text(name, schema.field(name).type)
             schema = pa.schema(
                 {f.name: f.type for f in schema if f.name not in self._outdated}
-                | dict.fromkeys(self._outputs, _IDS)
+                | dict.fromkeys(self._outputs, _ID_LISTS)
             )
         encoder = context.once("encoder", self._encoder)
         options = (
@@ -146,8 +144,8 @@ class Tokenize(Stage):
                 encoder.ids(self._texts(rows, n), self.add_special_tokens) for n in self._inputs
             )
             made = [_as_columns(zip(ids, strict=True), 1, eos)[0] for ids in each]
-        kept = {name: c for name, c in rows.columns.items() if name not in self._outdated}
-        return rows.holding(kept | dict(zip(self._outputs, made, strict=True)))
+        kept = rows.without(self._outdated).columns
+        return rows.holding({**kept, **dict(zip(self._outputs, made, strict=True))})
 
     def _completions(self, encoder: Encoder, rows: Rows) -> Iterator[_Fields]:
         """The two parts are encoded apart, as they are when the model is later prompted."""
@@ -163,9 +161,7 @@ class Tokenize(Stage):
         require_columns(self, [name], rows.columns)
         for at, messages in enumerate(columns.to_python(rows.columns[name])):
             with blame(self, rows.index[at : at + 1]):
-                if not isinstance(messages, (list, np.ndarray)) or not all(
-                    map(_is_message, messages)
-                ):
+                if not _is_conversation(messages):
                     raise TypeError(f"Column {name!r} must hold lists of {{role, content}} dicts.")
                 ids, labels = encode_chat(encoder, list(messages))
             # Templates often put a newline after the EOS that ends the last turn.
@@ -195,8 +191,10 @@ class _Recipe(NamedTuple):
         return tuple, ([self.encoder.recipe, self.options],)
 
 
-def _is_message(value: object) -> bool:
-    return isinstance(value, dict) and bool(value.get("role"))
+def _is_conversation(value: object) -> bool:
+    return isinstance(value, (list, np.ndarray)) and all(
+        isinstance(message, dict) and message.get("role") for message in value
+    )
 
 
 def _as_columns(rows: Iterable[_Fields], count: int, eos: int | None) -> list[pa.Array]:

@@ -83,6 +83,18 @@ def real(items, column="id"):
     return values
 
 
+def save_encoder(folder, tokenizer):
+    """A tiny BERT with this tokenizer."""
+    from transformers import BertConfig, BertModel, PreTrainedTokenizerFast, set_seed
+
+    set_seed(0)
+    layers = {"num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 16}
+    BertModel(BertConfig(vocab_size=len(WORDS) + 1, hidden_size=16, **layers)).save_pretrained(
+        folder
+    )
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
+
+
 def python(*arguments, cwd=ROOT, check=True, timeout=300, **environment):
     """Run Python in another process."""
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}

@@ -7,12 +7,11 @@ import shlex
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
 
 import pipeline
 import stages
 from pipeline.cli import main
-from tests.helpers import ROOT, python
+from tests.helpers import ROOT, python, save_encoder
 
 PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -32,16 +31,7 @@ def folder(tmp_path, tokenizer, monkeypatch):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     for name in ("openai-community/gpt2", "my-encoder"):  # a folder stands in for the hub
-        PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(
-            tmp_path / name
-        )
-    sizes = {
-        "hidden_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "intermediate_size": 8,
-    }
-    BertModel(BertConfig(vocab_size=16, **sizes)).save_pretrained(tmp_path / "my-encoder")
+        save_encoder(tmp_path / name, tokenizer)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     return tmp_path

@@ -11,7 +11,7 @@ import pytest
 from pipeline import Loader
 from pipeline.fingerprint import fingerprint
 from pipeline.integers import generator
-from pipeline.plan import Layout
+from pipeline.layout import Layout
 from pipeline.scan import Scan
 from pipeline.storage.folder import Folder
 from stages import (
@@ -28,7 +28,7 @@ from stages import (
     Shuffle,
     SplitByNode,
 )
-from stages.cache import _CacheShards, _Part, _stored
+from stages._cached import CacheShards, Part, stored_shards
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*key")
 GOLDEN = Path(__file__).parent / "golden"
@@ -115,8 +115,8 @@ def test_a_stored_census_is_used(cache):
 
 def test_a_stored_cache_opens():
     (manifest,) = GOLDEN.glob("stored/v1/*.json")
-    shards = _stored(Folder.at(manifest.parent), _Part(manifest.stem, 0, 20, 100))
-    source = _CacheShards(shards, Layout())
+    shards = stored_shards(Folder.at(manifest.parent), Part(manifest.stem, 0, 20, 100))
+    source = CacheShards(shards, Layout())
     with contextlib.closing(Scan()) as scan:
         rows = source.read(np.arange(source.size), scan.store())()
     assert rows.to_dicts() == list(ReadArrow(GOLDEN / "*.arrow"))

@@ -24,7 +24,9 @@ def prepare_loader(accelerator: Accelerator, loader: Loader, *, checkpoint: bool
     `gather_for_metrics` leaves out its filler, `backward` takes a batch of filler alone for zero
     loss, and unless `checkpoint` is false, `save_state` includes its place.
     """
-    prepared = _Prepared(accelerator, loader)
+    config = accelerator.parallelism_config
+    model_parallel = config.non_data_parallel_size if config else 1
+    prepared = Prepared(accelerator, loader, "accelerate", model_parallel)
     if not isinstance(accelerator.backward, functools.partial):
         # accelerate cuts a suffix off the last batch, but filler can be in any step, on any rank.
         gather_for_metrics = functools.partial(_gather, accelerator, accelerator.gather_for_metrics)
@@ -35,25 +37,19 @@ def prepare_loader(accelerator: Accelerator, loader: Loader, *, checkpoint: bool
     return prepared
 
 
-class _Prepared(Loader):
+class Prepared(Loader):
     """A loader that accelerate's `GradientState` can see, which reads these two attributes."""
 
     end_of_dataloader = False
     remainder = 0
 
     def __init__(
-        self, accelerator: Accelerator, loader: Loader, model_parallel: int | None = None
+        self, accelerator: Accelerator, loader: Loader, framework: str, model_parallel: int
     ) -> None:
+        process, processes = accelerator.process_index, accelerator.num_processes
+        require_split(loader, framework, process, processes, model_parallel)
         vars(self).update(vars(loader))
-        config = accelerator.parallelism_config
-        self._model_parallel = model_parallel or (config.non_data_parallel_size if config else 1)
-        require_split(
-            self,
-            "accelerate",
-            accelerator.process_index,
-            accelerator.num_processes,
-            self._model_parallel,
-        )
+        self._model_parallel = model_parallel
         self._state = accelerator.gradient_state
         if accelerator.device_placement:
             self.device = accelerator.device
@@ -81,7 +77,7 @@ def _gather(
     accelerator: Accelerator, original: Any, input_data: Any, use_gather_object: bool = False
 ) -> Any:
     loader = accelerator.gradient_state.active_dataloader
-    if not isinstance(loader, _Prepared):
+    if not isinstance(loader, Prepared):
         return original(input_data, use_gather_object)
     if getattr(input_data, "ndim", None) == 0:  # one number for the batch counts once for each row
         input_data = input_data.expand(torch.as_tensor(loader._last_marks.valid).numel())
@@ -90,7 +86,7 @@ def _gather(
 
 def _backward(accelerator: Accelerator, original: Any, loss: Any, **options: Any) -> Any:
     loader = accelerator.gradient_state.active_dataloader
-    if isinstance(loader, _Prepared) and is_filler(loader._last_marks.valid):
+    if isinstance(loader, Prepared) and is_filler(loader._last_marks.valid):
         given, loss = loss, no_loss(loss)
         given.data = loss.detach().clone()  # the caller goes on to log it
     return original(loss, **options)

@@ -70,8 +70,6 @@ def _training_step(trainer: Any, original: Any, batch: Any, *args: Any, **kwargs
     result = original(batch, *args, **kwargs)
     if result is None or not is_filler(marks.valid):
         return result
-    return (
-        {**result, "loss": no_loss(result["loss"])}
-        if isinstance(result, Mapping)
-        else no_loss(result)
-    )
+    if isinstance(result, Mapping):
+        return {**result, "loss": no_loss(result["loss"])}
+    return no_loss(result)

@@ -13,7 +13,7 @@ import transformers
 from torch.utils._pytree import tree_map_only
 
 from pipeline.bridges._common import is_filler, no_loss
-from pipeline.bridges.accelerate import _Prepared
+from pipeline.bridges.accelerate import Prepared
 from pipeline.columns import is_tensor
 from pipeline.core import Pipeline
 from pipeline.loader import Loader
@@ -37,7 +37,7 @@ class TrainerMixin(_Base):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._loader: Any = None
-        self._evaluated: _Prepared | None = None
+        self._evaluated: Prepared | None = None
         self._indices: list[np.ndarray] = []
         self._filler, self._first_step = False, 0
         # On the instance, so that it also covers a subclass's own compute_loss.
@@ -49,11 +49,9 @@ class TrainerMixin(_Base):
         return super().get_train_dataloader() if self._loader is None else self._loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return (
-            dataloader
-            if dataloader is self._loader
-            else super().get_resumed_dataloader(dataloader, num_batches)
-        )
+        if dataloader is self._loader:
+            return dataloader
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
@@ -64,13 +62,11 @@ class TrainerMixin(_Base):
         return self._loader_for(test_dataset) or super().get_test_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> Any:
-        return (
-            dataloader.meta.total_rows
-            if isinstance(dataloader, Loader)
-            else super().num_examples(dataloader)
-        )
+        if isinstance(dataloader, Loader):
+            return dataloader.meta.total_rows
+        return super().num_examples(dataloader)
 
-    def _loader_for(self, data: Any) -> _Prepared | None:
+    def _loader_for(self, data: Any) -> Prepared | None:
         if isinstance(data, Pipeline):
             args = self.args
             pin = args.dataloader_pin_memory and args.device.type == "cuda"
@@ -83,9 +79,8 @@ class TrainerMixin(_Base):
             )
         if not isinstance(data, Loader):
             return None
-        return _Prepared(
-            self.accelerator, data, self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
-        )
+        model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
+        return Prepared(self.accelerator, data, "Trainer", model_parallel)
 
     # Epochs. Trainer takes them all for as long as the first, and finds its place by division.
 
@@ -121,15 +116,8 @@ class TrainerMixin(_Base):
             share = 1 if args.max_steps > 0 else min(args.num_train_epochs - epoch, 1)
             total, epoch = total + math.ceil(share * math.ceil(length / accumulation)), epoch + 1
         batch = (dataloader.meta.global_batch_size or 0) * accumulation or batch
-        return (
-            epoch,
-            updates,
-            examples,
-            samples,
-            batch,
-            steps,
-            args.max_steps if args.max_steps > 0 else total,
-        )
+        most = args.max_steps if args.max_steps > 0 else total
+        return epoch, updates, examples, samples, batch, steps, most
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         estimate = super()._init_training_state(*args, **kwargs)
@@ -186,7 +174,7 @@ class TrainerMixin(_Base):
     # Evaluation.
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(dataloader, _Prepared):
+        if not isinstance(dataloader, Prepared):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         self._evaluated, self._indices = dataloader, []
         try:

@@ -17,7 +17,8 @@ from pipeline.cli.profile import profile
 from pipeline.cli.target import load, on_rank
 from pipeline.cli.verify import verify
 from pipeline.core import Pipeline
-from pipeline.explain import Explanation, explain, printable
+from pipeline.display import Explanation, printable
+from pipeline.explain import explain
 from pipeline.integers import ENDLESS
 from pipeline.schedule import Schedule
 
@@ -57,9 +58,8 @@ def _explain(pipeline: Pipeline, options: argparse.Namespace) -> None:
 def _census(pipeline: Pipeline, options: argparse.Namespace) -> None:
     meta = pipeline.prepare().meta
     if meta.rank == 0:
-        print(
-            "Ready." if meta.total_rows is None else f"Ready: {meta.total_rows:,} rows in an epoch."
-        )
+        rows = meta.total_rows
+        print("Ready." if rows is None else f"Ready: {rows:,} rows in an epoch.")
     if dist := distributed.process_group():
         dist.destroy_process_group()
 

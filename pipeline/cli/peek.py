@@ -13,10 +13,10 @@ from tokenizers import Tokenizer
 
 from pipeline.cli.target import on_rank
 from pipeline.core import Pipeline
-from pipeline.explain import printable
+from pipeline.display import printable
+from pipeline.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.rows import Item
 
-_IDS, _IGNORED = "input_ids", -100
 _BINS, _BAR, _MOST_CHARACTERS = 10, 40, 400
 
 
@@ -38,9 +38,8 @@ def peek(pipeline: Pipeline, options: argparse.Namespace) -> None:
 
 def _tokenizer(pipeline: Pipeline, name: str | None) -> Any:
     if name:
-        return (
-            Tokenizer.from_file(name) if os.path.isfile(name) else Tokenizer.from_pretrained(name)
-        )
+        load = Tokenizer.from_file if os.path.isfile(name) else Tokenizer.from_pretrained
+        return load(name)
     encoders = [value for (_, kind), value in pipeline._memory.items() if kind == "encoder"]
     return encoders[-1].backend if encoders else None
 
@@ -48,11 +47,8 @@ def _tokenizer(pipeline: Pipeline, name: str | None) -> Any:
 def _as_batch(item: Item) -> Item:
     if np.ndim(item.valid):
         return item
-    return Item(
-        {name: [value] for name, value in item.items()},
-        np.array([item.index]),
-        np.array([item.valid]),
-    )
+    fields = {name: [value] for name, value in item.items()}
+    return Item(fields, np.array([item.index]), np.array([item.valid]))
 
 
 def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
@@ -61,14 +57,12 @@ def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
     for name, value in item.items():
         shaped = getattr(value, "ndim", 0) > 0
         yield f"  {name}: {f'{value.dtype} {tuple(value.shape)}' if shaped else f'{value!r:.100}'}"
-    for name in (name for name in batch if name.endswith(_IDS)):
-        masks, labels = (
-            batch.get(name.removesuffix(_IDS) + field) for field in ("attention_mask", "labels")
-        )
+    for name in (name for name in batch if name.endswith(IDS)):
+        masks, labels = (batch.get(name.removesuffix(IDS) + field) for field in (MASK, LABELS))
         for row, ids in enumerate(map(np.asarray, batch[name][:rows])):
             tokens = np.ones(len(ids), bool) if masks is None else np.asarray(masks[row], bool)
             aligned = labels is not None and np.shape(labels[row]) == ids.shape
-            masked = np.asarray(labels[row]) == _IGNORED if aligned else np.zeros(len(ids), bool)  # type: ignore[index]
+            masked = np.asarray(labels[row]) == IGNORED if aligned else np.zeros(len(ids), bool)  # type: ignore[index]
             text = _text(ids[tokens], masked[tokens], tokenizer)
             yield f"  {name} of source row {batch.index[row]}: {text}"
     yield ""
@@ -76,15 +70,12 @@ def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
 
 def _text(ids: Any, masked: Any, tokenizer: Any) -> str:
     parts = []
-    for hidden, run in itertools.groupby(
-        zip(ids.tolist(), masked, strict=True), lambda pair: pair[1]
-    ):
-        tokens = [token for token, _ in run]
-        text = (
-            tokenizer.decode(tokens, skip_special_tokens=False)
-            if tokenizer
-            else " ".join(map(str, tokens))
-        )
+    for hidden, run in itertools.groupby(range(len(ids)), masked.__getitem__):
+        tokens = ids[list(run)].tolist()
+        if tokenizer:
+            text = tokenizer.decode(tokens, skip_special_tokens=False)
+        else:
+            text = " ".join(map(str, tokens))
         text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
         parts.append(f"[[{text}]]" if hidden else text)
     return " ".join(parts)
@@ -96,7 +87,7 @@ def _statistics(pipeline: Pipeline, items: list[Item]) -> Iterator[str]:
     if collate:
         before = pipeline._head(next(n for n, stage in enumerate(stages) if stage is collate))
         uncut = list(itertools.islice(before, len(items)))
-    for name in [name for name in (uncut[0] if uncut else ()) if name.endswith(_IDS)]:
+    for name in [name for name in (uncut[0] if uncut else ()) if name.endswith(IDS)]:
         lengths = [np.array([len(ids) for ids in b[name]])[b.valid] for b in map(_as_batch, uncut)]
         every = np.concatenate(lengths)
         if not len(every):

@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from pipeline.cli.target import on_rank
 from pipeline.core import Pipeline
-from pipeline.explain import printable
+from pipeline.display import printable
 from pipeline.plan import Plan
 from pipeline.scan import Scan
 from pipeline.schedule import Schedule, bind_ranks

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.census import CensusMismatchError
 from pipeline.cli.target import on_rank
 from pipeline.columns import is_tensor
 from pipeline.core import Pipeline
-from pipeline.explain import printable
+from pipeline.display import printable
+from pipeline.facts import CensusMismatchError
 from pipeline.fingerprint import FingerprintError, digest, fingerprint
 from pipeline.integers import ENDLESS
 from pipeline.rows import Item
@@ -34,6 +34,11 @@ class _Step(NamedTuple):
     content: str
     rows: tuple[int, ...]
     valid: tuple[bool, ...]
+
+    @classmethod
+    def of(cls, item: Item) -> _Step:
+        rows, valid = (tuple(np.atleast_1d(marks).tolist()) for marks in (item.index, item.valid))
+        return cls(digest(_content(item)), rows, valid)
 
 
 def verify(pipeline: Pipeline, options: argparse.Namespace) -> int:
@@ -89,10 +94,8 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
         )
     schedule = ranks[0]._schedule()
     ragged = schedule.layout.remainder == "ragged"
-    if (
-        schedule.even
-        and len({tuple(ragged or len(step.valid) for step in run) for run in runs}) > 1
-    ):
+    shapes = {tuple(ragged or len(step.valid) for step in run) for run in runs}
+    if schedule.even and len(shapes) > 1:
         raise _BrokenError("Lockstep", "The ranks differ in their steps, or in the rows of a step.")
     held = ["Exact", "Deterministic", "Immutable", "Seekable", *["Lockstep"] * schedule.even]
     if all(len(run) == rank._schedule().steps for rank, run in zip(ranks, runs, strict=True)):
@@ -111,11 +114,8 @@ def _check_conserved(pipeline: Pipeline, runs: list[list[_Step]]) -> None:
         raise _BrokenError(
             "Conserved", f"{seen.total()} real rows come out, not {meta.total_rows}."
         )
-    once = not schedule.traits.multiplied
-    if once and (
-        len(seen) != seen.total()
-        or seen.total() + (meta.dropped or 0) != schedule.layout.source_rows
-    ):
+    accounted = seen.total() + (meta.dropped or 0) == schedule.layout.source_rows
+    if not schedule.traits.multiplied and not (len(seen) == seen.total() and accounted):
         raise _BrokenError(
             "Conserved", "A row comes twice, or is neither yielded nor counted as dropped."
         )
@@ -133,13 +133,7 @@ def _compare(law: str, what: str, expected: list[_Step], found: list[_Step]) -> 
 
 def _steps(items: Iterable[Item], most: int | None) -> list[_Step]:
     try:
-        return [
-            _Step(
-                digest(_content(item)),
-                *(tuple(np.atleast_1d(v).tolist()) for v in (item.index, item.valid)),
-            )
-            for item in itertools.islice(items, most)
-        ]
+        return list(map(_Step.of, itertools.islice(items, most)))
     except CensusMismatchError as error:
         raise _BrokenError("Deterministic", str(error).strip().splitlines()[-1]) from error
 
@@ -151,10 +145,7 @@ def _content(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype != object:
         return [value.dtype.str, value.shape, digest(value.tobytes())]
     if isinstance(value, Mapping):
-        return [
-            [str(key), _content(element)]
-            for key, element in sorted(value.items(), key=lambda kv: str(kv[0]))
-        ]
+        return [[str(key), _content(value[key])] for key in sorted(value, key=str)]
     if isinstance(value, (list, tuple, np.ndarray)):
         return [_content(element) for element in value]
     return repr(value) if isinstance(value, (str, int, float, type(None))) else _fingerprint(value)
@@ -169,19 +160,9 @@ def _fingerprint(value: Any) -> str | None:
 def _states(pipeline: Pipeline) -> Iterator[tuple[Stage, str | None]]:
     """A hash of each stage that runs a user's code, with all that the code can reach."""
     for stage in pipeline._stages:
-        for inner in getattr(stage, "pipelines", ()):
-            yield from _states(inner)
-        if not hasattr(stage, "pipelines"):
-            yield (
-                stage,
-                _fingerprint(
-                    [
-                        type(stage),
-                        {
-                            k: v
-                            for k, v in vars(stage).items()
-                            if k not in ("_memory", "_schedules")
-                        },
-                    ]
-                ),
-            )
+        if hasattr(stage, "pipelines"):
+            for inner in stage.pipelines:
+                yield from _states(inner)
+        else:
+            fields = {k: v for k, v in vars(stage).items() if k not in ("_memory", "_schedules")}
+            yield stage, _fingerprint([type(stage), fields])

@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from pipeline import Loader
 from pipeline.bridges.lightning import EvenfeedCallback
+from stages import Batch, Collate, ReadParquet, SplitByNode
 from tests.frameworks.common import COLUMNS, Classifier, uneven
 
 pytestmark = pytest.mark.frameworks
@@ -27,7 +28,7 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
 
 
-def fitted(folder, data, resume=None):
+def fitted(folder, recipe, resume=None):
     saving = [
         ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1),
         ModelCheckpoint(folder, "{epoch}", save_top_k=-1),
@@ -44,17 +45,20 @@ def fitted(folder, data, resume=None):
         callbacks=[EvenfeedCallback(), *([] if resume else saving)],
     )
     module = Module()
-    trainer.fit(module, Loader(uneven(data)), ckpt_path=resume and folder / f"{resume}.ckpt")
+    trainer.fit(module, Loader(recipe), ckpt_path=resume and folder / f"{resume}.ckpt")
     return {"seen": module.model.seen, "weights": module.model.weights(), "losses": module.losses}
 
 
 def job(folder, data):
-    unbroken = fitted(folder, data)
+    unbroken = fitted(folder, uneven(data))
     lengths = [len(uneven(data).at_epoch(epoch)) for epoch in range(3)]
     steps = [2, lengths[0] - 1, lengths[0], lengths[0] + 3, 2 * lengths[0], lengths[0] + lengths[1]]
     resumed = {
-        name: fitted(folder, data, name) for name in ["epoch=0", *(f"step={n}" for n in steps)]
+        name: fitted(folder, uneven(data), name)
+        for name in ["epoch=0", *(f"step={n}" for n in steps)]
     }
+    with pytest.raises(ValueError, match=r"Lightning runs as data-parallel rank \d of 2"):
+        fitted(folder, ReadParquet(data) | SplitByNode(0, 3) | Batch(2) | Collate())
     done = dict(zip(resumed, [lengths[0], *steps], strict=True))
     return {"unbroken": unbroken, "resumed": resumed, "done": done, "lengths": lengths}
 

@@ -1,11 +1,10 @@
 import pytest
-import torch
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-from transformers import BertConfig, BertModel, PreTrainedTokenizerFast
 
 from pipeline.bridges.sentence_transformers import SentenceTransformerTrainer
 from stages import Batch, Collate, ReadParquet, Shuffle, SplitByNode, Tokenize
+from tests.helpers import save_encoder
 
 pytestmark = pytest.mark.frameworks
 
@@ -44,17 +43,7 @@ def job(folder, data):
 
 
 def test_trains_on_a_deduplicated_stream(torchrun, write, tokenizer, tmp_path):
-    torch.manual_seed(0)
-    sizes = {
-        "hidden_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "intermediate_size": 16,
-    }
-    BertModel(BertConfig(vocab_size=16, **sizes)).save_pretrained(tmp_path / "model")
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(
-        tmp_path / "model"
-    )
+    save_encoder(tmp_path / "model", tokenizer)
     data = write(
         64, anchor=lambda n: "abcdefgh"[n % 8], positive=lambda n: f"user {'bcdefgha'[n % 8]}"
     )

@@ -69,6 +69,9 @@ def job(folder, data):
         line["eval_loss"] for line in trainer.state.log_history if "eval_loss" in line
     ]
     results["causal rows"] = len(trainer.predict(causal).predictions)
+
+    with pytest.raises(ValueError, match=r"Trainer runs as data-parallel rank \d of 2.*no SplitBy"):
+        trained(folder, ReadParquet(data) | Batch(4) | Collate())
     return results
 
 
