@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,10 +53,9 @@ class Collator:
         return functools.partial(self._one_batch, rows)
 
     def inputs(self, rows: Rows, prefixes: list[str]) -> list[str]:
-        """The columns to convert. The ids are among them, since other fields derive from those."""
+        """The columns to convert."""
         if self.stage.columns is not None:
-            wanted = {*self.stage.columns, *(prefix + IDS for prefix in prefixes), POSITIONS, MASK}
-            wanted |= {LABELS} if "shift_labels" in wanted else set()
+            wanted = self._needed_for(self.stage.columns)
         elif prefixes:
             fields = (prefix + field for prefix in prefixes for field in _TOKEN_FIELDS)
             wanted = {*fields, *_LABEL_FIELDS, *self.pad_values, *(self.stage.per_row or ())}
@@ -65,6 +64,18 @@ class Collator:
             wanted = {name for name, kind in kinds.items() if kind not in ("other", "blank")}
             wanted.discard("__index_level_0__")  # pandas' row labels
         return [name for name in rows.columns if name in wanted]
+
+    def _needed_for(self, names: Sequence[str]) -> set[str]:
+        """The named columns, and those that they are made from."""
+        stage, flat = self.stage, self.stage.padding == "flatten"
+        needed = {*names, *(n.removesuffix(MASK) + IDS for n in names if n.endswith(MASK))}
+        if "shift_labels" in names:
+            needed.add(LABELS)
+        if flat or stage.causal_labels or stage.shift_labels:
+            needed |= {IDS, MASK}
+        if flat or (self.packed and LABELS in needed):
+            needed |= {IDS, POSITIONS}
+        return needed
 
     def _one_batch(self, rows: Rows, run: slice, valid: Any) -> Item:
         own = rows[run]
@@ -89,9 +100,7 @@ class _Batches:
         causal = stage.causal_labels or stage.shift_labels
         if causal or stage.padding == "flatten":
             require_columns(stage, [IDS], rows.columns)
-        self._groups = {
-            p + IDS: Sequences(self._ids(p + IDS), collator.shape) for p in self._prefixes
-        }
+        self._groups: dict[str, Sequences] = {}
         self._fields: dict[str, _Field] = {}
         for name in collator.inputs(rows, self._prefixes):
             self._fields[name] = self._field(name)
@@ -99,7 +108,7 @@ class _Batches:
                 self._fields.setdefault(name.removesuffix(IDS) + MASK, _attention_mask(name))
         self._copies_labels = causal and LABELS not in self._fields
         if self._copies_labels:
-            self._fields[LABELS] = self._padded(self._groups[IDS].ids, IDS, IGNORED, np.int64)
+            self._fields[LABELS] = self._padded(self._group(IDS).ids, IDS, IGNORED, np.int64)
         labels = {prefix + name for prefix in ("", *self._prefixes) for name in _LABEL_FIELDS}
         self._labels = labels & self._fields.keys()
         if not self._fields:
@@ -125,17 +134,22 @@ class _Batches:
             batch = {name: batch[name] for name in stage.columns}
         return Item(batch, self._rows.index[run].copy(), valid)
 
-    def _ids(self, name: str) -> Ragged:
-        ids = Ragged.of(self._rows, name, self._stage)
-        if ids.values.ndim > 1 or ids.values.dtype.kind not in "iu":
-            raise TypeError(f"{self._stage} needs one flat list of integers per row in {name!r}.")
-        return ids
+    def _group(self, name: str) -> Sequences:
+        """The sequences of a column of ids, which is looked at only if a field goes by it."""
+        if name not in self._groups:
+            ids = Ragged.of(self._rows, name, self._stage)
+            if ids.values.ndim > 1 or ids.values.dtype.kind not in "iu":
+                raise TypeError(
+                    f"{self._stage} needs one flat list of integers per row in {name!r}."
+                )
+            self._groups[name] = Sequences(ids, self._collator.shape)
+        return self._groups[name]
 
     def _field(self, name: str) -> _Field:
         collator, rows = self._collator, self._rows
         if name.endswith(IDS):
             pad = collator.pad_values.get(name, collator.pad_id)
-            return self._padded(self._groups[name].ids, name, pad, np.int64)
+            return self._padded(self._group(name).ids, name, pad, np.int64)
         prefix, kind = _prefix_of(name, self._prefixes), kind_of(rows.columns[name])
         field = name.removeprefix(prefix or "")
         known = field in (*_TOKEN_FIELDS, *_LABEL_FIELDS) or name in collator.pad_values
@@ -167,7 +181,7 @@ class _Batches:
         if told or not uniform or (field in _TOKEN_FIELDS and integers and kind == "list"):
             return prefix + IDS
         per_token = integers if field == LABELS else kind == "list" or field in _TOKEN_FIELDS
-        aligned = np.array_equal(values.bounds, self._groups[prefix + IDS].ids.bounds)
+        aligned = np.array_equal(values.bounds, self._group(prefix + IDS).ids.bounds)
         return prefix + IDS if aligned and per_token else None
 
     def _sequence(self, name: str, field: str, values: Ragged, group: str) -> _Field:
@@ -177,11 +191,11 @@ class _Batches:
             self._groups[name] = Sequences(values, Shape() if whole else collator.shape)
         target = "a target sequence, pass seq2seq=True; if it is " if name == LABELS else ""
         fix = f"If it is {target}not per token, name it in per_row=[...]."
-        values.require_like(self._groups[group].ids, (name, group), self._rows, self._stage, fix)
+        values.require_like(self._group(group).ids, (name, group), self._rows, self._stage, fix)
         pad = collator.pad_id if integers and not self._prefixes else 0
         if field in _LABEL_FIELDS and integers:
             pad = IGNORED
-            self._warn_of_lost_labels(values, self._groups[group])
+            self._warn_of_lost_labels(values, self._group(group))
         dtype = np.int64 if integers and field in _TOKEN_FIELDS else None
         return self._padded(values, group, collator.pad_values.get(name, pad), dtype)
 

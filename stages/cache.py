@@ -70,9 +70,8 @@ class Cache(Stage):
         folder, team = Folder.at(self.directory, self.storage_options) / f"v{FORMAT}", context.team
         with team.together():
             parts = parts_of(upstream, self)
-            found = jobs.concurrently(
-                functools.partial(stored_shards, folder), parts, folder.remote
-            )
+            look_up = functools.partial(stored_shards, folder)
+            found = jobs.concurrently(look_up, parts, folder.remote)
         lacking = team.share([number for number, shards in enumerate(found) if shards is None])
         nobody = sorted(set.intersection(*map(set, lacking)))
         mine = team.divide(nobody, [parts[number].stop - parts[number].start for number in nobody])

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from stages import Batch, Collate, Map, ReadParquet, SplitByNode
-from tests.helpers import source
+from tests.helpers import plain, source
 
 X = -100
 
@@ -209,3 +209,12 @@ def test_lists_that_are_not_per_token(collate):
 def test_filler_has_no_prefixed_labels():
     (batch,) = source({"a_input_ids": [1], "a_labels": [1]}) | Batch(2, "pad") | Collate()
     assert batch["a_labels"].tolist() == [[1], [X]]
+
+
+@pytest.mark.parametrize("other", ["position_ids", "attention_mask", "labels", "b_input_ids"])
+def test_a_column_that_is_not_asked_for_is_not_looked_at(other):
+    rows = source({"input_ids": [5, 6], other: [0, 1]}, {"input_ids": [7], other: None})
+    (batch,) = rows | Batch(2) | Collate(columns=["input_ids"])
+    assert plain(batch) == {"input_ids": [[5, 6], [7, 0]], "@index": [0, 1], "@valid": [True, True]}
+    with pytest.raises(ValueError, match=f"'{other}' has a null in source row 1"):
+        list(rows | Batch(2) | Collate(columns=["input_ids", other]))
