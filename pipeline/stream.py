@@ -12,6 +12,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -98,17 +99,22 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 @contextlib.contextmanager
 def _threads(decoders: int) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadPoolExecutor]]:
     pools = [ThreadPoolExecutor(count, _THREAD) for count in (1, _MAKERS, decoders)]
-    scan = Scan(pools[2].map)
+    scan, is_finalizing = Scan(pools[2].map), sys.is_finalizing
     try:
         yield scan.store(), pools[0], pools[1]
     finally:
-        scan.stop.set()
-        # The garbage collector may end an abandoned iteration on one of its own threads.
-        outside = not threading.current_thread().name.startswith(_THREAD)
-        for pool in pools:
-            pool.shutdown(wait=outside, cancel_futures=True)
-        if outside:
-            scan.close()
+        if not is_finalizing():  # by then the threads have ended, and the modules may be gone
+            _stop(scan, pools)
+
+
+def _stop(scan: Scan, pools: list[ThreadPoolExecutor]) -> None:
+    scan.stop.set()
+    # The garbage collector may end an abandoned iteration on one of its own threads.
+    outside = not threading.current_thread().name.startswith(_THREAD)
+    for pool in pools:
+        pool.shutdown(wait=outside, cancel_futures=True)
+    if outside:
+        scan.close()
 
 
 def requests(schedule: Schedule, start: int, stride: int, store: Store) -> Iterator[Request]:

@@ -19,7 +19,7 @@ import pytest
 
 from pipeline import Loader
 from stages import Batch, Collate, Filter, Map, ReadArrow, ReadParquet, Shuffle, SplitByNode
-from tests.helpers import ROOT, real
+from tests.helpers import ROOT, python, real
 
 
 def put(folder, name, *ids):
@@ -304,3 +304,19 @@ def test_ctrl_c_ends_the_process(write):
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=60)[1].endswith(b"KeyboardInterrupt\n")
+
+
+def test_a_process_ends_quietly_in_the_middle_of_a_pass(write):
+    job = f"""
+import sys
+from pipeline import Loader
+from stages import Batch, Map, ReadParquet, Shuffle
+recipe = ReadParquet({str(write(9000, 9000, group=100))!r}) | Shuffle(window=500) | Batch(2)
+unfinished = [iter(recipe), iter(Loader(recipe)), iter(Loader(recipe | Map(lambda row: row), 1))]
+print([len(next(batches)["id"]) for batches in unfinished])
+sys.kept = list(sys.modules.values())  # which then have their names set to None, one by one
+sys.modules["os"].kept = unfinished
+"""
+    result = python("-c", job)
+    assert result.stdout == "[2, 2, 2]\n"
+    assert not result.stderr, result.stderr

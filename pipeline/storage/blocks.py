@@ -58,9 +58,9 @@ class BlockReader(io.RawIOBase):
         return b"".join(parts)
 
     def close(self) -> None:
-        for thread in self._threads:
+        for thread in self._threads if self._stop.is_set() else ():
             if thread is not threading.current_thread():
-                thread.join(_POLL_SECONDS if self._stop.is_set() else 0)
+                thread.join(_POLL_SECONDS)
         self._fetched.clear()
         super().close()
 
