@@ -297,7 +297,12 @@ def test_open_files_are_bounded(write):
 
 def test_ctrl_c_ends_the_process(write):
     recipe = f"ReadParquet({str(write(9999))!r}) | Shuffle() | Repeat() | Batch(999)"
-    code = f"from stages import *\nfor _ in {recipe}: print(flush=True)"
+    code = f"""
+import signal
+from stages import *
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+for _ in {recipe}: print(flush=True)
+"""
     process = subprocess.Popen(
         [sys.executable, "-c", code], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )

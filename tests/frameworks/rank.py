@@ -10,5 +10,7 @@ if __name__ == "__main__":
     module, function, folder, *arguments = sys.argv[1:]
     result = getattr(importlib.import_module(module), function)(Path(folder), *arguments)
     Path(folder, f"result-{os.environ['RANK']}.json").write_text(json.dumps(result))
-    sys.modules["torch.distributed"].barrier()
-    sys.modules["torch.distributed"].destroy_process_group()
+    dist = sys.modules["torch.distributed"]
+    barrier = dist.barrier(async_op=True)  # kept, or torch 2.6 can hang as it frees the group
+    barrier.wait()
+    dist.destroy_process_group()
