@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import multiprocessing
 import os
 import pickle
+import threading
 from collections.abc import Generator, Iterator
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cloudpickle
@@ -73,8 +77,8 @@ class Steps(Iterator[Item]):
         self._stride = worker.num_workers if worker else 1
         self._convert = to_parcel if worker else to_tensors
         self._items: Generator[Item, None, None] | None = None
-        if worker:  # a forked copy of the tokenizers' thread pool would hang
-            os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        if worker:
+            _set_up_worker()
 
     def __next__(self) -> Item:
         if self._items is None:
@@ -100,3 +104,16 @@ class Steps(Iterator[Item]):
                 "StatefulDataLoader cannot change the world size mid-epoch; Loader can."
             )
         self._epoch, self._step, self._items = position.epoch, position.step, None
+
+
+@functools.cache
+def _set_up_worker() -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a forked copy of their thread pool would hang
+    # torch watches the process that forked the worker, and a fork server outlives a killed job.
+    if parent := multiprocessing.parent_process():
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: BaseProcess) -> None:
+    parent.join()
+    os._exit(1)

@@ -23,8 +23,10 @@ from pipeline.columns import is_tensor
 
 _OWN_PACKAGES = {str(Path(__file__).parents[1] / name) for name in ("pipeline", "stages")}
 _CLASS_BOOKKEEPING = {
-    *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__"),
-    *("__firstlineno__", "__module__", "__slotnames__", "__weakref__", "_abc_impl"),
+    *("__annotate_func__", "__annotations__", "__annotations_cache__"),
+    *("__dataclass_fields__", "__dataclass_params__"),
+    *("__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__", "__weakref__"),
+    "_abc_impl",
 }
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 

@@ -257,7 +257,7 @@ def test_a_file_that_changes_during_a_run_is_an_error(write, ids):
 def resources():
     process = psutil.Process()
     files = [file.path for file in process.open_files() if ".parquet" in file.path]
-    workers = [child for child in process.children() if "pt_data_worker" in child.name()]
+    workers = [child for child in process.children(True) if "pt_data_worker" in child.name()]
     return (
         [thread.name for thread in threading.enumerate() if "evenfeed" in thread.name],
         files,
