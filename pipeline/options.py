@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import numbers
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _brief = reprlib.Repr()
@@ -58,8 +58,12 @@ class Options:
 
     def _require_names(self, name: str) -> None:
         """Keep one column name or several as a tuple, which a caller cannot change later."""
-        if (value := getattr(self, name)) is not None:
-            self._settle(name, (value,) if isinstance(value, str) else tuple(dict.fromkeys(value)))
+        value = getattr(self, name)
+        if value is None:
+            return
+        if not isinstance(value, Iterable):
+            raise TypeError(f"{type(self).__name__}: {name} takes column names, not {value!r}.")
+        self._settle(name, (value,) if isinstance(value, str) else tuple(dict.fromkeys(value)))
 
     def _settle(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)

@@ -85,5 +85,9 @@ def _compare(saved: list[tuple[str, str]], current: list[tuple[Stage, str]]) -> 
         )
     for (_, then), (stage, now) in zip(saved, current, strict=True):
         if then != now:
-            what = "other data" if stage._is_source else "other settings, or other rows to order"
-            raise ValueError(f"The state does not fit {stage}: it was saved with {what}.")
+            options = "other options, such as its seed, size or window, or other rows to order"
+            raise ValueError(
+                f"The state does not fit {stage}: it was saved with "
+                f"{'other data' if stage._is_source else options}. Restore those, or call "
+                "set_epoch instead of loading the state, to start an epoch anew."
+            )

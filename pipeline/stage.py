@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar
 
@@ -64,6 +65,8 @@ class Stage(Options):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         """This stage bound to its upstream."""
+        if not self._defines("select") and not self._defines("transform"):
+            warnings.warn(f"{self} does nothing: define select or transform.", stacklevel=1)
         plan = upstream
         if self._defines("select"):
             plan = _Chosen(plan, self, context.epoch)
@@ -84,6 +87,10 @@ class Stage(Options):
         batch = rows.to_batch(self)
         with blame(self, rows.index):
             result = self.transform(batch)
+        if not isinstance(result, (pa.RecordBatch, pa.Table)):
+            raise TypeError(
+                f"{self} must return a pyarrow.RecordBatch, not a {type(result).__name__}."
+            )
         if result.num_rows != len(rows):
             raise ValueError(
                 f"{self} turned {len(rows)} rows into {result.num_rows}. A transform keeps the "
@@ -155,7 +162,8 @@ class _Chosen(Selection):
         self._items = np.array(chosen if isinstance(chosen, np.ndarray) else list(chosen))
         whole = not len(self._items) or np.issubdtype(self._items.dtype, np.integer)
         if not whole or ((self._items < 0) | (self._items >= upstream.size)).any():
-            raise ValueError(f"{stage} must select integers from 0 to {upstream.size - 1}.")
+            hint = " For a mask, return numpy.flatnonzero(mask)." * (self._items.dtype == bool)
+            raise ValueError(f"{stage} must select integers from 0 to {upstream.size - 1}.{hint}")
         self._items = self._items.astype(np.int64)
         super().__init__(upstream, len(self._items))
         self.lost = upstream.rows() - int(upstream.sizes(distinct(self._items)).sum())

@@ -13,6 +13,7 @@ from pipeline.datatypes import SchemaConflictError, common_type
 from pipeline.storage.listing import Found
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -21,30 +22,37 @@ def unify(
 ) -> pa.Schema:
     """The schema that holds the given columns, or all of them, of files with these types."""
     files = list(named)
-    present = {column: name for name, types in reversed(files) for column in types}
     fields = {}
     for column in columns or dict.fromkeys(column for _, types in files for column in types):
-        if column not in present:
-            raise ValueError(
-                f"There is no column {column!r}: {files[0][0]} has {list(files[0][1])}."
-            )
-        kind, decider = pa.null(), ""
-        for name, types in files:
-            if column not in types:
-                raise SchemaConflictError(
-                    f"Column {column!r} is in {present[column]} but not in {name}. Leave it out "
-                    "with columns=[...], or read the files as two sources and Mix them."
-                )
-            try:
-                wider = common_type(kind, types[column])
-            except SchemaConflictError:
-                raise SchemaConflictError(
-                    f"Column {column!r} is {kind} in {decider} but {types[column]} in {name}. "
-                    "Rewrite one of them, or leave it out with columns=[...]."
-                ) from None
-            kind, decider = wider, decider if wider == kind else name
-        fields[column] = kind
+        try:
+            fields[column] = _type_of(column, files)
+        except SchemaConflictError:
+            # pandas stores its row labels for some frames and not for others.
+            if columns or not _PANDAS_INDEX.fullmatch(column):
+                raise
     return pa.schema(fields)
+
+
+def _type_of(column: str, files: list[tuple[str, dict[str, pa.DataType]]]) -> pa.DataType:
+    holder = next((name for name, types in files if column in types), None)
+    if holder is None:
+        raise ValueError(f"There is no column {column!r}: {files[0][0]} has {list(files[0][1])}.")
+    kind, decider = pa.null(), ""
+    for name, types in files:
+        if column not in types:
+            raise SchemaConflictError(
+                f"Column {column!r} is in {holder} but not in {name}. Leave it out "
+                "with columns=[...], or read the files as two sources and Mix them."
+            )
+        try:
+            wider = common_type(kind, types[column])
+        except SchemaConflictError:
+            raise SchemaConflictError(
+                f"Column {column!r} is {kind} in {decider} but {types[column]} in {name}. "
+                "Rewrite one of them, or leave it out with columns=[...]."
+            ) from None
+        kind, decider = wider, decider if wider == kind else name
+    return kind
 
 
 def partitions(

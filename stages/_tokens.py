@@ -74,8 +74,9 @@ def refuse_null(array: pa.Array, index: Ints, name: str, stage: object) -> None:
     if array.null_count:
         row = index[np.argmax(array.is_null().to_numpy(zero_copy_only=False))]
         raise ValueError(
-            f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out, "
-            "or if only some sources of a Mix have the column, add it to the others with Map."
+            f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out. "
+            "If only some sources of a Mix have the column, add it to the others with Map, or "
+            "leave it out with columns=[...]."
         )
     if is_list(array.type):
         elements, bounds = columns.flatten(array)

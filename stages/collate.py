@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -13,6 +14,7 @@ from pipeline.plan import Plan
 from pipeline.stage import Stage
 from pipeline.traits import Traits
 from stages._collator import Collator
+from stages.tokenize import Tokenize
 
 # What `columns` may name although no row has it.
 _MADE = re.compile(r".*attention_mask|(shift_)?labels|position_ids|(cu_seq_lens|max_length)_[qk]")
@@ -75,7 +77,14 @@ class Collate(Stage):
         stored = [n for n in self.columns or () if not _MADE.fullmatch(n)]
         upstream.layout.require(self, [*stored, *(self.pad_values or ()), *(self.per_row or ())])
         pad_id = upstream.layout.pad_id if self.pad_id is None else self.pad_id
-        packed = bool(Traits.of(context.upstream).packed)
+        traits = Traits.of(context.upstream)
+        if self.seq2seq and isinstance(traits.tokenizing, Tokenize) and traits.tokenizing._labelled:
+            warnings.warn(
+                f"{traits.tokenizing} puts the answer in input_ids, where the encoder would see "
+                "it. For seq2seq, use Map(lambda rows: tokenizer(rows[source], "
+                "text_target=rows[target]), batched=True) instead.",
+                stacklevel=1,
+            )
         plan = Plan(upstream)
-        plan.layout = upstream.layout.but(collate=Collator(self, pad_id or 0, packed))
+        plan.layout = upstream.layout.but(collate=Collator(self, pad_id or 0, bool(traits.packed)))
         return plan

@@ -6,6 +6,7 @@ import array
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from pipeline import columns
 from pipeline.context import Context
-from pipeline.datatypes import is_text, leaf_type
+from pipeline.datatypes import is_list, is_text, leaf_type
 from pipeline.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.plan import Plan
 from pipeline.plans import Mapped
@@ -64,7 +65,7 @@ class Tokenize(Stage):
         forms = [self.columns != "text", bool(self.prompt), bool(self.messages)]
         if sum(forms) > 1 or not self.columns:
             raise ValueError("Tokenize takes one of: columns, prompt with completion, or messages.")
-        if self.max_length and (self.prompt or self.messages):
+        if self.max_length and self._labelled:
             raise ValueError("Tokenize: to cut sequences with labels, use Collate(max_length=...).")
 
     def _show(self, value: Any) -> str:
@@ -79,8 +80,12 @@ class Tokenize(Stage):
         return named or ([self.columns] if isinstance(self.columns, str) else list(self.columns))
 
     @property
+    def _labelled(self) -> bool:
+        return bool(self.prompt or self.messages)
+
+    @property
     def _outputs(self) -> list[str]:
-        if self.prompt or self.messages:
+        if self._labelled:
             return [IDS, LABELS]
         return [IDS] if isinstance(self.columns, str) else [f"{n}_input_ids" for n in self.columns]
 
@@ -164,6 +169,13 @@ class Tokenize(Stage):
                 if not _is_conversation(messages):
                     raise TypeError(f"Column {name!r} must hold lists of {{role, content}} dicts.")
                 ids, labels = encode_chat(encoder, list(messages))
+            roles = sorted({str(message["role"]) for message in messages})
+            if "assistant" not in roles and set(labels) <= {IGNORED}:
+                warnings.warn(
+                    f"{self}: a conversation with the roles {roles} has no labels, since only "
+                    "turns with the role 'assistant' are learnt. Rename the roles with Map.",
+                    stacklevel=1,
+                )
             # Templates often put a newline after the EOS that ends the last turn.
             ending = [] if eos is None or eos in ids[-2:] else [eos]
             yield ids + ending, labels + ending
@@ -176,9 +188,9 @@ class Tokenize(Stage):
 
     def _require_text(self, name: str, kind: pa.DataType) -> None:
         if not is_text(leaf_type(kind) if pa.types.is_dictionary(kind) else kind):
-            raise TypeError(
-                f"{self} needs text in column {name!r}, not {kind}. Convert it with Map."
-            )
+            chat = is_list(kind) and pa.types.is_struct(kind.value_type)
+            fix = f"For conversations, pass messages={name!r}" if chat else "Convert it with Map"
+            raise TypeError(f"{self} needs text in column {name!r}, not {kind}. {fix}.")
 
 
 class _Recipe(NamedTuple):

@@ -13,6 +13,10 @@ from stages import FromIterable
 ROOT = Path(__file__).parents[1]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 WORDS = ["<unk>", "<pad>", "<s>", "</s>", *"abcdefgh", "user", "assistant", "system"]
+CHAT = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
 
 
 class Writer:
@@ -92,7 +96,9 @@ def save_encoder(folder, tokenizer):
     BertModel(BertConfig(vocab_size=len(WORDS) + 1, hidden_size=16, **layers)).save_pretrained(
         folder
     )
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>").save_pretrained(folder)
+    special = {"pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<s>"}
+    wrapper = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT, **special)
+    wrapper.save_pretrained(folder)
 
 
 def python(*arguments, cwd=ROOT, check=True, timeout=300, **environment):

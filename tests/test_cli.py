@@ -9,6 +9,10 @@ from tests.helpers import Log
 HEADER = """
 import os, random, time
 from stages import *
+from pipeline import Stage
+class Half(Stage):
+    def select(self, size, epoch):
+        return sorted(random.sample(range(size), size // 2))
 calls = []
 def counting(row):
     calls.append(1)
@@ -81,6 +85,7 @@ def test_peek(run):
         ("Repeat()", "OK on 3 ranks and 300 steps"),
         ("Map(noisy) | Map(lambda row: row)", "Deterministic, at Map(noisy)"),
         ("Map(noisy) | Filter(lambda row: row['x'] < 0.5)", "Deterministic, at Map(noisy)"),
+        ("Half()", "Deterministic, at Half()"),
         ("Map(by_process)", "Deterministic, at Map(by_process)"),
         ("Map(lambda row: row) | Map(counting)", "Immutable, at Map(counting)"),
     ],
@@ -107,7 +112,7 @@ def test_census(run, cache):
     assert len(list(cache.glob("census-v1/*/*.arrow"))) == 2
 
 
-def test_errors(run, capsys):
+def test_errors(run, capsys, tmp_path):
     assert run("explain", "rows", "--world-size", "2") == (
         2,
         "evenfeed: The recipe has no SplitByNode, so each of 2 ranks would get every row.\n",
@@ -116,6 +121,8 @@ def test_errors(run, capsys):
     assert "Traceback" in run("peek", "rows | Map(lambda row: 1 / 0)")[1]
     assert main(["explain", "missing.py:recipe"]) == 2
     assert "file.py:name" in capsys.readouterr().err
+    assert main(["explain", f"{tmp_path}/job.py"]) == 2
+    assert "job.py:name. Its pipelines are ['rows']" in capsys.readouterr().err
 
 
 def test_a_notebook_shows_the_table_and_starts_no_census(write, tmp_path):

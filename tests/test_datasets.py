@@ -75,3 +75,11 @@ def test_new_data_behind_an_iterable_is_noticed(tmp_path):
         assert real(FromIterable(rows) | Filter(lambda row: row["id"] % 2)) == [
             n for n in ids if n % 2
         ]
+
+
+def test_reading_all_splits_of_a_saved_dataset_as_one_warns(tmp_path, recwarn):
+    datasets.Dataset.from_dict({"id": range(10)}).train_test_split(2).save_to_disk(tmp_path / "d")
+    recwarn.clear()
+    assert (len(ReadArrow(tmp_path / "d/train")), len(recwarn)) == (8, 0)
+    with pytest.warns(UserWarning, match=r"splits \['test', 'train'\] .* are all read as one"):
+        assert len(ReadArrow(tmp_path / "d")) == 10

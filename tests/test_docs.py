@@ -28,6 +28,9 @@ def folder(tmp_path, tokenizer, monkeypatch):
     ]
     (tmp_path / "corpus").mkdir()
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "corpus/0.parquet")
+    turns = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]
+    (tmp_path / "chats").mkdir()
+    pq.write_table(pa.table({"messages": [turns] * 9}), tmp_path / "chats/0.parquet")
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     for name in ("openai-community/gpt2", "my-encoder"):  # a folder stands in for the hub
@@ -58,7 +61,7 @@ def test_links_lead_somewhere_and_every_public_name_is_described():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
             headings = re.findall(
-                r"^#+ `?([\w ]+)", (page.parent / target).read_text(), re.MULTILINE
+                r"^#+ `?([\w -]+)", (page.parent / target).read_text(), re.MULTILINE
             )
             assert not anchor or anchor in [
                 heading.lower().replace(" ", "-") for heading in headings

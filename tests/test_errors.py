@@ -6,7 +6,7 @@ import traceback
 import pyarrow.compute as pc
 import pytest
 
-from pipeline import Loader
+from pipeline import Loader, Stage
 from stages import (
     Batch,
     BatchByTokens,
@@ -39,6 +39,8 @@ RANDOM = Map(lambda row, rng: row, with_rng=True)
         (lambda: Batch(0), "size must be 1 or more"),
         (lambda: Batch(2.5), "size must be an integer"),
         (lambda: Batch(2, "trim"), "remainder must be one of"),
+        (lambda: Batch(2, dedup=True), "dedup takes column names, not True"),
+        (lambda: ROWS[0], r"cannot be indexed. Use Loader\(recipe\)"),
         (lambda: Shuffle(window=0), "window must be 1 or more"),
         (lambda: Take(-1), "n must be 0 or more"),
         (lambda: SplitByNode(2, 2), "rank 2 is outside a world of size 2"),
@@ -140,6 +142,20 @@ def test_several_ranks_and_no_split_warn(write, monkeypatch):
 def test_an_endless_search_ends():
     with pytest.raises(ValueError, match="finds nothing to yield"):
         next(iter(source(*[{"a": 1}] * 20_000) | Repeat() | Filter(pc.field("a") == 2)))
+
+
+def test_mistakes_in_a_stage_of_ones_own(write):
+    rows = ReadParquet(write(3))
+
+    def run(**methods):
+        return list(rows | type("Mine", (Stage,), methods)())
+
+    with pytest.raises(ValueError, match=r"from 0 to 2. For a mask, return numpy.flatnonzero"):
+        run(select=lambda self, size, epoch: [True] * size)
+    with pytest.raises(TypeError, match=r"must return a pyarrow.RecordBatch, not a dict"):
+        run(transform=lambda self, batch: batch.to_pydict())
+    with pytest.warns(UserWarning, match=r"Mine\(\) does nothing"):
+        assert run(transfrom=lambda self, batch: batch) == list(rows)
 
 
 def test_stages_do_not_change():

@@ -107,6 +107,22 @@ def test_harmless_drift_is_one_schema(write):
     ]
 
 
+def test_row_labels_that_pandas_stored_in_some_files_are_left_out(tmp_path):
+    frame = pa.table({"id": range(6)}).to_pandas()
+    frame.iloc[:2].to_parquet(tmp_path / "0.parquet")
+    frame.iloc[[2, 3, 5]].to_parquet(tmp_path / "1.parquet")
+    assert list(ReadParquet(tmp_path / "*.parquet")) == [{"id": n} for n in (0, 1, 2, 3, 5)]
+    assert real(ReadParquet(tmp_path / "1.parquet"), "__index_level_0__") == [2, 3, 5]
+
+
+def test_an_expression_filters_string_views(tmp_path):
+    table = pa.table({"text": pa.array(["a", "long enough to be apart", None], pa.string_view())})
+    with pa.ipc.new_file(tmp_path / "views.arrow", table.schema) as writer:
+        writer.write_table(table)
+    kept = ReadArrow(tmp_path / "views.arrow") | Filter(pc.utf8_length(pc.field("text")) > 1)
+    assert list(kept) == [{"text": "long enough to be apart"}]
+
+
 def test_categories_of_many_files_outgrow_their_index_type(write):
     kind = pa.dictionary(pa.int8(), pa.string())
     folder = write.tables(

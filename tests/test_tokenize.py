@@ -4,20 +4,16 @@ from transformers import PreTrainedTokenizerFast
 
 from pipeline import Loader
 from stages import Batch, Collate, ReadParquet, Tokenize
-from tests.helpers import plains, source
+from tests.helpers import CHAT, plains, source
 
 X = -100
-PLAIN = (
-    "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}"
-    "{% if add_generation_prompt %}assistant {% endif %}"
-)
-MARKED = PLAIN.replace(
+MARKED = CHAT.replace(
     "{{ m.content }} </s>",
     "{% if m.role == 'assistant' %}{% generation %}{{ m.content }} </s>{% endgeneration %}"
     "{% else %}{{ m.content }} </s>{% endif %}",
 )
 # Like templates that show the reasoning of the last turn only.
-UNSTABLE = PLAIN.replace(
+UNSTABLE = CHAT.replace(
     "{{ m.content }} </s>", "{% if loop.last %}h {% endif %}{{ m.content }}</s>"
 )
 
@@ -83,7 +79,7 @@ def test_labels_cover_the_completion_only(tokenizer):
     assert encoded() == encoded(add_eos=True) == ([2, 4, 5, 6, 3], [X, X, X, 6, 3])
 
 
-@pytest.mark.parametrize("template", [PLAIN, MARKED, UNSTABLE])
+@pytest.mark.parametrize("template", [CHAT, MARKED, UNSTABLE])
 def test_labels_cover_the_assistants_turns_only(tokenizer, write, template):
     turns = [
         ("system", "a"),
@@ -121,7 +117,7 @@ def test_workers_forked_after_parallel_encoding_do_not_hang(tokenizer, write, mo
 
 
 def test_an_assistant_that_speaks_first(tokenizer):
-    wrapper = fast(tokenizer, chat_template="system a b </s> " + PLAIN.replace(" </s> ", "</s> "))
+    wrapper = fast(tokenizer, chat_template="system a b </s> " + CHAT.replace(" </s> ", "</s> "))
     messages = [{"role": "assistant", "content": "a"}, {"role": "user", "content": "b"}]
     (row,) = source({"m": messages}) | Tokenize(wrapper, messages="m", add_eos=True)
     assert row["labels"] == [X] * 5 + [4, 3] + [X] * 3
@@ -133,3 +129,15 @@ def test_a_cut_follows_the_tokenizer_and_old_masks_go(tokenizer):
     assert list(rows | Tokenize(wrapper, max_length=4, add_eos=True)) == [
         {"text": "a b c d", "input_ids": [2, 6, 7, 3]}
     ]
+
+
+def test_labels_that_would_teach_nothing_are_warned_of(tokenizer, write):
+    wrapper = fast(tokenizer, chat_template=CHAT)
+    turns = [{"role": "human", "content": "a"}, {"role": "gpt", "content": "b"}]
+    rows = ReadParquet(write.tables({"chat": [turns], "p": ["a"], "c": ["b"]}))
+    with pytest.warns(UserWarning, match=r"roles \['gpt', 'human'\] has no labels"):
+        list(rows | Tokenize(wrapper, messages="chat"))
+    with pytest.raises(TypeError, match="pass messages='chat'"):
+        len(rows | Tokenize(wrapper, "chat"))
+    with pytest.warns(UserWarning, match="the encoder would see it"):
+        len(rows | Tokenize(wrapper, prompt="p", completion="c") | Batch(1) | Collate(seq2seq=True))

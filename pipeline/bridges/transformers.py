@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +38,8 @@ class TrainerMixin(_Base):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        positional = inspect.signature(super().__init__).bind_partial(*args).arguments
+        self._has_collator = {**positional, **kwargs}.get("data_collator") is not None
         self._loader: Any = None
         self._evaluated: Prepared | None = None
         self._indices: list[np.ndarray] = []
@@ -79,8 +83,24 @@ class TrainerMixin(_Base):
             )
         if not isinstance(data, Loader):
             return None
+        self._check_batches(data)
         model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
         return Prepared(self.accelerator, data, "Trainer", model_parallel)
+
+    def _check_batches(self, loader: Loader) -> None:
+        traits = loader.pipeline._traits_so_far()
+        if not loader._options.get("collate_fn"):
+            if not traits.batched:
+                raise ValueError(
+                    "Trainer needs batches. End the recipe with Batch(size) | Collate()."
+                )
+            if not traits.collated:
+                warnings.warn("The recipe has no Collate, so the model gets lists.", stacklevel=1)
+        if self._has_collator:
+            warnings.warn(
+                "data_collator is not used for a recipe. Put a Map after Collate instead.",
+                stacklevel=1,
+            )
 
     # Epochs. Trainer takes them all for as long as the first, and finds its place by division.
 

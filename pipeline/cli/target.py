@@ -16,10 +16,10 @@ _MODULE = "__evenfeed_recipe__"
 
 def load(target: str) -> Pipeline:
     """The pipeline named by `file.py:name`. The file's `__main__` block does not run."""
-    file, _, name = target.rpartition(":")
+    file, _, name = target.rpartition(":") if ":" in target else (target, "", "")
     path = Path(file).absolute()
     spec = importlib.util.spec_from_file_location(_MODULE, path)
-    if not name or not spec or not spec.loader or not path.is_file():
+    if not spec or not spec.loader or not path.is_file():
         raise ValueError(f"{target!r} should be file.py:name, with a file that exists.")
     module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
     cloudpickle.register_pickle_by_value(module)  # no other process can import it
@@ -27,7 +27,8 @@ def load(target: str) -> Pipeline:
     spec.loader.exec_module(module)
     if not hasattr(module, name):
         found = [key for key, value in vars(module).items() if isinstance(value, Pipeline)]
-        raise ValueError(f"{file} defines no {name!r}. Its pipelines are {found}.")
+        problem = f"{file} defines no {name!r}" if name else f"Name a pipeline, as in {file}:name"
+        raise ValueError(f"{problem}. Its pipelines are {found}.")
     value = getattr(module, name)
     pipeline = value() if callable(value) else value
     if not isinstance(pipeline, Pipeline):

@@ -84,7 +84,8 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
             raise _BrokenError(
                 "Exact", f"Rank {number} yields {len(run)} items, not {schedule.steps}."
             )
-        _compare("Deterministic", f"A second pass on rank {number}", run, _steps(rank, most))
+        planned_again = _steps(on_rank(pipeline, number, world_size), most)
+        _compare("Deterministic", f"A second pass on rank {number}", run, planned_again)
         if options.workers:
             loaded = _steps(Loader(rank, options.workers), most)
             _compare("Deterministic", f"Rank {number} with {options.workers} workers", run, loaded)
@@ -101,7 +102,8 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
     if all(len(run) == rank._schedule().steps for rank, run in zip(ranks, runs, strict=True)):
         _check_conserved(ranks[0], runs)
         held.append("Conserved")
-    return f"OK on {world_size} ranks and {sum(map(len, runs)):,} steps: {', '.join(held)}."
+    where = f"{world_size} ranks" if world_size > 1 else "1 rank"
+    return f"OK on {where} and {sum(map(len, runs)):,} steps: {', '.join(held)}."
 
 
 def _check_conserved(pipeline: Pipeline, runs: list[list[_Step]]) -> None:
@@ -126,8 +128,8 @@ def _compare(law: str, what: str, expected: list[_Step], found: list[_Step]) -> 
         if pair[0] != pair[1]:
             raise _BrokenError(
                 law,
-                f"{what} differs at step {step}. A function must depend on its row alone; for "
-                "randomness use Map(with_rng=True) or Map(seed_globals=True).",
+                f"{what} differs at step {step}. A function must depend on its arguments alone; "
+                "for randomness use Map(with_rng=True) or Map(seed_globals=True).",
             )
 
 

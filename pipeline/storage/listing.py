@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import glob
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -81,6 +82,14 @@ def _steps(children: list[File], pattern: list[str]) -> list[tuple[File, list[st
     named = {child.path.rpartition("/")[2]: child for child in children}
     if part in named:
         return [(named[part], rest)]
+    if "dataset_dict.json" in named and part in ("*", "**"):
+        splits = sorted(name for name, child in named.items() if child.is_folder)
+        if len(splits) > 1:
+            warnings.warn(
+                f"The splits {splits} beside {named['dataset_dict.json'].name} are all read as "
+                "one source. Name the folder of one split, or list those that are meant.",
+                stacklevel=1,
+            )
     # `datasets` keeps the results of its maps beside a saved dataset's shards.
     saved_dataset = "state.json" in named
 

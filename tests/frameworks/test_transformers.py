@@ -101,3 +101,13 @@ def test_trainer(torchrun, write):
     assert loss == pytest.approx(expected["loss"].item(), rel=1e-5)
     assert ranks[0]["causal"][1] < ranks[0]["causal"][0] < 3
     assert ranks[0]["causal rows"] == 35
+
+
+def test_what_the_trainer_cannot_use_is_named(write, tmp_path):
+    rows, options = ReadParquet(write(4, **COLUMNS)), arguments(tmp_path)
+    with pytest.raises(ValueError, match=r"End the recipe with Batch\(size\) \| Collate"):
+        Trainer(Classifier(), options, train_dataset=rows).train()
+    with pytest.warns(UserWarning, match="no Collate"):
+        Trainer(Classifier(), options, train_dataset=rows | Batch(2)).get_train_dataloader()
+    with pytest.warns(UserWarning, match="data_collator is not used"):
+        Trainer(Classifier(), options, list, rows | Batch(2) | Collate()).get_train_dataloader()
