@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any
 
@@ -71,4 +70,5 @@ def _assistant_spans(
 
 def _alike(a: str, b: str) -> int:
     """How many leading characters two texts share."""
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071 - these are not paths
+    differences = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
