@@ -6,7 +6,7 @@ import functools
 import numbers
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from pipeline import distributed, elastic
 from pipeline.context import Context
@@ -65,12 +65,6 @@ class Pipeline:
 
     def __len__(self) -> int:
         return self._length(self._schedule())
-
-    def __getitem__(self, index: object) -> NoReturn:
-        raise TypeError(
-            "A pipeline is a stream, and cannot be indexed. Use Loader(recipe), "
-            "DataLoader(recipe.to_torch(), batch_size=None), or a trainer from pipeline.bridges."
-        )
 
     def __bool__(self) -> bool:
         return True  # or `if recipe:` would take a census

@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.context import Context
 from pipeline.integers import Ints, find, generator, groups, offsets
+from pipeline.memo import Recent
 from pipeline.plan import Plan, Work
 from pipeline.plans import Selection
 from pipeline.rows import Rows
@@ -20,6 +21,7 @@ from pipeline.windows import Held, window_items
 
 LANES = 16
 _FEWEST_LANES = 4  # a lane that begins inside a row group decodes the rows before it for nothing
+_TABLE_ITEMS = 2**14  # lanes are worked out for several small windows at once
 
 Seed = tuple[int | str, ...]
 
@@ -57,8 +59,10 @@ class Shuffle(Stage):
         seed = (self.seed,) if fixed else (self.seed, context.epoch, *context.passes)
         rows = self.window or upstream.layout.window()
         window = upstream.layout.items_in(rows)
-        spread = _Lanes(upstream, window, seed, context) if upstream.size > window else upstream
-        plan = _Permuted(Held(spread, window, context), window, seed, context)
+        if upstream.size > window:
+            several = window * max(_TABLE_ITEMS // window, 1)
+            upstream = _Lanes(upstream, several, seed, context.recent("lanes", 2))
+        plan = _Permuted(Held(upstream, window, context), window, seed, context.recent("orders", 4))
         plan.layout = plan.layout.but(shuffled_rows=rows)
         plan.signature = [self.seed, fixed, rows]
         return plan
@@ -67,9 +71,9 @@ class Shuffle(Stage):
 class _Tabulated(Selection):
     """Another order, which is worked out a window at a time and then looked up."""
 
-    def __init__(self, upstream: Plan, window: int, seed: Seed, context: Context) -> None:
+    def __init__(self, upstream: Plan, window: int, seed: Seed, recent: Recent) -> None:
         super().__init__(upstream, upstream.size)
-        self._window, self._seed, self._recent = window, seed, context.recent("orders", 8)
+        self._window, self._seed, self._recent = window, seed, recent
 
     def pick(self, items: Ints) -> Ints:
         picked = np.empty_like(items)

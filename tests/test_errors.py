@@ -3,6 +3,7 @@
 import pickle
 import traceback
 
+import numpy as np
 import pyarrow.compute as pc
 import pytest
 
@@ -40,7 +41,6 @@ RANDOM = Map(lambda row, rng: row, with_rng=True)
         (lambda: Batch(2.5), "size must be an integer"),
         (lambda: Batch(2, "trim"), "remainder must be one of"),
         (lambda: Batch(2, dedup=True), "dedup takes column names, not True"),
-        (lambda: ROWS[0], r"cannot be indexed. Use Loader\(recipe\)"),
         (lambda: Shuffle(window=0), "window must be 1 or more"),
         (lambda: Take(-1), "n must be 0 or more"),
         (lambda: SplitByNode(2, 2), "rank 2 is outside a world of size 2"),
@@ -156,6 +156,10 @@ def test_mistakes_in_a_stage_of_ones_own(write):
         run(transform=lambda self, batch: batch.to_pydict())
     with pytest.warns(UserWarning, match=r"Mine\(\) does nothing"):
         assert run(transfrom=lambda self, batch: batch) == list(rows)
+
+
+def test_numpy_takes_a_pipeline_for_one_object_and_does_not_read_it():
+    assert np.random.default_rng(0).choice([ROWS, ROWS]) is ROWS
 
 
 def test_stages_do_not_change():
