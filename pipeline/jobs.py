@@ -23,6 +23,7 @@ PATIENCE = 1.0
 """Seconds of work after which it pays to start helper processes and to show progress."""
 
 _REQUESTS = 32
+_thread = threading.local()
 _work: Callable[[Any], Any]  # in a helper process
 
 
@@ -36,6 +37,16 @@ class Progress(tqdm):  # type: ignore[type-arg]
 def cores() -> int:
     """This process's share of the machine."""
     return max(int(loky.cpu_count()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+
+
+def join_crew(size: int) -> None:
+    """Note that this thread is one of so many that all do the same work."""
+    _thread.fills_cores = size >= cores()
+
+
+def crew_fills_cores() -> bool:
+    """Whether every core has work already, so that this thread gains nothing by sharing its own."""
+    return getattr(_thread, "fills_cores", False)
 
 
 def concurrently(function: Callable[[T], R], values: Sequence[T], threads: bool = True) -> list[R]:

@@ -30,10 +30,10 @@ from pipeline.scan import Scan, Store
 from pipeline.schedule import Schedule
 from pipeline.windows import Held
 
-_REQUEST_ROWS = 8192  # enough for Python's cost per request to vanish
-_TOKENIZING_REQUEST_ROWS = 2048
+_REQUEST_ROWS = 16_384  # enough for Python's cost per request to vanish
+_COSTLY_REQUEST_ROWS = 1024  # where each row is tokenized, or becomes a dict
 _PYTHON_REQUEST_ROWS = 128  # few enough for a slow function to deliver smoothly
-_REQUEST_BYTES = 8 * 2**20
+_REQUEST_BYTES = 16 * 2**20
 _MOST_REQUESTS_AHEAD = 64
 _MAKERS = 2  # so that one has work in hand while the other holds the GIL
 _LANES = 16
@@ -73,8 +73,9 @@ def stream(
 
 def request_rows(schedule: Schedule) -> int:
     """How many rows to fetch and make at a time."""
-    most = _TOKENIZING_REQUEST_ROWS if schedule.traits.tokenizing else _REQUEST_ROWS
-    most = _PYTHON_REQUEST_ROWS if schedule.traits.python else most
+    traits = schedule.traits
+    most = _REQUEST_ROWS if traits.batched and not traits.tokenizing else _COSTLY_REQUEST_ROWS
+    most = _PYTHON_REQUEST_ROWS if traits.python else most
     return max(min(most, _REQUEST_BYTES // schedule.layout.row_bytes), 1)
 
 
@@ -98,7 +99,8 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 
 @contextlib.contextmanager
 def _threads(decoders: int) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadPoolExecutor]]:
-    pools = [ThreadPoolExecutor(count, _THREAD) for count in (1, _MAKERS, decoders)]
+    counts = (1, _MAKERS, decoders)
+    pools = [ThreadPoolExecutor(count, _THREAD, jobs.join_crew, (count,)) for count in counts]
     scan, is_finalizing = Scan(pools[2].map), sys.is_finalizing
     try:
         yield scan.store(), pools[0], pools[1]

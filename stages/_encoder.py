@@ -12,9 +12,10 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-from pipeline.jobs import cores
+from pipeline.jobs import cores, crew_fills_cores
 
 _TEXTS_PER_CORE = 128  # few, since an Encoding is many times the size of its ids
+_LONG_TEXT = 128  # characters, from which taking the GIL back for each text costs little
 _PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>")
 _EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 
@@ -73,8 +74,11 @@ class Encoder:
 
     def ids(self, texts: list[str], special: bool) -> Iterator[list[int]]:
         """Each text's token ids."""
-        for at in range(0, len(texts), self._at_once):
-            some = texts[at : at + self._at_once]
+        # A single text is encoded on this thread, and stays in its core's cache.
+        singly = crew_fills_cores() and sum(map(len, texts)) >= _LONG_TEXT * len(texts)
+        at_once = 1 if singly else self._at_once
+        for at in range(0, len(texts), at_once):
+            some = texts[at : at + at_once]
             for encoding in self.backend.encode_batch_fast(some, add_special_tokens=special):
                 yield encoding.ids
 

@@ -54,7 +54,7 @@ def small_world():
         "pipeline.shards._PIECE_ROWS": 3,
         "pipeline.pile._SEGMENT_BYTES": 700,
         "pipeline.stream._REQUEST_ROWS": 9,
-        "pipeline.stream._TOKENIZING_REQUEST_ROWS": 8,
+        "pipeline.stream._COSTLY_REQUEST_ROWS": 8,
         "pipeline.stream._PYTHON_REQUEST_ROWS": 7,
         "stages.from_iterable._PIECE_ROWS": 4,
         "stages.from_dataset._GROUP_ROWS": 4,
