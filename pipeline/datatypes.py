@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 
@@ -45,6 +45,11 @@ def without_views(kind: pa.DataType) -> pa.DataType:
     """The type with string and binary views laid out plainly, which is what `take` needs."""
     plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
     return _rewritten(kind, lambda leaf: plain.get(leaf, leaf))
+
+
+def schema_without_views(fields: Iterable[pa.Field]) -> pa.Schema:
+    """A schema of these fields, each `without_views`."""
+    return pa.schema(field.with_type(without_views(field.type)) for field in fields)
 
 
 def with_wide_dictionaries(kind: pa.DataType) -> pa.DataType:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pipeline.census import Census
 from pipeline.columns import Column
 from pipeline.context import Context
-from pipeline.datatypes import without_views
+from pipeline.datatypes import schema_without_views, without_views
 from pipeline.facts import Fact
 from pipeline.integers import ENDLESS, Ints, distinct, offsets, span
 from pipeline.layout import Layout
@@ -46,7 +46,7 @@ class Shards(Root):
         self.piece_rows = min(max(_PIECE_BYTES // layout.row_bytes, 1), _PIECE_ROWS)
         # Rows cannot be taken from view types, so those are decoded to plain ones and cast back.
         declared = list(layout.schema or ())
-        self.held_schema = pa.schema(f.with_type(without_views(f.type)) for f in declared)
+        self.held_schema = schema_without_views(declared)
         self._views = [field for field in declared if without_views(field.type) != field.type]
 
     def decode(self, group: int, names: Collection[str] | None, stop: threading.Event) -> Pieces:
@@ -100,8 +100,7 @@ class Cursor:
         while len(positions):
             while positions[0] >= self._end:
                 self._advance()
-            all_here = positions[-1] < self._end
-            count = len(positions) if all_here else int(positions.searchsorted(self._end))
+            count = int(positions.searchsorted(self._end))
             here, positions = positions[:count], positions[count:]
             first, stop = int(here[0]) - self.start, int(here[-1]) + 1 - self.start
             # A slice keeps the whole piece in memory, so a few rows of it are copied.

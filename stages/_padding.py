@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
-from pipeline.integers import Ints
+from pipeline.integers import Ints, ceil_div
 from stages._tokens import Ragged
 
 
@@ -56,7 +56,7 @@ class Sequences:
         """The frame of a batch of the rows."""
         kept, anchors, shape = self.kept[run], self._anchors[run], self._shape
         longest = max(self._kept[run])
-        width = max(longest + -longest % shape.multiple, shape.least)
+        width = max(ceil_div(longest, shape.multiple) * shape.multiple, shape.least)
         return Frame(anchors - width if shape.pad_left else anchors, kept, width, shape.pad_left)
 
 

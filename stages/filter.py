@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.context import Context
-from pipeline.datatypes import without_views
+from pipeline.datatypes import schema_without_views
 from pipeline.facts import Fact, Surveyed
 from pipeline.integers import ENDLESS, Ints, span
 from pipeline.plan import Plan
@@ -73,9 +73,8 @@ class Filter(Stage):
         return list(names) if "FieldPath(" in text else [name for name in names if name in text]
 
     def _filtered(self, table: pa.Table) -> pa.Table:
-        plain = pa.schema(field.with_type(without_views(field.type)) for field in table.schema)
         try:  # few kernels take string views, which is how Polars writes text
-            return table.cast(plain).filter(self.predicate)
+            return table.cast(schema_without_views(table.schema)).filter(self.predicate)
         except (pa.ArrowException, TypeError) as error:
             raise ValueError(f"{self} does not fit the rows: {error}") from None
 

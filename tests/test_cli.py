@@ -75,6 +75,8 @@ def test_peek(run):
     assert "source row 1: [[a b]] \\x1b[31m<script> c c c\n" in text
     assert "Truncation loses 25.0%" in text  # of 3 + 9 tokens, 3 + 6 are kept
     assert "take 25.0%" in text
+    bars = [line.split()[:4] for line in text.splitlines() if line.endswith("#")]
+    assert bars == [["3", "to", "3", "20"], ["9", "to", "9", "20"]]
     assert "\x1b" not in text + run("peek", "rows")[1]
 
 
