@@ -2,26 +2,27 @@
 
 Pickles name an importable function and leave its body out, so a hash of one would miss an edit.
 Here a user's own functions, classes and modules are described by their contents, and those of
-installed libraries by name and version. Nothing is ever unpickled.
+libraries by name and version. Nothing is ever unpickled.
 """
 
 from __future__ import annotations
 
+import copyreg
 import dis
 import functools
 import hashlib
 import json
 import pickle
 import sys
-import sysconfig
 import types
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
 from pipeline.columns import is_tensor
+from pipeline.libraries import is_evenfeed, library_version
+from pipeline.pinned import pinned_fields, pinned_module
 
-_OWN_PACKAGES = {str(Path(__file__).parents[1] / name) for name in ("pipeline", "stages")}
 _CLASS_BOOKKEEPING = {
     *("__annotate_func__", "__annotations__", "__annotations_cache__"),
     *("__dataclass_fields__", "__dataclass_params__"),
@@ -85,8 +86,20 @@ class _Describer(pickle.Pickler):
             return self._entered[id(value)]
         return _contents(value)
 
+    def reducer_override(self, value: Any) -> Any:
+        own = [kind for kind in type(value).__mro__ if is_evenfeed(_file_of_class(kind))]
+        if not any(kind.__qualname__ == "Stage" for kind in own):
+            return NotImplemented
+        fields = pinned_fields(value, own)
+        return copyreg.__newobj__, (type(value),), fields or None  # type: ignore[attr-defined]
+
     def _nested(self, value: Any) -> str:
         return _Describer(self._entered).describe(value)
+
+
+def _file_of_class(kind: type) -> str | None:
+    ours = kind.__module__.startswith(("pipeline", "stages"))
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) if ours else None
 
 
 def _contents(value: Any) -> list[Any] | None:
@@ -119,10 +132,13 @@ def _definition(value: Any) -> list[Any]:
     if module is None:
         module = getattr(sys.modules.get(value.__module__), "__dict__", {})
     name = module.get("__name__") or ""
-    if name and _installed(name, module.get("__file__")):
+    if name and _is_library(name, file := module.get("__file__")):
         # A library's closure or decorator may still hold a user's function.
         cells = _closure(value) if "<locals>" in _code_name(value) else []
-        return [_module(name, module.get("__file__"), set()), value.__qualname__, cells]
+        if _code_name(value).endswith("<lambda>"):  # whose name does not tell it from others
+            cells.append(value.__code__)
+        name = pinned_module(value.__qualname__) if is_evenfeed(file) else name
+        return [_module(name, file, set()), value.__qualname__, cells]
     if isinstance(value, type):
         members = {k: v for k, v in vars(value).items() if k not in _CLASS_BOOKKEEPING}
         members = {k: v for k, v in members.items() if "descriptor" not in type(v).__name__}
@@ -135,7 +151,7 @@ def _definition(value: Any) -> list[Any]:
         {name: vars(other)[name] for name in names if name in vars(other)}
         for other in (*used.values(), *cells)
         if isinstance(other, types.ModuleType)
-        and not _installed(other.__name__, getattr(other, "__file__", None))
+        and not _is_library(other.__name__, getattr(other, "__file__", None))
     ]
     defaults = [value.__defaults__, value.__kwdefaults__, vars(value)]
     return [sys.version_info[:2], value.__code__, defaults, cells, used, attributes, imported]
@@ -173,7 +189,9 @@ def _imported(code: types.CodeType, package: str | None, seen: set[str]) -> list
     parts = package.split(".") if package else []
     names = {".".join([*parts[:n], name]) for name in names for n in range(len(parts) + 1)}
     files = {name: _file_of(name) for name in sorted(names)}
-    return [_module(name, file, seen) for name, file in files.items() if not _installed(name, file)]
+    return [
+        _module(name, file, seen) for name, file in files.items() if not _is_library(name, file)
+    ]
 
 
 def _file_of(name: str) -> str | None:
@@ -188,9 +206,8 @@ def _file_of(name: str) -> str | None:
 
 
 def _module(name: str, file: str | None, seen: set[str]) -> list[Any]:
-    if _installed(name, file):
-        package = sys.modules.get(name.partition(".")[0])
-        return [name, str(vars(package).get("__version__", "")) if package else ""]
+    if (version := library_version(name, file)) is not None:
+        return [name, version]
     if file is None or file in seen:
         return [name]
     seen.add(file)
@@ -200,13 +217,5 @@ def _module(name: str, file: str | None, seen: set[str]) -> list[Any]:
     return [name, digest(source), _imported(code, inside, seen)]
 
 
-def _installed(name: str, file: str | None) -> bool:
-    """Whether a module is a library's, which changes only along with its version."""
-    if file is None:
-        return name != "__main__"
-    parents = Path(file).parents
-    return (
-        file.startswith(sysconfig.get_path("stdlib"))
-        or any(parent.name in ("site-packages", "dist-packages") for parent in parents)
-        or any(str(parent) in _OWN_PACKAGES for parent in parents)
-    )
+def _is_library(name: str, file: str | None) -> bool:
+    return library_version(name, file) is not None

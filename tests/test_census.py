@@ -1,4 +1,5 @@
 import importlib
+import json
 import os
 import random
 import signal
@@ -13,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from pipeline import Loader, jobs
+from pipeline import Loader, jobs, libraries
 from pipeline.fingerprint import fingerprint
 from stages import (
     Batch,
@@ -302,3 +303,37 @@ def test_a_cache_takes_integers_beside_floats_and_optional_keys(write, tmp_path,
         {"id": 0, "x": 0.0, "y": None},
         {"id": 1, "x": 0.5, "y": "a"},
     ]
+
+
+def install(site, source, origin=None, release="1.0"):
+    """What pip leaves for a module `cleaning`."""
+    info = site / "cleaning-1.0.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    (site / "cleaning.py").write_text(source)
+    (info / "METADATA").write_text(f"Name: cleaning\nVersion: {release}\n")
+    mark = libraries._record_hash(site / "cleaning.py")
+    (info / "RECORD").write_text(f"cleaning.py,sha256={mark},{len(source)}\n")
+    if origin:
+        (info / "direct_url.json").write_text(json.dumps(origin))
+
+
+@pytest.mark.parametrize("how", ["copied", "folder", "git", "index", "edited in place"])
+def test_an_edit_to_installed_code_is_noticed(tmp_path, monkeypatch, how):
+    site, keys = tmp_path / "site-packages", []
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for value in (1, 22, 22):
+        source = f"def clean(row):\n    return {value}\na, b = (lambda row: 1), (lambda row: 2)"
+        origin = {"folder": {"dir_info": {}}, "git": {"vcs_info": {"commit_id": f"c{value}"}}}
+        if how == "copied" or (how == "edited in place" and keys):
+            (site / "cleaning.py").write_text(source)
+        else:
+            install(site, source, origin.get(how), f"1.{value}" if how == "index" else "1.0")
+        sys.modules.pop("cleaning", None)
+        importlib.invalidate_caches()
+        libraries._release.cache_clear(), libraries._distributions.cache_clear()
+        cleaning = importlib.import_module("cleaning")
+        keys.append(fingerprint(cleaning.clean))
+        assert fingerprint(cleaning.a) != fingerprint(cleaning.b)
+    assert keys[0] != keys[1] == keys[2]

@@ -1,19 +1,17 @@
 """What users have stored must keep its meaning. Do not regenerate the golden files."""
 
-import contextlib
 import json
 import shutil
+import sys
 from pathlib import Path
 
-import numpy as np
+import pyarrow as pa
 import pytest
+import tokenizers
 
-from pipeline import Loader
-from pipeline.fingerprint import fingerprint
+from pipeline import Loader, jobs, pinned
+from pipeline.fingerprint import digest, fingerprint
 from pipeline.integers import generator
-from pipeline.layout import Layout
-from pipeline.scan import Scan
-from pipeline.storage.folder import Folder
 from stages import (
     Batch,
     BatchByTokens,
@@ -28,10 +26,12 @@ from stages import (
     Shuffle,
     SplitByNode,
 )
-from stages._cached import CacheShards, Part, stored_shards
+from tests.golden import recipes
+from tests.helpers import plains
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*key")
 GOLDEN = Path(__file__).parent / "golden"
+EXPECTED = json.loads((GOLDEN / "released/expected.json").read_text())
 ROWS = ReadParquet(GOLDEN / "*.parquet")
 RECIPES = {
     "shuffle": lambda split: ROWS | Shuffle(7) | split | Batch(4),
@@ -101,23 +101,35 @@ def test_the_keys_of_what_is_stored(cache):
     assert fingerprint(Map(dict, remove_columns=["a"])) == "bfe4a7a02b351eae21c102717e8fdf04"
 
 
-def test_a_stored_census_is_used(cache):
-    len(ROWS | Pack(8))
-    (stored,) = [
-        file
-        for file in cache.rglob("*.arrow")
-        if file.stat().st_size == (GOLDEN / "stored/census").stat().st_size
-    ]
-    shutil.copy(GOLDEN / "stored/census", stored)
-    assert sum(len(pack["input_ids"]) for pack in ROWS | Pack(8)) == 776
-    assert stored.read_bytes() == (GOLDEN / "stored/census").read_bytes()
+@pytest.fixture
+def released(cache, tmp_path, monkeypatch):
+    """The folder of a released Cache, beside its census. To take or write either is a failure."""
+    shutil.copytree(GOLDEN / "released/cache", cache)
+
+    def refuse(work, tasks, *_, **__):
+        assert not tasks, "something is being made again"
+
+    monkeypatch.setattr(jobs, "run", refuse)
+    return shutil.copytree(GOLDEN / "released/kept", tmp_path / "kept")
 
 
-def test_a_stored_cache_opens():
-    (manifest,) = GOLDEN.glob("stored/v1/*.json")
-    shards = stored_shards(Folder.at(manifest.parent), Part(manifest.stem, 0, 20, 100))
-    source = CacheShards(shards, Layout())
-    with contextlib.closing(Scan()) as scan:
-        rows = source.read(np.arange(source.size), scan.store())()
-    assert rows.to_dicts() == list(ReadArrow(GOLDEN / "*.arrow"))
-    assert rows.index.tolist() == list(range(100, 120))
+@pytest.mark.parametrize("name", [*recipes.STORED, *recipes.STORED_WITH_CODE])
+def test_a_released_census_or_cache_is_used(released, name):
+    versions = sys.version_info[:2], pa.__version__, tokenizers.__version__
+    if name in recipes.STORED_WITH_CODE and versions != ((3, 11), "27.0.0", "0.23.3"):
+        pytest.skip("its key holds the versions that it was stored with")
+    build = (recipes.STORED | recipes.STORED_WITH_CODE)[name]
+    for _ in ("as it was stored", "and after any migration"):
+        assert digest(plains(build(released))) == EXPECTED["items"][name]
+
+
+def test_an_option_that_is_added_to_a_stage_changes_no_key(monkeypatch):
+    before = fingerprint(Pack(8))
+    monkeypatch.setattr(Pack, "__module__", "stages.shuffle")
+    assert fingerprint(Pack(8)) == before
+    monkeypatch.setitem(pinned._PINNED, "Pack", ("stages.pack", "length"))  # as if they were new
+    assert fingerprint(Pack(8)) not in (before, fingerprint(Pack(8, separator=1)))
+    stage = Pack(8)
+    key = fingerprint(stage)
+    del vars(stage)["separator"]
+    assert fingerprint(stage) == key

@@ -90,7 +90,7 @@ STORED = {
     "dedup": lambda _: rows() | Shuffle() | Batch(4, dedup="key"),
     "pack": lambda _: rows() | Shuffle() | Pack(16, separator=1) | Batch(2),
     "budget": lambda _: rows() | Take(30) | BatchByTokens(30),
-    "plain cache": lambda kept: rows() | Cache(kept) | Pack(8),
+    "plain cache": lambda kept: rows() | Cache(kept),
     "packed cache": lambda kept: rows() | Skip(3) | Pack(16, "best_fit") | Cache(kept),
     "mixed cache": lambda kept: Mix([rows(), rows() | Take(5)]) | Cache(kept),
 }
