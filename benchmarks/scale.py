@@ -14,12 +14,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import Result, isolated, show, versus
 
-from pipeline.context import Context
 from pipeline.core import Source
-from pipeline.layout import Layout
-from pipeline.scan import Scan
-from pipeline.shards import Cursor, Shards
-from pipeline.stream import requests
+from pipeline.planning.context import Context
+from pipeline.planning.layout import Layout
+from pipeline.planning.scan import Scan
+from pipeline.planning.shards import Cursor, Shards
+from pipeline.runtime.stream import requests
 from stages import Batch, Collate, ReadParquet, Shuffle, SplitByNode
 
 

@@ -8,22 +8,23 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from pipeline import distributed, elastic
-from pipeline.context import Context
-from pipeline.display import Explanation
-from pipeline.distributed import Team, Topology
-from pipeline.explain import explain, preview
-from pipeline.integers import ENDLESS
-from pipeline.plan import Plan
-from pipeline.rows import Item
-from pipeline.schedule import Meta, Schedule
-from pipeline.shards import Shards, Sourced
-from pipeline.stage import Stage
-from pipeline.stream import stream
-from pipeline.traits import Traits
+from pipeline.data.rows import Item
+from pipeline.epoch import elastic
+from pipeline.epoch.display import Explanation
+from pipeline.epoch.explain import explain, preview
+from pipeline.epoch.schedule import Meta, Schedule
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan
+from pipeline.planning.shards import Shards, Sourced
+from pipeline.runtime.stream import stream
+from pipeline.stage.base import Stage
+from pipeline.stage.traits import Traits
+from pipeline.util import distributed
+from pipeline.util.distributed import Team, Topology
+from pipeline.util.integers import ENDLESS
 
 if TYPE_CHECKING:
-    from pipeline.dataset import TorchDataset
+    from pipeline.torch.dataset import TorchDataset
 
 
 class Pipeline:
@@ -104,7 +105,7 @@ class Pipeline:
 
     def to_torch(self) -> TorchDataset:
         """An `IterableDataset` for `DataLoader(..., batch_size=None)`."""
-        from pipeline.dataset import TorchDataset
+        from pipeline.torch.dataset import TorchDataset
 
         self._schedule()  # any census is taken now, once, and workers inherit it
         return TorchDataset(self)

@@ -4,6 +4,8 @@ from stages.batch import Batch
 from stages.batch_by_tokens import BatchByTokens
 from stages.cache import Cache
 from stages.collate import Collate
+from stages.files.read_arrow import ReadArrow
+from stages.files.read_parquet import ReadParquet
 from stages.filter import Filter
 from stages.flat_map import FlatMap
 from stages.from_dataset import FromDataset
@@ -11,8 +13,6 @@ from stages.from_iterable import FromIterable
 from stages.map import Map
 from stages.mix import Mix
 from stages.pack import Pack
-from stages.read_arrow import ReadArrow
-from stages.read_parquet import ReadParquet
 from stages.repeat import Repeat
 from stages.shuffle import Shuffle
 from stages.split_by_node import SplitByNode

@@ -7,14 +7,14 @@ import functools
 
 import numpy as np
 
-from pipeline.context import Context
-from pipeline.facts import Surveyed
-from pipeline.integers import Ints, generator, runs
-from pipeline.plan import Plan
-from pipeline.stage import Batching
-from pipeline.traits import Traits
-from pipeline.windows import Regrouped
-from stages._tokens import source_row, token_counts
+from pipeline.data.ragged import source_row, token_counts
+from pipeline.planning.context import Context
+from pipeline.planning.facts import Surveyed
+from pipeline.planning.plan import Plan
+from pipeline.planning.windows import Regrouped
+from pipeline.stage.base import Batching
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import Ints, generator, runs
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -11,17 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.context import Context
-from pipeline.datatypes import schema_without_views
-from pipeline.facts import Fact, Surveyed
-from pipeline.integers import ENDLESS, Ints, span
-from pipeline.plan import Plan
-from pipeline.plans import Selection
-from pipeline.rows import Rows
-from pipeline.stage import Stage, blame
-from pipeline.traits import Traits
-from pipeline.windows import Tally
-from stages._functions import FORMATS, as_batch, as_rows, require_function
+from pipeline.data.datatypes import schema_without_views
+from pipeline.data.rows import Rows
+from pipeline.planning.context import Context
+from pipeline.planning.facts import Fact, Surveyed
+from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Selection
+from pipeline.planning.windows import Tally
+from pipeline.stage.base import Stage, blame
+from pipeline.stage.functions import FORMATS, as_batch, as_rows, require_function
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import ENDLESS, Ints, span
 
 _ROW = "__evenfeed_row__"
 

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline import columns
-from pipeline.context import Context
-from pipeline.facts import Fact, Surveyed
-from pipeline.integers import ENDLESS, Ints, runs, span
-from pipeline.plan import Plan, Work
-from pipeline.plans import Mapped, Selection
-from pipeline.rows import Rows, columns_from
-from pipeline.scan import Store
-from pipeline.stage import Stage, blame
-from pipeline.traits import Traits
-from pipeline.windows import Tally
-from stages._functions import require_function, snapshot
+from pipeline.data import columns
+from pipeline.data.rows import Rows, columns_from
+from pipeline.planning.context import Context
+from pipeline.planning.facts import Fact, Surveyed
+from pipeline.planning.plan import Plan, Work
+from pipeline.planning.plans import Mapped, Selection
+from pipeline.planning.scan import Store
+from pipeline.planning.windows import Tally
+from pipeline.stage.base import Stage, blame
+from pipeline.stage.functions import require_function, snapshot
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import ENDLESS, Ints, runs, span
 
 _CHILDREN = "children"
 

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.context import Context
 from pipeline.core import Source
-from pipeline.fingerprint import digest
-from pipeline.layout import Layout
-from pipeline.rows import columns_of
-from pipeline.shards import Pieces, Shards
-from pipeline.traits import Traits
+from pipeline.data.rows import columns_of
+from pipeline.planning.context import Context
+from pipeline.planning.layout import Layout
+from pipeline.planning.shards import Pieces, Shards
+from pipeline.stage.traits import Traits
+from pipeline.storage.fingerprint import digest
 from stages.from_iterable import IterableShards
 
 _GROUP_ROWS = 1024

@@ -11,15 +11,15 @@ from typing import Any
 
 import xxhash
 
-from pipeline.context import Context
 from pipeline.core import Source
-from pipeline.jobs import PATIENCE, Progress
-from pipeline.layout import Layout
-from pipeline.rows import columns_from
-from pipeline.shards import Pieces, Shards
-from pipeline.stage import Stage
-from pipeline.traits import Traits
-from stages._functions import snapshot
+from pipeline.data.rows import columns_from
+from pipeline.planning.context import Context
+from pipeline.planning.layout import Layout
+from pipeline.planning.shards import Pieces, Shards
+from pipeline.stage.base import Stage
+from pipeline.stage.functions import snapshot
+from pipeline.stage.traits import Traits
+from pipeline.util.jobs import PATIENCE, Progress
 
 Factory = Callable[[], Iterable[Mapping[str, Any]]]
 

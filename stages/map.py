@@ -12,17 +12,24 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from pipeline import columns
-from pipeline.columns import ABSENT, Column
-from pipeline.context import Context
-from pipeline.integers import seed_from
-from pipeline.layout import Batches
-from pipeline.plan import Plan
-from pipeline.plans import Mapped
-from pipeline.rows import Item, Rows, columns_from, columns_of, require_columns
-from pipeline.stage import Stage, blame
-from pipeline.traits import Traits
-from stages._functions import FORMATS, as_batch, as_column, as_rows, require_function, snapshot
+from pipeline.data import columns
+from pipeline.data.columns import ABSENT, Column
+from pipeline.data.rows import Item, Rows, columns_from, columns_of, require_columns
+from pipeline.planning.context import Context
+from pipeline.planning.layout import Batches
+from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Mapped
+from pipeline.stage.base import Stage, blame
+from pipeline.stage.functions import (
+    FORMATS,
+    as_batch,
+    as_column,
+    as_rows,
+    require_function,
+    snapshot,
+)
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import seed_from
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

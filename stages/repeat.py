@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pipeline.context import Context
-from pipeline.integers import ENDLESS, Ints, Ledger, distinct, span
-from pipeline.memo import Recent
-from pipeline.plan import Plan
-from pipeline.plans import Junction
-from pipeline.rows import Rows
-from pipeline.stage import Stage
-from pipeline.traits import Traits
+from pipeline.data.rows import Rows
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Junction
+from pipeline.stage.base import Stage
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import ENDLESS, Ints, Ledger, distinct, span
+from pipeline.util.memo import Recent
 
 _MOST_CUTS = 2**22
 

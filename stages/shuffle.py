@@ -8,16 +8,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from pipeline.context import Context
-from pipeline.integers import Ints, find, generator, groups, offsets
-from pipeline.memo import Recent
-from pipeline.plan import Plan, Work
-from pipeline.plans import Selection
-from pipeline.rows import Rows
-from pipeline.scan import Store
-from pipeline.stage import Stage
-from pipeline.traits import Traits
-from pipeline.windows import Held, window_items
+from pipeline.data.rows import Rows
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan, Work
+from pipeline.planning.plans import Selection
+from pipeline.planning.scan import Store
+from pipeline.planning.windows import Held, window_items
+from pipeline.stage.base import Stage
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import Ints, find, generator, groups, offsets
+from pipeline.util.memo import Recent
 
 LANES = 16
 _FEWEST_LANES = 4  # a lane that begins inside a row group decodes the rows before it for nothing

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline import distributed
-from pipeline.context import Context
-from pipeline.distributed import Topology
-from pipeline.integers import ENDLESS, Ints, span
-from pipeline.plan import Plan
-from pipeline.plans import Selection, Slice
-from pipeline.stage import Split
-from pipeline.traits import Traits
-from stages.batch import Batch
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Selection, Slice
+from pipeline.stage.base import Split
+from pipeline.stage.traits import Traits
+from pipeline.util import distributed
+from pipeline.util.distributed import Topology
+from pipeline.util.integers import ENDLESS, Ints, span
+from stages.batch.stage import Batch
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from pipeline.context import Context
-from pipeline.facts import Fact
-from pipeline.integers import ENDLESS
-from pipeline.plan import Plan
-from pipeline.plans import Slice
-from pipeline.stage import Stage
-from pipeline.traits import Traits
+from pipeline.planning.context import Context
+from pipeline.planning.facts import Fact
+from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Slice
+from pipeline.stage.base import Stage
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import ENDLESS
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -1,7 +1,9 @@
+import json
+
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.helpers import WORDS, Writer
+from tests.helpers import TORCHRUN, WORDS, Writer, python
 
 
 @pytest.fixture(autouse=True)
@@ -24,3 +26,25 @@ def tokenizer():
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(WORDS[:4])
     return tokenizer
+
+
+@pytest.fixture
+def torchrun(tmp_path):
+    """Runs a function of a test module on several ranks, over gloo on loopback."""
+
+    def run(function, ranks, *arguments, check=True):
+        for old in tmp_path.glob("result-*.json"):
+            old.unlink()
+        process = python(
+            *TORCHRUN,
+            *(f"--nproc-per-node={ranks}", "-m", "tests.rank"),
+            *(function.__module__, function.__name__, tmp_path, *arguments),
+            check=check,
+            GLOO_SOCKET_IFNAME="lo",
+            ACCELERATE_USE_CPU="true",
+            OMP_NUM_THREADS="1",
+        )
+        results = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("result-*.json"))]
+        return results if check else process
+
+    return run

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import stages
 from pipeline import Loader
-from pipeline.stream import stream
+from pipeline.runtime.stream import stream
 from stages import (
     Cache,
     Collate,
@@ -50,17 +50,17 @@ SPLIT = object()
 def small_world():
     """A folder, and internal sizes so small that a few rows cross every kind of boundary."""
     small = {
-        "pipeline.windows.Tally._WINDOW": 6,
-        "pipeline.shards._PIECE_ROWS": 3,
-        "pipeline.pile._SEGMENT_BYTES": 700,
-        "pipeline.stream._REQUEST_ROWS": 9,
-        "pipeline.stream._COSTLY_REQUEST_ROWS": 8,
-        "pipeline.stream._PYTHON_REQUEST_ROWS": 7,
+        "pipeline.planning.windows.Tally._WINDOW": 6,
+        "pipeline.planning.shards._PIECE_ROWS": 3,
+        "pipeline.data.buffer._SEGMENT_BYTES": 700,
+        "pipeline.runtime.stream._REQUEST_ROWS": 9,
+        "pipeline.runtime.stream._COSTLY_REQUEST_ROWS": 8,
+        "pipeline.runtime.stream._PYTHON_REQUEST_ROWS": 7,
         "stages.from_iterable._PIECE_ROWS": 4,
         "stages.from_dataset._GROUP_ROWS": 4,
-        "stages._cached._BATCH_ROWS": 4,
-        "stages._cached._PART_BATCHES": 2,
-        "stages._weaving._WINDOW": 8,
+        "stages.cache.parts._BATCH_ROWS": 4,
+        "stages.cache.parts._PART_BATCHES": 2,
+        "stages.mix.weaving._WINDOW": 8,
     }
     with contextlib.ExitStack() as stack:
         for name, value in small.items():

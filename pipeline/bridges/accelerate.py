@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from pipeline.bridges._common import is_filler, no_loss, require_split
-from pipeline.evaluation import gather
-from pipeline.loader import Loader
-from pipeline.rows import Item
+from pipeline.bridges.common import is_filler, no_loss, require_split
+from pipeline.data.rows import Item
+from pipeline.torch.evaluation import gather
+from pipeline.torch.loader import Loader
 
 __all__ = ["prepare_loader"]
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from lightning.pytorch import Callback
 
-from pipeline.bridges._common import is_filler, no_loss, require_split
-from pipeline.loader import Loader
-from pipeline.rows import Item
+from pipeline.bridges.common import is_filler, no_loss, require_split
+from pipeline.data.rows import Item
+from pipeline.torch.loader import Loader
 
 __all__ = ["EvenfeedCallback"]
 

@@ -8,7 +8,7 @@ import sentence_transformers
 
 from pipeline.bridges.transformers import TrainerMixin
 from pipeline.core import Pipeline
-from pipeline.loader import Loader
+from pipeline.torch.loader import Loader
 
 __all__ = ["SentenceTransformerTrainer"]
 

@@ -14,12 +14,12 @@ import numpy as np
 import transformers
 from torch.utils._pytree import tree_map_only
 
-from pipeline.bridges._common import is_filler, no_loss
 from pipeline.bridges.accelerate import Prepared
-from pipeline.columns import is_tensor
+from pipeline.bridges.common import is_filler, no_loss
 from pipeline.core import Pipeline
-from pipeline.loader import Loader
-from pipeline.rows import Item
+from pipeline.data.columns import is_tensor
+from pipeline.data.rows import Item
+from pipeline.torch.loader import Loader
 
 __all__ = ["Trainer", "TrainerMixin"]
 

@@ -10,17 +10,17 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from pipeline import distributed
 from pipeline.cli.decoding import decoded
 from pipeline.cli.peek import peek
 from pipeline.cli.profile import profile
 from pipeline.cli.target import load, on_rank
 from pipeline.cli.verify import verify
 from pipeline.core import Pipeline
-from pipeline.display import Explanation, printable
-from pipeline.explain import explain
-from pipeline.integers import ENDLESS
-from pipeline.schedule import Schedule
+from pipeline.epoch.display import Explanation, printable
+from pipeline.epoch.explain import explain
+from pipeline.epoch.schedule import Schedule
+from pipeline.util import distributed
+from pipeline.util.integers import ENDLESS
 
 _CENSUS_TIMEOUT = datetime.timedelta(days=1)  # for which a rank may wait for the slowest
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from pipeline.scan import Scan
-from pipeline.schedule import Schedule
-from pipeline.shards import Cursor, Pieces, Shards
-from pipeline.stream import requests
+from pipeline.epoch.schedule import Schedule
+from pipeline.planning.scan import Scan
+from pipeline.planning.shards import Cursor, Pieces, Shards
+from pipeline.runtime.stream import requests
 
 
 def decoded(schedule: Schedule, workers: int) -> dict[str, int]:

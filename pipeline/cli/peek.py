@@ -13,9 +13,9 @@ from tokenizers import Tokenizer
 
 from pipeline.cli.target import on_rank
 from pipeline.core import Pipeline
-from pipeline.display import printable
-from pipeline.fields import IDS, IGNORED, LABELS, MASK
-from pipeline.rows import Item
+from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
+from pipeline.data.rows import Item
+from pipeline.epoch.display import printable
 
 _BINS, _BAR, _MOST_CHARACTERS = 10, 40, 400
 

@@ -14,13 +14,13 @@ from tabulate import tabulate
 
 from pipeline.cli.target import on_rank
 from pipeline.core import Pipeline
-from pipeline.display import printable
-from pipeline.plan import Plan
-from pipeline.scan import Scan
-from pipeline.schedule import Schedule, bind_ranks
-from pipeline.shards import Shards, Sourced
-from pipeline.stage import Stage
-from pipeline.stream import stream
+from pipeline.epoch.display import printable
+from pipeline.epoch.schedule import Schedule, bind_ranks
+from pipeline.planning.plan import Plan
+from pipeline.planning.scan import Scan
+from pipeline.planning.shards import Shards, Sourced
+from pipeline.runtime.stream import stream
+from pipeline.stage.base import Stage
 
 _OUTPUT = "(making the items)"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import cloudpickle
 
 from pipeline.core import Pipeline
-from pipeline.distributed import Topology
+from pipeline.util.distributed import Topology
 
 _MODULE = "__evenfeed_recipe__"
 

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.cli.target import on_rank
-from pipeline.columns import is_tensor
 from pipeline.core import Pipeline
-from pipeline.display import printable
-from pipeline.facts import CensusMismatchError
-from pipeline.fingerprint import FingerprintError, digest, fingerprint
-from pipeline.integers import ENDLESS
-from pipeline.rows import Item
-from pipeline.stage import Stage
-from pipeline.stream import stream
+from pipeline.data.columns import is_tensor
+from pipeline.data.rows import Item
+from pipeline.epoch.display import printable
+from pipeline.planning.facts import CensusMismatchError
+from pipeline.runtime.stream import stream
+from pipeline.stage.base import Stage
+from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
+from pipeline.util.integers import ENDLESS
 
 _ENDLESS_STEPS = 100
 
@@ -65,7 +65,7 @@ def _culprit(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -
 
 
 def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> str:
-    from pipeline.loader import Loader
+    from pipeline.torch.loader import Loader
 
     ranks = [on_rank(pipeline, rank, world_size) for rank in range(world_size)]
     endless = ranks[0]._schedule().steps == ENDLESS

@@ -13,8 +13,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from pipeline.fingerprint import digest
 from pipeline.storage.downloads import local_root, locked
+from pipeline.storage.fingerprint import digest
 from pipeline.storage.systems import File, Remote, System, locate
 
 

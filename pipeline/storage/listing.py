@@ -9,9 +9,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pipeline.jobs import concurrently
 from pipeline.storage.retry import redact
 from pipeline.storage.systems import File, Remote, System, locate
+from pipeline.util.jobs import concurrently
 
 # What writers and repositories leave beside their shards. Anything else is taken for a shard, so
 # that an unusual name gives an error and not a silent loss of rows.

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import fsspec
 import pyarrow as pa
 
-from pipeline.fingerprint import digest
 from pipeline.storage.blocks import BlockReader
 from pipeline.storage.downloads import Downloads
+from pipeline.storage.fingerprint import digest
 from pipeline.storage.retry import FileChangedError, redact, retrying
 
 T = TypeVar("T")

@@ -1,0 +1,179 @@
+"""One column of rows: an Arrow array, or Python objects that a user's function returned.
+
+Objects are kept as they are wherever Arrow would change them. An inferred type would depend on
+which rows happen to travel together, and so on the number of workers.
+"""
+
+from __future__ import annotations
+
+import copy
+import enum
+import functools
+import itertools
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.data.datatypes import SchemaConflictError, common_type, is_list, without_views
+from pipeline.data.spans import is_flat_numbers, take_lists
+from pipeline.util.integers import Ints, inverse, offsets
+
+Column: TypeAlias = "pa.Array | list[Any]"
+
+
+class _Absent(enum.Enum):
+    ABSENT = enum.auto()
+
+
+ABSENT = _Absent.ABSENT
+"""Stands where a row lacks a column that other rows have."""
+
+_PLAIN = {str, bytes, int, bool, list, type(None)}
+_LOSSLESS = [pa.string(), pa.binary(), pa.int64(), pa.bool_()]
+_LOSSLESS += [pa.list_(pa.int64()), pa.list_(pa.bool_())]
+
+
+def is_tensor(value: object) -> bool:
+    """Whether this is a torch tensor, found out without importing torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def from_python(values: list[Any]) -> Column:
+    """An Arrow array if that gives the same values back, else the list.
+
+    >>> from_python([[1, 2], []]).type
+    ListType(list<item: int64>)
+    >>> from_python([1, 2.5])
+    [1, 2.5]
+    """
+    kinds = set(map(type, values))
+    if not kinds <= _PLAIN or len(kinds - {type(None)}) > 1:
+        return values
+    try:
+        array = pa.array(values)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return values
+    lossless = isinstance(array, pa.Array) and array.type in _LOSSLESS
+    return array if lossless else values
+
+
+def to_python(column: Column) -> list[Any]:
+    """The values, as objects that no other row shares."""
+    if isinstance(column, list):
+        return [detached(value) for value in column]
+    if isinstance(column.type, pa.FixedShapeTensorType) and not column.null_count:
+        return list(column.to_numpy_ndarray().copy())
+    if is_list(column.type) and pa.types.is_integer(column.type.value_type):
+        # The way through numpy is much the quickest for token ids.
+        values, bounds = flatten(column)
+        if not column.null_count and not values.null_count:
+            flat, edges = values.to_numpy().tolist(), bounds.tolist()
+            return [flat[start:stop] for start, stop in itertools.pairwise(edges)]
+    return list(column.to_pylist())
+
+
+def detached(value: Any) -> Any:
+    """A copy that can be changed in place without changing the value."""
+    if type(value) is list:
+        return [detached(element) for element in value]
+    if type(value) is dict:
+        return {key: detached(element) for key, element in value.items()}
+    if value is None or isinstance(value, (float, int, str, bytes)):
+        return value
+    return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
+
+
+def to_arrow(column: Column) -> pa.Array:
+    """The values as Arrow. Arrays and tensors become nested lists and keep their element type."""
+    if not isinstance(column, list):
+        return column
+    values: list[Any] = [
+        None if v is ABSENT else v.numpy(force=True) if is_tensor(v) else v for v in column
+    ]
+    ranks = {value.ndim if isinstance(value, np.ndarray) else None for value in values}
+    if len(ranks) != 1 or None in ranks:
+        return unchunked(pa.array(values))
+    shapes = np.array([value.shape for value in values], dtype=np.int64)
+    nested = pa.array(np.concatenate([value.ravel() for value in values]))
+    for axis in reversed(range(shapes.shape[1])):
+        lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
+        nested = as_lists(nested, lengths)
+    return nested
+
+
+def to_numpy(column: Column) -> np.ndarray:
+    """A writable array with a row per value; an array of objects where their shapes differ."""
+    if isinstance(column, list) or isinstance(column.type, pa.BaseExtensionType):
+        values = [v.numpy(force=True) if is_tensor(v) else v for v in to_python(column)]
+        try:
+            return np.array(values)
+        except ValueError:
+            return np.fromiter(values, dtype=object, count=len(values))
+    if not is_list(column.type) or column.null_count:
+        return np.array(column.to_numpy(zero_copy_only=False))
+    elements, bounds = flatten(column)
+    flat, lengths = to_numpy(elements), np.diff(bounds)
+    if len(lengths) and (lengths == lengths[0]).all():
+        return flat.reshape(len(lengths), lengths[0], *flat.shape[1:])
+    return np.fromiter(np.split(flat, bounds[1:-1]), dtype=object, count=len(lengths))
+
+
+def unchunked(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """One contiguous array."""
+    if not isinstance(array, pa.ChunkedArray):
+        return array
+    return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+
+
+def flatten(lists: pa.Array) -> tuple[pa.Array, Ints]:
+    """The elements of all the lists, and the offsets at which the lists begin."""
+    if lists.null_count or not isinstance(lists, (pa.ListArray, pa.LargeListArray)):
+        return lists.flatten(), offsets(pc.list_value_length(lists).fill_null(0).to_numpy())
+    bounds = lists.offsets.to_numpy().astype(np.int64)
+    return lists.values.slice(bounds[0], bounds[-1] - bounds[0]), bounds - bounds[0]
+
+
+def as_lists(elements: Any, lengths: Any) -> pa.Array:
+    """The inverse of `flatten`."""
+    return pa.ListArray.from_arrays(pa.array(offsets(lengths), pa.int32()), elements)
+
+
+def take(column: Column, rows: Ints) -> Column:
+    """These rows, in this order, whatever the column's type."""
+    if isinstance(column, list):
+        return [column[row] for row in rows.tolist()]
+    if is_flat_numbers(column):
+        return take_lists(column, rows)
+    try:
+        return pc.call_function("array_take", [column, pa.array(rows)])
+    except pa.ArrowNotImplementedError:
+        plain = without_views(column.type)
+        if plain != column.type:
+            return take(column.cast(plain), rows).cast(column.type)  # type: ignore[union-attr]
+        return pa.concat_arrays([column[:0], *(column.slice(row, 1) for row in rows.tolist())])
+
+
+def concat(parts: Sequence[Column]) -> Column:
+    """The parts end to end, as objects if no Arrow type holds them all."""
+    if len(parts) == 1:
+        return parts[0]
+    arrays = [part for part in parts if not isinstance(part, list)]
+    if len(arrays) == len(parts):
+        types = {array.type for array in arrays}
+        if len(types) == 1:
+            return pa.concat_arrays(arrays)
+        try:
+            common = functools.reduce(common_type, types)
+            return pa.concat_arrays([array.cast(common) for array in arrays])
+        except SchemaConflictError:
+            pass
+    return [v for part in parts for v in (part if isinstance(part, list) else to_python(part))]
+
+
+def merge(parts: Sequence[Column], places: Sequence[Ints]) -> Column:
+    """The parts woven together, each value at the place given for it."""
+    return parts[0] if len(parts) == 1 else take(concat(parts), inverse(np.concatenate(places)))

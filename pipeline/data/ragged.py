@@ -1,0 +1,95 @@
+"""Columns that hold a list of numbers per row."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data import columns
+from pipeline.data.datatypes import is_list, is_numeric
+from pipeline.data.rows import Rows
+from pipeline.planning.facts import Surveyed
+from pipeline.planning.scan import Scan
+from pipeline.util.integers import Ints, find, span
+
+
+class Ragged(NamedTuple):
+    """Lists laid end to end, and where each begins."""
+
+    values: np.ndarray
+    bounds: Ints
+
+    @classmethod
+    def of(cls, rows: Rows, name: str, stage: object) -> Ragged:
+        """A column's lists. Raises, with the row, if there is a null."""
+        lists = rows.arrow(name, stage)
+        refuse_null(lists, rows.index, name, stage)
+        blank = is_list(lists.type) and pa.types.is_null(lists.type.value_type)
+        if not blank and not (is_list(lists.type) and is_numeric(lists.type)):
+            raise TypeError(
+                f"{stage} needs a list of numbers in column {name!r}, not {lists.type}."
+            )
+        elements, bounds = columns.flatten(lists)
+        if blank:
+            return cls(np.zeros(0, np.int64), bounds)
+        if pa.types.is_primitive(elements.type):
+            return cls(elements.to_numpy(zero_copy_only=False), bounds)
+        values = columns.to_numpy(elements)
+        if values.dtype == object:
+            row = rows.index[find(bounds, np.array([odd_shape(values)[0]]))[0][0]]
+            raise ValueError(
+                f"{stage}: the inner lists of {name!r} differ in length in source row {row}."
+            )
+        return cls(values, bounds)
+
+    @property
+    def lengths(self) -> Ints:
+        """The length of each list."""
+        return self.bounds[1:] - self.bounds[:-1]
+
+    def require_like(
+        self, other: Ragged, names: tuple[str, str], rows: Rows, stage: object, fix: str
+    ) -> None:
+        """Raise, with the row, unless the lists are as long as another column's."""
+        if not np.array_equal(self.bounds, other.bounds):
+            row = int(np.argmax(self.lengths != other.lengths))
+            raise ValueError(
+                f"{stage}: column {names[0]!r} has {self.lengths[row]} values in source row "
+                f"{rows.index[row]}, but {names[1]!r} has {other.lengths[row]}. {fix}"
+            )
+
+
+def odd_shape(values: np.ndarray) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    """The first value whose shape is not that of value 0: its place, its shape, and the other."""
+    shapes = [np.asarray(value, dtype=object).shape for value in values]
+    odd = next((at for at, shape in enumerate(shapes) if shape != shapes[0]), 0)
+    return odd, shapes[odd], shapes[0]
+
+
+def refuse_null(array: pa.Array, index: Ints, name: str, stage: object) -> None:
+    """Raise, with the row, if there is a null at any depth."""
+    if array.null_count:
+        row = index[np.argmax(array.is_null().to_numpy(zero_copy_only=False))]
+        raise ValueError(
+            f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out. "
+            "If only some sources of a Mix have the column, add it to the others with Map, or "
+            "leave it out with columns=[...]."
+        )
+    if is_list(array.type):
+        elements, bounds = columns.flatten(array)
+        if elements.null_count or is_list(elements.type):
+            refuse_null(elements, index[find(bounds, span(0, len(elements)))[0]], name, stage)
+
+
+def token_counts(name: str, stage: object, rows: Rows) -> pa.Array:
+    """The census fact of stages that count tokens."""
+    return pa.array(Ragged.of(rows, name, stage).lengths.astype(np.int32))
+
+
+def source_row(plan: Surveyed, position: int) -> int:
+    """Where a row came from. This reads it, so it is for error messages only."""
+    with contextlib.closing(Scan()) as scan:
+        return int(plan.read(span(position, position + 1), scan.store())().index[0])

@@ -1,0 +1,187 @@
+"""The rows that travel between stages, and the items that come out at the end."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data import columns
+from pipeline.data.columns import ABSENT, Column
+from pipeline.util.integers import Hashes, Ints, groups, inverse, scramble
+
+
+class Item(dict[str, Any]):
+    """A row or a batch.
+
+    `index` is the position in the source and `valid` is false for filler. They are attributes, not
+    keys, so that `model(**batch)` works.
+    """
+
+    def __init__(self, fields: Any = (), index: Any = None, valid: Any = None) -> None:
+        super().__init__(fields)
+        self.index, self.valid = index, valid
+
+    def copy(self) -> Item:
+        """A shallow copy that keeps `index` and `valid`."""
+        return type(self)(self, self.index, self.valid)
+
+    __copy__ = copy
+
+    def to(self, device: Any, non_blocking: bool = False) -> Item:
+        """This batch with its tensors on a device."""
+        return self.apply(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Item:
+        """This batch with its tensors in page-locked memory."""
+        return self.apply(lambda tensor: tensor.pin_memory())
+
+    def apply(
+        self, change: Callable[[Any], Any], where: Callable[[Any], bool] = columns.is_tensor
+    ) -> Item:
+        """This batch with each tensor changed, those in `index` and `valid` too."""
+        fields, index, valid = changed((dict(self), self.index, self.valid), change, where)
+        return Item(fields, index, valid)
+
+
+def changed(
+    value: Any, change: Callable[[Any], Any], where: Callable[[Any], bool] = columns.is_tensor
+) -> Any:
+    """A value with each tensor changed, however deep it lies in dicts, lists and tuples."""
+    if where(value):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {key: changed(element, change, where) for key, element in value.items()}
+    if type(value) in (list, tuple) and value and not isinstance(value[0], (int, str)):
+        return type(value)(changed(element, change, where) for element in value)
+    return value
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Rows:
+    """Columns of equal length, and where each row came from.
+
+    `index` is the position in the source. `identity` also tells apart the rows that share one: the
+    chunks of a document, or a row in two passes. Random maps are seeded by it.
+    """
+
+    columns: Mapping[str, Column]
+    index: Ints
+    identity: Hashes
+
+    @classmethod
+    def at(cls, positions: Ints, fields: Mapping[str, Column]) -> Rows:
+        """Rows fresh from these positions of a source."""
+        return cls(fields, positions, positions.view(np.uint64))
+
+    @classmethod
+    def concat(cls, parts: Sequence[Rows]) -> Rows:
+        """The parts end to end. They need not have the same columns."""
+        if len(parts) == 1:
+            return parts[0]
+        names = dict.fromkeys(name for part in parts for name in part.columns)
+        return cls(
+            {name: columns.concat([part._or_absent(name) for part in parts]) for name in names},
+            np.concatenate([part.index for part in parts]),
+            np.concatenate([part.identity for part in parts]),
+        )
+
+    @classmethod
+    def merge(cls, parts: Sequence[Rows], places: Sequence[Ints]) -> Rows:
+        """The parts woven together, each row at the place given for it."""
+        rows, order = cls.concat(parts), np.concatenate(places)
+        return rows if (order[1:] > order[:-1]).all() else rows.take(inverse(order))
+
+    @classmethod
+    def gather(cls, parts: Sequence[Rows], which: Ints, rows: Ints) -> Rows:
+        """Row `rows[n]` of part `which[n]`, for each n."""
+        found = list(groups(which))
+        return cls.merge([parts[n].take(rows[at]) for n, at in found], [at for _, at in found])
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, run: slice) -> Rows:
+        fields = {name: column[run] for name, column in self.columns.items()}
+        return Rows(fields, self.index[run], self.identity[run])
+
+    def take(self, rows: Ints) -> Rows:
+        """These rows, in this order."""
+        fields = {name: columns.take(column, rows) for name, column in self.columns.items()}
+        return Rows(fields, self.index[rows], self.identity[rows])
+
+    def holding(self, fields: Mapping[str, Column]) -> Rows:
+        """The same rows with other columns."""
+        return Rows(fields, self.index, self.identity)
+
+    def without(self, names: Container[str]) -> Rows:
+        """The same rows without these columns."""
+        return self.holding({n: column for n, column in self.columns.items() if n not in names})
+
+    def salted(self, salt: Ints | int) -> Rows:
+        """The same rows under new identities."""
+        return Rows(self.columns, self.index, scramble(self.identity, salt))
+
+    def arrow(self, name: str, stage: object) -> pa.Array:
+        """A column that a stage needs, as Arrow."""
+        require_columns(stage, [name], self.columns)
+        try:
+            return columns.to_arrow(self.columns[name])
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise TypeError(
+                f"{stage} needs column {name!r} to hold one kind of value that Arrow can store, "
+                f"but near source row {self.index[0]} it does not: {error}"
+            ) from error
+
+    def to_batch(self, stage: object, names: Iterable[str] | None = None) -> pa.RecordBatch:
+        """The named columns, or all of them, as Arrow."""
+        names = self.columns if names is None else names
+        return pa.record_batch({name: self.arrow(name, stage) for name in names})
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """A dict per row."""
+        records: list[dict[str, Any]] = [{} for _ in range(len(self))]
+        for name, column in self.columns.items():
+            for record, value in zip(records, columns.to_python(column), strict=True):
+                if value is not ABSENT:
+                    record[name] = value
+        return records
+
+    def to_lists(self) -> dict[str, list[Any]]:
+        """A list per column."""
+        return {name: columns.to_python(column) for name, column in self.present().items()}
+
+    def present(self) -> dict[str, Column]:
+        """The columns that some row has, with None in the rows that lack them."""
+        fields: dict[str, Column] = {}
+        for name, column in self.columns.items():
+            if not isinstance(column, list):
+                fields[name] = column
+            elif any(value is not ABSENT for value in column):
+                fields[name] = [None if value is ABSENT else value for value in column]
+        return fields
+
+    def _or_absent(self, name: str) -> Column:
+        return self.columns[name] if name in self.columns else [ABSENT] * len(self)
+
+
+def columns_of(batch: pa.RecordBatch | pa.Table) -> dict[str, Column]:
+    """Arrow data as the columns of `Rows`."""
+    return dict(zip(batch.schema.names, map(columns.unchunked, batch.columns), strict=True))
+
+
+def columns_from(records: Sequence[Mapping[str, Any]]) -> dict[str, Column]:
+    """Dicts as the columns of `Rows`."""
+    names = dict.fromkeys(name for record in records for name in record)
+    return {n: columns.from_python([record.get(n, ABSENT) for record in records]) for n in names}
+
+
+def require_columns(stage: object, needed: Iterable[str], present: Iterable[str]) -> None:
+    """Raise an error that lists what is there, unless every needed column is."""
+    present = list(present)
+    for name in needed:
+        if name not in present:
+            raise ValueError(f"{stage} needs a column {name!r}, but the columns are {present}.")

@@ -1,0 +1,1 @@
+"""One epoch on all ranks: steps, filler, resuming and `explain`."""

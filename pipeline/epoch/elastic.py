@@ -1,0 +1,132 @@
+"""Dividing what is left of an epoch among another number of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from pipeline.epoch.schedule import bind_ranks, split_place
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Junction, Slice
+from pipeline.stage.base import Batching, Split, Stage
+from pipeline.util.integers import Ints, find, offsets
+
+Chain = Callable[[int], list[Plan]]
+
+
+class Leg(NamedTuple):
+    """Steps of an epoch that were taken on one topology."""
+
+    world_size: int
+    batch_size: int | None  # None unless batches are plain runs of rows
+    steps: int
+
+
+def bind(stages: Sequence[Stage], context: Context, legs: Sequence[Leg] = ()) -> Chain:
+    """A function that plans, for any rank, what is left of an epoch after some legs."""
+    whole = bind_ranks(stages, context)
+    return _Rest(stages, context, legs, whole(0)).chain() if legs else whole
+
+
+class _Rest:
+    def __init__(
+        self, stages: Sequence[Stage], context: Context, legs: Sequence[Leg], plans: list[Plan]
+    ) -> None:
+        self.stages, self.context, self.legs = stages, context, legs
+        self.place = split_place(stages)
+        self.signatures = [plan.signature for plan in plans]
+        self.ordering = [place for place, plan in enumerate(plans) if plan.signature]
+        # The place and size of a Batch that cuts plain runs. Place 0, the source's, means none.
+        self.batch, self.size = 0, None
+        for place, stage in enumerate(stages):
+            if isinstance(stage, Batching) and stage._run_length():
+                self.batch, self.size = place, stage._run_length()
+        split = stages[self.place]
+        if not isinstance(split, Split):
+            raise self.refusal(split, "its sources are split one by one", "Split after mixing")
+        if not split.even:
+            raise self.refusal(split, "its ranks do not keep step", "Use even=True")
+        self.split = split
+
+    def chain(self) -> Chain:
+        in_step = self.split.level == "sample" or self.split.split_batches
+        return self.skipped() if in_step else self.dealt()
+
+    def skipped(self) -> Chain:
+        """The ranks have consumed a prefix of the common order: skip it, and split as usual."""
+        for place in self.ordering:
+            if place > self.place and place != self.batch:
+                stage = self.stages[place]
+                raise self.refusal(
+                    stage,
+                    "it follows the split, so each rank has an order of its own",
+                    f"Put {type(stage).__name__} before {type(self.split).__name__}",
+                )
+        between = any(self.batch < place < self.place for place in self.ordering)
+        in_rows = bool(self.batch) and not between
+        consumed = sum(
+            self.items(leg, in_rows) * (1 if self.split.split_batches else leg.world_size)
+            for leg in self.legs
+        )
+        common = self.context.bind(
+            self.stages[: min(self.batch, self.place) if in_rows else self.place]
+        )
+        common[-1] = Slice(common[-1], consumed)
+        common[-1].signature = self.signatures[len(common) - 1]
+        return lambda rank: self.context.but(rank=rank).bind(self.stages, common)
+
+    def dealt(self) -> Chain:
+        """Each rank has consumed a prefix of its own order: join their tails, and split those."""
+        for stage in self.stages[self.place :]:
+            if stage._counts_per_rank:
+                raise self.refusal(
+                    stage,
+                    "after the split it counts per rank",
+                    f"Put {type(stage).__name__} before {type(self.split).__name__}, with "
+                    "level='sample' if the stream is endless",
+                )
+        in_rows = self.batch > self.place and self.batch == self.ordering[-1]
+        head = self.stages[: self.batch] if in_rows else self.stages
+        first = bind_ranks(head, self.context.but(world_size=self.legs[0].world_size))
+        plans = [first(rank)[-1] for rank in range(self.legs[0].world_size)]
+        later = [*(leg.world_size for leg in self.legs[1:]), self.context.world_size]
+        for leg, world_size in zip(self.legs, later, strict=True):
+            tails = _Joined([Slice(plan, self.items(leg, in_rows)) for plan in plans])
+            contexts = (self.context.but(rank=r, world_size=world_size) for r in range(world_size))
+            plans = [self.split._plan(tails, context) for context in contexts]
+        done = first(0)[:-1]
+        plans[0].signature = self.signatures[len(done)]
+        return lambda rank: self.context.but(rank=rank).bind(self.stages, [*done, plans[rank]])
+
+    def items(self, leg: Leg, in_rows: bool) -> int:
+        """How much a leg consumed of one stream."""
+        if in_rows:
+            return leg.steps * (leg.batch_size or 1)
+        if leg.batch_size != self.size:
+            raise self.refusal(
+                self.stages[self.batch],
+                f"the rest of the epoch is already in batches of {leg.batch_size}",
+                f"Keep the size, or put Batch last, after {type(self.split).__name__}",
+            )
+        return leg.steps
+
+    def refusal(self, stage: Stage, why: str, instead: str) -> ValueError:
+        return ValueError(
+            f"A state from {self.legs[-1].world_size} ranks cannot go on mid-epoch on "
+            f"{self.context.world_size}, because of {stage}: {why}. {instead}, or resume on "
+            f"{self.legs[-1].world_size} ranks until the epoch ends."
+        )
+
+
+class _Joined(Junction):
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        self._plans, self._bounds = plans, offsets([plan.size for plan in plans])
+        super().__init__(int(self._bounds[-1]), plans[0].layout)
+        self.full = self.size if all(plan.full == plan.size for plan in plans) else 0
+
+    def route(self, items: Ints) -> tuple[Ints, Ints]:
+        return find(self._bounds, items)
+
+    def branch(self, number: int) -> Plan:
+        return self._plans[number]

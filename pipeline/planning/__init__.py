@@ -1,0 +1,1 @@
+"""Which source row goes where, worked out with integers and without reading the rows."""

@@ -1,0 +1,49 @@
+"""The shape of a stream: its columns, its weight, and how its rows form items."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from pipeline.data.rows import Item, Rows, require_columns
+
+Batches = Callable[[slice, Any], Item]
+"""Makes the batch for a run of some rows, given which of them are real."""
+
+WINDOW_ROWS = 65_536
+WINDOW_BYTES = 256 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What is known about a plan's items without reading them."""
+
+    schema: pa.Schema | None = None
+    source_rows: int = 0
+    row_bytes: int = 1  # of source data that has to be held for one row
+    shuffled_rows: int = 0  # the window of the last shuffle
+    remote: bool = False
+    pad_id: int | None = None
+    width: int = 1
+    remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None for rows
+    collate: Callable[[Rows], Batches] | None = None
+
+    def but(self, **changes: Any) -> Layout:
+        """A copy with these changes."""
+        return dataclasses.replace(self, **changes)
+
+    def require(self, stage: object, names: Iterable[str]) -> None:
+        """Raise if the schema is known and lacks one of these columns."""
+        if self.schema is not None:
+            require_columns(stage, names, self.schema.names)
+
+    def items_in(self, rows: int) -> int:
+        """How many items fit in so many rows, and at least one."""
+        return max(rows // self.width, 1)
+
+    def window(self, most: int = WINDOW_ROWS) -> int:
+        """How many rows to hold at once: a power of two, so that rough sizes give one answer."""
+        return min(most, 1 << max(WINDOW_BYTES // self.row_bytes, 1).bit_length() - 1)

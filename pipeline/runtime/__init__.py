@@ -1,0 +1,1 @@
+"""The threads that turn an epoch's steps into items."""

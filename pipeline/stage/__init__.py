@@ -1,0 +1,1 @@
+"""The protocol that every stage and source is written on."""

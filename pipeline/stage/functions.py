@@ -1,0 +1,60 @@
+"""Handing rows to a user's function, and taking its results back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data import columns
+from pipeline.data.columns import Column
+from pipeline.data.rows import Rows
+from pipeline.stage.base import Stage
+
+FORMATS = ("python", "numpy", "arrow")
+
+
+def require_function(stage: Stage, function: object) -> None:
+    """Raise unless a stage was given something to call."""
+    if not callable(function):
+        raise TypeError(f"{type(stage).__name__} takes a function, not {function!r:.80}.")
+
+
+def as_batch(rows: Rows, form: str, stage: Stage) -> Any:
+    """All the rows at once, in one of the formats. The function may change what it gets."""
+    if form == "arrow":
+        return pa.table(rows.to_batch(stage, rows.present()))
+    if form == "numpy":
+        return {name: columns.to_numpy(column) for name, column in rows.present().items()}
+    return rows.to_lists()
+
+
+def as_rows(rows: Rows, form: str, stage: Stage) -> list[Any]:
+    """Each row in one of the formats."""
+    if form == "python":
+        return rows.to_dicts()
+    singles = [as_batch(rows[row : row + 1], form, stage) for row in range(len(rows))]
+    return singles if form == "arrow" else [{k: v[0] for k, v in row.items()} for row in singles]
+
+
+def snapshot(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row as it is now, in case the function reuses its dict or a buffer for the next."""
+    return {name: _kept(value) for name, value in row.items()}
+
+
+def _kept(value: Any) -> Any:
+    if type(value) in (list, dict) or isinstance(value, np.ndarray):
+        return value.copy()
+    return columns.detached(value) if columns.is_tensor(value) else value
+
+
+def as_column(values: Any) -> Column:
+    """A column from whatever a batched function returned for it."""
+    if isinstance(values, (pa.Array, pa.ChunkedArray)):
+        return columns.unchunked(values)
+    if isinstance(values, np.ndarray) and values.ndim == 1:
+        numeric = values.dtype.kind in "biuf"
+        return pa.array(values.copy()) if numeric else columns.from_python(values.tolist())
+    return columns.from_python(list(_kept(values)))

@@ -1,0 +1,1 @@
+"""Everything that needs torch: `Loader`, the dataset, tensors, devices and `gather`."""

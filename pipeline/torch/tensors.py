@@ -1,0 +1,89 @@
+"""Batches as tensors, and sending them from a worker in few bytes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from pipeline.data.rows import Item, changed
+
+# A tensor sent through shared memory costs about 1 ms and a file descriptor. Up to these sizes it
+# is quicker to send the bytes. Padded integers shrink about twentyfold on the way.
+_INLINE_BYTES = {
+    torch.int64: 2**22,
+    **dict.fromkeys((torch.int32, torch.bool, torch.float32, torch.float64), 2**18),
+}
+_WORTH_SHRINKING = 1024
+_NARROW_TYPES = [np.iinfo(dtype) for dtype in (np.int8, np.uint16, np.int32, np.int64)]
+
+
+def to_tensors(item: Item) -> Item:
+    """Turn the numeric arrays of a new batch into tensors, in place."""
+    for name, value in item.items():
+        item[name] = _tensors(value)
+    item.index, item.valid = _tensors(item.index), _tensors(item.valid)
+    return item
+
+
+def to_parcel(item: Item) -> Item:
+    """The same, for a batch that is about to leave a worker."""
+    item = to_tensors(item)
+    return _Parcel(item, item.index, item.valid)
+
+
+def _tensors(value: Any) -> Any:
+    if _is_numbers(value):
+        return torch.from_numpy(value if value.flags.carray else value.copy())
+    return changed(value, _tensors, _is_numbers)
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+
+
+class _Parcel(Item):
+    """It arrives as a plain `Item`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        packed = self.apply(_Packed, _is_small)
+        return Item, (dict(packed), packed.index, packed.valid)
+
+
+def _is_small(value: Any) -> bool:
+    plain = type(value) is torch.Tensor and value.layout == torch.strided
+    return (
+        plain
+        and value.is_cpu
+        and not value.requires_grad
+        and value.nbytes <= _INLINE_BYTES.get(value.dtype, -1)
+    )
+
+
+class _Packed:
+    """It arrives as the tensor."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._array = tensor.numpy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        array = self._array
+        if array.dtype != np.int64 or array.size < _WORTH_SHRINKING:
+            return _unpack, (array.tobytes(), array.dtype.str, array.shape)
+        low, high = int(array.min()), int(array.max())
+        narrow = next(kind.dtype for kind in _NARROW_TYPES if kind.min <= low and high <= kind.max)
+        content = pa.compress(array.astype(narrow, order="C"), "lz4_raw", asbytes=True)
+        return _expand, (content, narrow.str, array.shape)
+
+
+def _unpack(content: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(content, dtype).reshape(shape).copy())
+
+
+def _expand(content: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    narrow = np.frombuffer(pa.decompress(content, size, "lz4_raw"), dtype)
+    return torch.from_numpy(narrow.reshape(shape).astype(np.int64))

@@ -1,0 +1,245 @@
+"""Deciding what to do with each column of some rows, and then doing it for each batch of them."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data import columns
+from pipeline.data.columns import Column
+from pipeline.data.datatypes import leaf_type
+from pipeline.data.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
+from pipeline.data.ragged import Ragged
+from pipeline.data.rows import Item, Rows, require_columns
+from pipeline.data.stacking import kind_of, stacked
+from pipeline.planning.layout import Batches
+from stages.collate.padding import Frame, Padder, Sequences, Shape, flattened
+
+if TYPE_CHECKING:
+    from stages.collate.stage import Collate
+
+_TOKEN_FIELDS = (IDS, MASK, "token_type_ids", POSITIONS, LABELS)
+_LABEL_FIELDS = ("label", LABELS)
+
+_Field = Callable[[slice, dict[str, Frame]], Any]
+
+
+class Collator:
+    """A `Collate` stage, with what it has learnt from its upstream."""
+
+    def __init__(self, stage: Collate, pad_id: int, packed: bool) -> None:
+        self.stage, self.pad_id, self.packed = stage, pad_id, packed
+        self.pad_values = stage.pad_values or {}
+        self.shape = Shape(
+            stage.max_length,
+            least=stage.max_length or 0 if stage.padding == "max_length" else 0,
+            multiple=stage.pad_to_multiple_of or 1,
+            pad_left=stage.padding_side == "left",
+            cut_left=stage.truncation_side == "left",
+        )
+        self.warned = False
+
+    def __call__(self, rows: Rows) -> Batches:
+        """Where types alone do not decide, a batch's own values do, and never its neighbours'."""
+        prefixes = _prefixes(rows)
+        names = self.inputs(rows, prefixes) if prefixes else rows.columns
+        if all(self._told_by_type(name, rows.columns[name], prefixes) for name in names):
+            return _Batches(self, rows)
+        return functools.partial(self._one_batch, rows)
+
+    def inputs(self, rows: Rows, prefixes: list[str]) -> list[str]:
+        """The columns to convert."""
+        if self.stage.columns is not None:
+            wanted = self._needed_for(self.stage.columns)
+        elif prefixes:
+            fields = (prefix + field for prefix in prefixes for field in _TOKEN_FIELDS)
+            wanted = {*fields, *_LABEL_FIELDS, *self.pad_values, *(self.stage.per_row or ())}
+        else:
+            kinds = {name: kind_of(column) for name, column in rows.columns.items()}
+            wanted = {name for name, kind in kinds.items() if kind not in ("other", "blank")}
+            wanted.discard("__index_level_0__")  # pandas' row labels
+        return [name for name in rows.columns if name in wanted]
+
+    def _needed_for(self, names: Sequence[str]) -> set[str]:
+        """The named columns, and those that they are made from."""
+        stage, flat = self.stage, self.stage.padding == "flatten"
+        needed = {*names, *(n.removesuffix(MASK) + IDS for n in names if n.endswith(MASK))}
+        if "shift_labels" in names:
+            needed.add(LABELS)
+        if flat or stage.causal_labels or stage.shift_labels:
+            needed |= {IDS, MASK}
+        if flat or (self.packed and LABELS in needed):
+            needed |= {IDS, POSITIONS}
+        return needed
+
+    def _one_batch(self, rows: Rows, run: slice, valid: Any) -> Item:
+        own = rows[run]
+        return _Batches(self, own.holding(own.present()))(slice(None), valid)
+
+    def _told_by_type(self, name: str, column: Column, prefixes: list[str]) -> bool:
+        if isinstance(column, list):
+            return False
+        if name in (self.stage.per_row or ()):
+            return False
+        if kind_of(column) in ("other", "whole") or name in self.pad_values:
+            return True
+        field = name.removeprefix(_prefix_of(name, prefixes) or "")
+        integers = pa.types.is_integer(leaf_type(column.type))
+        return bool(prefixes) and field in _TOKEN_FIELDS and integers and kind_of(column) == "list"
+
+
+class _Batches:
+    def __init__(self, collator: Collator, rows: Rows) -> None:
+        self._collator, self._rows, self._stage = collator, rows, collator.stage
+        stage, self._prefixes = collator.stage, _prefixes(rows)
+        causal = stage.causal_labels or stage.shift_labels
+        if causal or stage.padding == "flatten":
+            require_columns(stage, [IDS], rows.columns)
+        self._groups: dict[str, Sequences] = {}
+        self._fields: dict[str, _Field] = {}
+        for name in collator.inputs(rows, self._prefixes):
+            self._fields[name] = self._field(name)
+            if name.endswith(IDS) and not collator.packed:
+                self._fields.setdefault(name.removesuffix(IDS) + MASK, _attention_mask(name))
+        self._copies_labels = causal and LABELS not in self._fields
+        if self._copies_labels:
+            self._fields[LABELS] = self._padded(self._group(IDS).ids, IDS, IGNORED, np.int64)
+        labels = {prefix + name for prefix in ("", *self._prefixes) for name in _LABEL_FIELDS}
+        self._labels = labels & self._fields.keys()
+        if not self._fields:
+            raise ValueError(
+                f"{stage} finds no token ids or numbers among {list(rows.columns)}. "
+                "Add Tokenize before it, or name what to give in columns=[...]."
+            )
+
+    def __call__(self, run: slice, valid: Any) -> Item:
+        stage = self._stage
+        frames = {name: group.frame(run) for name, group in self._groups.items()}
+        batch = {name: field(run, frames) for name, field in self._fields.items()}
+        for name in self._labels:
+            if isinstance(batch[name], np.ndarray) and batch[name].dtype.kind in "iu":
+                batch[name] = batch[name].astype(np.int64, copy=False)
+                batch[name][~valid] = IGNORED
+        if self._labels and IDS in batch and np.shape(batch.get(LABELS, ())) == batch[IDS].shape:
+            self._finish_labels(batch, frames[IDS])
+        if stage.padding == "flatten":
+            batch = flattened(batch, self._tokens(batch, frames[IDS]))
+        if stage.columns is not None:
+            require_columns(stage, stage.columns, {**self._rows.columns, **batch})
+            batch = {name: batch[name] for name in stage.columns}
+        return Item(batch, self._rows.index[run].copy(), valid)
+
+    def _group(self, name: str) -> Sequences:
+        """The sequences of a column of ids, which is looked at only if a field goes by it."""
+        if name not in self._groups:
+            ids = Ragged.of(self._rows, name, self._stage)
+            if ids.values.ndim > 1 or ids.values.dtype.kind not in "iu":
+                raise TypeError(
+                    f"{self._stage} needs one flat list of integers per row in {name!r}."
+                )
+            self._groups[name] = Sequences(ids, self._collator.shape)
+        return self._groups[name]
+
+    def _field(self, name: str) -> _Field:
+        collator, rows = self._collator, self._rows
+        if name.endswith(IDS):
+            pad = collator.pad_values.get(name, collator.pad_id)
+            return self._padded(self._group(name).ids, name, pad, np.int64)
+        prefix, kind = _prefix_of(name, self._prefixes), kind_of(rows.columns[name])
+        field = name.removeprefix(prefix or "")
+        known = field in (*_TOKEN_FIELDS, *_LABEL_FIELDS) or name in collator.pad_values
+        if kind == "blank" and known:
+            kind = "list"
+        if kind in ("other", "blank"):
+            return lambda run, _: columns.to_python(rows.columns[name][run])
+        if kind != "whole":
+            values = Ragged.of(rows, name, self._stage)
+            if group := self._group_of(name, prefix, kind, values):
+                return self._sequence(name, field, values, group)
+        array = stacked(rows, name, self._stage)
+        return lambda run, _: columns.detached(array[run])
+
+    def _group_of(self, name: str, prefix: str | None, kind: str, values: Ragged) -> str | None:
+        """The column whose lengths a column of lists goes by; None if it is to be stacked."""
+        integers, told = values.values.dtype.kind in "iu", name in self._collator.pad_values
+        uniform = (values.lengths == values.lengths[0]).all()
+        if name in (self._stage.per_row or ()):
+            return None if uniform else name
+        if name == LABELS and integers and "decoder_" in self._prefixes:
+            return "decoder_" + IDS
+        if name == LABELS and integers and self._stage.seq2seq:
+            return name
+        if prefix is None:
+            tokens = not self._prefixes and kind == "list" and integers and values.values.ndim == 1
+            return name if told or tokens or not uniform else None
+        field = name.removeprefix(prefix)
+        if told or not uniform or (field in _TOKEN_FIELDS and integers and kind == "list"):
+            return prefix + IDS
+        per_token = integers if field == LABELS else kind == "list" or field in _TOKEN_FIELDS
+        aligned = np.array_equal(values.bounds, self._group(prefix + IDS).ids.bounds)
+        return prefix + IDS if aligned and per_token else None
+
+    def _sequence(self, name: str, field: str, values: Ragged, group: str) -> _Field:
+        collator, integers = self._collator, values.values.dtype.kind in "iu"
+        if group == name:
+            whole = name in (self._stage.per_row or ())
+            self._groups[name] = Sequences(values, Shape() if whole else collator.shape)
+        target = "a target sequence, pass seq2seq=True; if it is " if name == LABELS else ""
+        fix = f"If it is {target}not per token, name it in per_row=[...]."
+        values.require_like(self._group(group).ids, (name, group), self._rows, self._stage, fix)
+        pad = collator.pad_id if integers and not self._prefixes else 0
+        if field in _LABEL_FIELDS and integers:
+            pad = IGNORED
+            self._warn_of_lost_labels(values, self._group(group))
+        dtype = np.int64 if integers and field in _TOKEN_FIELDS else None
+        return self._padded(values, group, collator.pad_values.get(name, pad), dtype)
+
+    def _padded(self, values: Ragged, group: str, pad: Any, dtype: Any) -> _Field:
+        padder = Padder(values, pad, dtype)
+        return lambda _, frames: padder.fill(frames[group])
+
+    def _tokens(self, batch: dict[str, Any], frame: Frame) -> np.ndarray:
+        """Where there are tokens. The rows may have come with padding, and a mask for it."""
+        mask: np.ndarray = batch[MASK] if MASK in self._rows.columns else frame.mask
+        return mask.astype(bool)
+
+    def _finish_labels(self, batch: dict[str, Any], frame: Frame) -> None:
+        if self._copies_labels and MASK in self._rows.columns:
+            batch[LABELS][batch[MASK] == 0] = IGNORED
+        if self._collator.packed and POSITIONS in batch:
+            batch[LABELS][batch[POSITIONS] == 0] = IGNORED
+        if self._stage.shift_labels:
+            batch["shift_labels"] = shifted = np.full_like(batch[LABELS], IGNORED)
+            tokens = self._tokens(batch, frame)
+            np.copyto(shifted[:, :-1], batch[LABELS][:, 1:], where=tokens[:, :-1])
+
+    def _warn_of_lost_labels(self, labels: Ragged, sequences: Sequences) -> None:
+        for row in np.flatnonzero(sequences.kept < labels.lengths):
+            if self._collator.warned:
+                return
+            learnt = labels.values[labels.bounds[row] : labels.bounds[row + 1]] != IGNORED
+            kept_first = learnt[::-1] if self._collator.shape.cut_left else learnt
+            if learnt.any() and not kept_first[: sequences.kept[row]].any():
+                self._collator.warned = True
+                warnings.warn(
+                    f"{self._stage} cuts away every label of source row {self._rows.index[row]}, "
+                    "and perhaps of others. Raise max_length, or cut on the other side.",
+                    stacklevel=1,
+                )
+
+
+def _prefixes(rows: Rows) -> list[str]:
+    return [name.removesuffix(IDS) for name in rows.columns if name.endswith(IDS)]
+
+
+def _prefix_of(name: str, prefixes: list[str]) -> str | None:
+    return max((prefix for prefix in prefixes if name.startswith(prefix)), key=len, default=None)
+
+
+def _attention_mask(group: str) -> _Field:
+    return lambda _, frames: frames[group].mask

@@ -1,0 +1,122 @@
+"""Cutting and padding lists into rectangles, and taking the padding out again."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.data.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
+from pipeline.data.ragged import Ragged
+from pipeline.util.integers import Ints, ceil_div
+
+
+class Shape(NamedTuple):
+    """How to cut and pad."""
+
+    limit: int | None = None
+    least: int = 0  # width
+    multiple: int = 1  # of the width
+    pad_left: bool = False
+    cut_left: bool = False
+
+
+class Frame:
+    """Where one batch's tokens are. All fields of a group use one, which keeps them aligned."""
+
+    def __init__(self, starts: Ints, kept: Ints, width: int, pad_left: bool) -> None:
+        self.starts = starts  # of the `width` values that each row is copied from
+        self.width, self._kept, self._pad_left = width, kept, pad_left
+        self.mask = _masks(width, pad_left, padding=False)[kept]
+
+    def padding(self) -> np.ndarray:
+        """True where `mask` is 0."""
+        padding: np.ndarray = _masks(self.width, self._pad_left, padding=True)[self._kept]
+        return padding
+
+
+class Sequences:
+    """The lengths of some rows' lists, once they are cut.
+
+    >>> ids = Ragged(np.array([1, 2, 3, 4]), np.array([0, 3, 4]))
+    >>> sequences = Sequences(ids, Shape(limit=2, pad_left=True))
+    >>> Padder(ids, pad=0).fill(sequences.frame(slice(0, 2))).tolist()
+    [[1, 2], [0, 4]]
+    """
+
+    def __init__(self, ids: Ragged, shape: Shape) -> None:
+        self.ids, self._shape, lengths = ids, shape, ids.lengths
+        self.kept = lengths if shape.limit is None else np.minimum(lengths, shape.limit)
+        self._kept: list[int] = self.kept.tolist()
+        first = ids.bounds[1:] - self.kept if shape.cut_left else ids.bounds[:-1]
+        self._anchors: Any = first + self.kept if shape.pad_left else first
+
+    def frame(self, run: slice) -> Frame:
+        """The frame of a batch of the rows."""
+        kept, anchors, shape = self.kept[run], self._anchors[run], self._shape
+        longest = max(self._kept[run])
+        width = max(ceil_div(longest, shape.multiple) * shape.multiple, shape.least)
+        return Frame(anchors - width if shape.pad_left else anchors, kept, width, shape.pad_left)
+
+
+class Padder:
+    """Copies each row at the full width, with one `memcpy`, and masks what is its neighbours'."""
+
+    def __init__(self, field: Ragged, pad: Any, dtype: Any = None) -> None:
+        own = field.values.dtype
+        fits = np.array(pad).astype(own) == pad
+        roomy = np.result_type(own, pad if isinstance(pad, float) else np.min_scalar_type(pad))
+        self._values, self._pad = np.ascontiguousarray(field.values, own if fits else roomy), pad
+        self._dtype = dtype or self._values.dtype
+        self._zeroing = not pad and self._dtype == np.int64 and self._values.ndim == 1
+
+    def fill(self, frame: Frame) -> np.ndarray:
+        """A batch of the field, as a new array."""
+        rows = _rows(self._values, frame.starts, frame.width)
+        if self._zeroing:  # which takes one pass
+            return np.asarray(np.multiply(rows, frame.mask, dtype=np.int64, casting="unsafe"))
+        rows[frame.padding()] = self._pad
+        return rows.astype(self._dtype, copy=False)
+
+
+def flattened(batch: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
+    """All tokens in one row, with the boundaries that variable-length attention takes."""
+    positions = np.cumsum(mask, axis=1) - 1
+    firsts = (positions == 0) | (batch.get(POSITIONS, positions) == 0)
+    bounds = np.append(np.flatnonzero(firsts[mask]), mask.sum()).astype(np.int32)
+    lengths = np.diff(bounds)
+    flat = {
+        name: values[mask][None] if getattr(values, "shape", ())[:2] == mask.shape else values
+        for name, values in batch.items()
+        if name != MASK
+    }
+    flat[POSITIONS] = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))[None]
+    if np.shape(flat.get(LABELS, ())) == flat[IDS].shape:
+        flat[LABELS][0, bounds[:-1]] = IGNORED
+    for side in "qk":
+        flat[f"cu_seq_lens_{side}"] = bounds.copy()
+        flat[f"max_length_{side}"] = int(lengths.max(initial=0))
+    return flat
+
+
+def _rows(values: np.ndarray, starts: Ints, width: int) -> np.ndarray:
+    """`width` values from each of some ascending starts, with zeros beyond either end."""
+    low, high = int(starts[0]), int(starts[-1]) + width
+    if low < 0 or high > len(values):
+        margin = np.zeros((width, *values.shape[1:]), values.dtype)
+        values = np.concatenate([margin, values[max(low, 0) : high], margin])
+        starts = starts - max(low, 0) + width
+    shape = (len(values) - width + 1, width, *values.shape[1:])
+    windows = np.ndarray(shape, values.dtype, values, 0, (values.strides[0], *values.strides))
+    rows: np.ndarray = windows[starts]
+    return rows
+
+
+@functools.lru_cache(256)
+def _masks(width: int, pad_left: bool, padding: bool) -> np.ndarray:
+    """Row n is the mask of n tokens, or of their padding. The rows overlap, so this is small."""
+    tokens = (np.arange(2 * width) < width) ^ pad_left
+    ramp = ~tokens if padding else tokens.astype(np.int64)
+    windows = np.ndarray((width + 1, width), ramp.dtype, ramp, 0, ramp.strides * 2)
+    return windows if pad_left else windows[::-1]

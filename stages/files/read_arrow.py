@@ -1,0 +1,96 @@
+"""Reading Arrow IPC files and streams."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Collection, Generator, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.storage.fingerprint import digest
+from pipeline.storage.systems import File
+from stages.files.footers import Footer, Format, encode_schema
+from stages.files.source import FileSource
+
+_FILE_MAGIC = b"ARROW1"
+_SAMPLE_BYTES = 4096
+
+
+class ReadArrow(FileSource):
+    """The rows of Arrow IPC files or streams, such as `datasets` saves. Options as `ReadParquet`.
+
+    A record batch takes the place of a row group. Since these formats keep no row counts, a remote
+    file is read once in full to count them.
+    """
+
+    def _format(self) -> Format:
+        return Arrow()
+
+
+class Arrow:
+    """Both IPC formats. A file has an index; for a stream, `Footer.offsets` stands in for one."""
+
+    name = "Arrow"
+    magic: tuple[bytes, ...] = (_FILE_MAGIC, b"\xff\xff\xff\xff")
+
+    def footer(self, file: File) -> Footer:
+        """Describe a file by passing over its batches."""
+        with contextlib.closing(file.system.open(file, threading.Event())) as handle:
+            is_file = handle.read(len(_FILE_MAGIC)) == _FILE_MAGIC
+            handle.seek(0)
+            reader = pa.ipc.open_file(handle) if is_file else pa.ipc.open_stream(handle)
+            sizes, offsets, weights = [], [handle.tell()], [0] * len(reader.schema)
+            for batch in _indexed(reader) if is_file else reader:
+                sizes.append(batch.num_rows)
+                offsets.append(handle.tell())
+                weights = [
+                    w + column.get_total_buffer_size()
+                    for w, column in zip(weights, batch.columns, strict=True)
+                ]
+            if is_file:
+                offsets = []
+            elif reader.stats.num_dictionary_batches:  # a batch needs those before it
+                sizes, offsets = [sum(sizes)], offsets[:1]
+            samples = []
+            for start in (0, (file.size or 0) // 2, max((file.size or 0) - _SAMPLE_BYTES, 0)):
+                handle.seek(start)
+                samples.append(digest(handle.read(_SAMPLE_BYTES)))
+        weights = [-(-weight // max(sum(sizes), 1)) for weight in weights]
+        mark = digest([file.size, sizes, samples])
+        return Footer(sizes, weights, encode_schema(reader.schema), mark, offsets)
+
+    def batches(
+        self,
+        file: File,
+        footer: Footer,
+        group: int,
+        names: Collection[str],
+        rows: int,
+        stop: threading.Event,
+    ) -> Generator[pa.RecordBatch, None, None]:
+        """One record batch, in pieces."""
+        ranges = None
+        if file.system.remote and len(footer.offsets) > 1:
+            ranges = [(footer.offsets[group], footer.offsets[group + 1])]
+        with contextlib.closing(file.system.open(file, stop, ranges)) as handle:
+            for batch in _batches(handle, footer, group):
+                for start in range(0, batch.num_rows, rows):
+                    # A copy, since touching the map of a file that has been cut kills the process.
+                    file.system.check(file)
+                    yield pa.concat_batches([batch.select(list(names)).slice(start, rows)])
+
+
+def _indexed(reader: pa.ipc.RecordBatchFileReader) -> Iterator[pa.RecordBatch]:
+    return map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _batches(handle: Any, footer: Footer, group: int) -> Iterator[pa.RecordBatch]:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    if not footer.offsets:
+        return iter([pa.ipc.open_file(handle, options=options).get_batch(group)])
+    reader = pa.ipc.open_stream(handle, options=options)
+    handle.seek(footer.offsets[group])
+    return itertools.islice(reader, 1 if len(footer.offsets) > 1 else None)

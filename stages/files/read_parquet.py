@@ -1,0 +1,117 @@
+"""Reading Parquet files."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Collection, Generator
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from pipeline.storage.fingerprint import digest
+from pipeline.storage.systems import File
+from pipeline.util.memo import Recent
+from stages.files.footers import Footer, Format, decode_schema, encode_schema
+from stages.files.source import FileSource
+
+_TAIL_BYTES = 8  # the footer's length, then the magic
+_BUFFER_BYTES = 2**16  # with none, pyarrow reads a whole column chunk at once
+_UNBUFFERED_BYTES = 2**20
+_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+
+
+class ReadParquet(FileSource):
+    """The rows of Parquet files: a file, folder, glob or URL, or a list of them.
+
+    A folder or glob is read in sorted order, and a list as it is given. `storage_options` go to
+    fsspec. With `on_bad_file="skip"`, a cut or foreign file is left out with a warning.
+    """
+
+    def _format(self) -> Format:
+        return _Parquet()
+
+
+class _Parquet:
+    name = "Parquet"
+    magic: tuple[bytes, ...] = (b"PAR1",)
+
+    def __init__(self) -> None:
+        self._recent = Recent(32)
+
+    def footer(self, file: File) -> Footer:
+        content = _footer_bytes(file)
+        reader = pq.ParquetFile(pa.BufferReader(content))
+        metadata, schema = reader.metadata, reader.schema_arrow
+        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        weights = [0] * len(schema)
+        if metadata.num_rows:
+            largest = max(
+                groups, key=lambda group: int(group.total_byte_size * bool(group.num_rows))
+            )
+            for place, leaves in enumerate(_leaves(schema)):
+                size = sum(_decoded_bytes(largest.column(leaf)) for leaf in leaves)
+                weights[place] = -(-size // max(largest.num_rows, 1))
+        sizes = [group.num_rows for group in groups]
+        return Footer(sizes, weights, encode_schema(schema), digest(content), [])
+
+    def batches(
+        self,
+        file: File,
+        footer: Footer,
+        group: int,
+        names: Collection[str],
+        rows: int,
+        stop: threading.Event,
+    ) -> Generator[pa.RecordBatch, None, None]:
+        metadata, schema = self._recent(_metadata, file), decode_schema(footer.schema)
+        columns = zip(schema.names, _leaves(schema), strict=True)
+        leaves = [leaf for name, leaves in columns if name in names for leaf in leaves]
+        ranges = [_byte_range(metadata.row_group(group).column(leaf)) for leaf in leaves]
+        small = sum(end - start for start, end in ranges) <= _UNBUFFERED_BYTES
+        with contextlib.closing(file.system.open(file, stop, ranges)) as handle:
+            parquet = pq.ParquetFile(
+                handle,
+                metadata=metadata,
+                pre_buffer=False,
+                buffer_size=0 if small else _BUFFER_BYTES,
+                page_checksum_verification=True,
+            )
+            # By number, since names are taken for paths, and "a.b" may be a plain name.
+            yield from parquet.reader.iter_batches(rows, [group], leaves, use_threads=False)
+
+
+def _footer_bytes(file: File) -> bytes:
+    size = file.size or 0
+    tail = file.system.read(file, size - _TAIL_BYTES, size) if size > _TAIL_BYTES else b""
+    length = int.from_bytes(tail[:4], "little") + _TAIL_BYTES
+    if not tail.endswith(b"PAR1") or length > size:
+        raise pa.ArrowInvalid("it does not end in a footer")
+    return file.system.read(file, size - length, size)
+
+
+def _metadata(file: File) -> pq.FileMetaData:
+    return pq.read_metadata(pa.BufferReader(_footer_bytes(file)))
+
+
+def _leaves(schema: pa.Schema) -> list[range]:
+    """The Parquet columns that each Arrow column is stored in."""
+
+    def count(kind: pa.DataType) -> int:
+        kind = getattr(kind, "storage_type", kind)
+        return sum(count(kind.field(n).type) for n in range(kind.num_fields)) or 1
+
+    ranges = [range(0)]
+    for kind in schema.types:
+        ranges.append(range(ranges[-1].stop, ranges[-1].stop + count(kind)))
+    return ranges[1:]
+
+
+def _decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
+    width = _VALUE_BYTES.get(chunk.physical_type)
+    return int(chunk.num_values * (width or 4) + (0 if width else chunk.total_uncompressed_size))
+
+
+def _byte_range(chunk: pq.ColumnChunkMetaData) -> tuple[int, int]:
+    start = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    return start, start + chunk.total_compressed_size

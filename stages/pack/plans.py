@@ -1,0 +1,183 @@
+"""The plans of `Pack`: which parts of which documents make each pack, and joining them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data import columns
+from pipeline.data.datatypes import is_list
+from pipeline.data.fields import IDS, IGNORED, LABELS, POSITIONS
+from pipeline.data.ragged import source_row
+from pipeline.data.rows import Rows
+from pipeline.planning.context import Context
+from pipeline.planning.facts import Surveyed
+from pipeline.planning.plan import Plan, Work
+from pipeline.planning.plans import Selection
+from pipeline.planning.scan import Store
+from pipeline.planning.windows import Groups, Held, Tally
+from pipeline.util.integers import ENDLESS, Ints, ceil_div, distinct, offsets, runs, span
+from stages.pack.best_fit import best_fit
+
+if TYPE_CHECKING:
+    from stages.pack.stage import Pack
+
+
+_BYTES_PER_TOKEN = 8  # an id, and the text that it came from
+
+
+def widened(values: np.ndarray, name: str) -> np.ndarray:
+    """A field's values in the type that packs have."""
+    return values.astype(_wide_type(values.dtype, name), copy=False)
+
+
+def _wide_type(dtype: np.dtype, name: str) -> np.dtype:
+    """Ids and labels need room for any separator, and for -100."""
+    widen = name in (IDS, LABELS) and dtype != np.uint64
+    return np.promote_types(dtype, np.int32) if widen else dtype
+
+
+class _Pieces(NamedTuple):
+    """The parts of documents that some packs are made of."""
+
+    documents: Ints
+    starts: Ints
+    lengths: Ints
+    counts: Ints  # per pack
+
+
+class _Packs(Selection):
+    tokens = 0  # that are kept
+    tokens_lost = 0
+
+    def __init__(
+        self, upstream: Plan, size: int, lengths: Surveyed, stage: Pack, context: Context
+    ) -> None:
+        super().__init__(upstream, size)
+        self._lengths, self._stage, self._key = lengths, stage, context.path
+        self.layout = upstream.layout.but(
+            schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN
+        )
+        self.recipe = stage
+        self.signature = [stage.length, stage.strategy, stage.overlong, lengths.digest]
+
+    def pieces(self, packs: Ints) -> _Pieces:
+        raise NotImplementedError
+
+    def read(self, positions: Ints, store: Store) -> Work:
+        pieces = self.pieces(positions)
+        needed, which = np.unique(pieces.documents, return_inverse=True)
+        partly = np.bincount(which, pieces.lengths) < self._lengths.values(needed)
+        work = store.share(self._key, self.upstream, needed, partly)
+        return lambda: self._join(work(), pieces._replace(documents=which))
+
+    def notes(self) -> Mapping[str, int | str]:
+        if self.size == ENDLESS:
+            return {}
+        notes = {
+            "tokens kept": self.tokens,
+            "tokens lost": self.tokens_lost,
+            "token slots": self.size * self._stage.length,
+        }
+        return {**notes, "why": "no tokens"} if self.lost else notes
+
+    def _join(self, documents: Rows, pieces: _Pieces) -> Rows:
+        fields = self._stage._tokens(documents)
+        firsts, edges = offsets(pieces.counts), offsets(pieces.lengths)
+        starts = fields[IDS].bounds[pieces.documents] + pieces.starts
+        # With a list for each piece, taking the lists copies whole runs of tokens.
+        cuts = distinct(np.concatenate([[0], starts, starts + pieces.lengths]))
+        packed = {}
+        for name, field in fields.items():
+            lists = columns.as_lists(widened(field.values, name), np.diff(cuts))
+            packed[name] = columns.flatten(columns.take(lists, np.searchsorted(cuts, starts)))[0]
+        if LABELS in packed:  # or the end of one document would be taught to predict the next
+            packed[LABELS] = columns.to_numpy(packed[LABELS])
+            packed[LABELS][edges[:-1]] = IGNORED
+        packed[POSITIONS] = np.arange(edges[-1], dtype=np.int32)
+        packed[POSITIONS] -= np.repeat(edges[:-1].astype(np.int32), pieces.lengths)
+        lengths = np.diff(edges[firsts])
+        leading = firsts[:-1]
+        origin = (
+            documents.holding({}).take(pieces.documents[leading]).salted(pieces.starts[leading])
+        )
+        return origin.holding({name: columns.as_lists(v, lengths) for name, v in packed.items()})
+
+    def _schema(self) -> pa.Schema | None:
+        if self.layout.schema is None:
+            return None
+        types = {}
+        for field in self.layout.schema:
+            if is_list(field.type) and self._stage._packs_column(field.name, field.type):
+                dtype = np.dtype(field.type.value_type.to_pandas_dtype())
+                types[field.name] = pa.list_(pa.from_numpy_dtype(_wide_type(dtype, field.name)))
+        return pa.schema({**types, POSITIONS: pa.list_(pa.int32())})
+
+
+class Concatenated(_Packs):
+    """The documents end to end, cut at every `length` tokens."""
+
+    def __init__(self, lengths: Surveyed, stage: Pack, context: Context) -> None:
+        self._tally = Tally(lengths, context)
+        size = ceil_div(self._tally.total, stage.length)
+        super().__init__(lengths, size, lengths, stage, context)
+        self.tokens, self.lost = self._tally.total, self._tally.empty_rows
+
+    def pieces(self, packs: Ints) -> _Pieces:
+        starts = packs * self._stage.length
+        ends = np.minimum(starts + self._stage.length, self.tokens)
+        first, last = self._tally.find(starts)[0], self._tally.find(ends - 1)[0]
+        counts = last - first + 1
+        documents, pack = runs(first, counts), np.repeat(span(0, len(packs)), counts)
+        begin, end = self._tally.before(documents), self._tally.before(documents + 1)
+        low, high = np.maximum(begin, starts[pack]), np.minimum(end, ends[pack])
+        real = high > low
+        return _Pieces(
+            documents[real], (low - begin)[real], (high - low)[real], np.bincount(pack[real])
+        )
+
+    def before(self, items: Ints) -> Ints:
+        return -(-self._tally.before(items) // self._stage.length)
+
+
+class Fitted(_Packs):
+    """Each window's documents, packed whole."""
+
+    def __init__(self, lengths: Surveyed, stage: Pack, context: Context) -> None:
+        # Enough documents for hundreds of packs, since a window's last pack may be nearly empty.
+        self._window = stage.window or lengths.layout.window(max(4096, 4 * stage.length))
+        self._sums: dict[int, tuple[int, int, int]] = {}  # tokens kept and lost, empty documents
+        arrange = functools.partial(self._arrange, lengths, stage)
+        self._groups = Groups(lengths, self._window, arrange, context)
+        held = Held(lengths, self._window, context)
+        super().__init__(held, self._groups.total, lengths, stage, context)
+        self.tokens, self.tokens_lost, self.lost = map(
+            sum, zip((0, 0, 0), *self._sums.values(), strict=True)
+        )
+        self.signature = [*(self.signature or ()), self._window]
+
+    def pieces(self, packs: Ints) -> _Pieces:
+        counts = self._groups.sizes(packs)
+        first, pieces = self._groups.members(np.repeat(packs, counts), runs(0, counts))
+        return _Pieces(first + pieces[:, 0], pieces[:, 1], pieces[:, 2], counts)
+
+    def cuts(self) -> Ints | None:
+        return None if self._lengths.cuts() is None else distinct(self._groups.starts())
+
+    def _arrange(
+        self, plan: Surveyed, stage: Pack, number: int, lengths: Ints
+    ) -> tuple[Ints, Ints]:
+        lengths = lengths.astype(np.int64)
+        if stage.overlong == "error" and lengths.max() > stage.length:
+            row = source_row(plan, number * self._window + int(lengths.argmax()))
+            raise ValueError(
+                f"{stage}: source row {row} has {lengths.max()} tokens. Raise length, or choose "
+                "overlong='split' or 'truncate'."
+            )
+        kept = np.minimum(lengths, stage.length) if stage.overlong == "truncate" else lengths
+        self._sums[number] = int(kept.sum()), int((lengths - kept).sum()), int((lengths == 0).sum())
+        return best_fit(kept, stage.length)

@@ -1,0 +1,131 @@
+"""Documents into rows of a fixed number of tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data.columns import ABSENT
+from pipeline.data.datatypes import is_list, is_numeric
+from pipeline.data.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
+from pipeline.data.ragged import Ragged
+from pipeline.data.rows import Rows
+from pipeline.data.stacking import kind_of
+from pipeline.planning.context import Context
+from pipeline.planning.facts import Surveyed
+from pipeline.planning.plan import Plan
+from pipeline.stage.base import Stage
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import offsets, runs
+from stages.pack.plans import (
+    Concatenated,
+    Fitted,
+    widened,
+)
+
+_REPLACED = (MASK, POSITIONS)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Pack(Stage):
+    """Rows of up to `length` tokens, with `position_ids` that restart at each document.
+
+    `"concat"` joins the documents and cuts the result. `"best_fit"` keeps them whole, and will
+    `"split"` or `"truncate"` those that are `overlong`, or raise an `"error"`. `separator` is a
+    token id to put after each document. Every list of numbers, or those in `columns`, is packed
+    along with `input_ids`; other columns are left behind.
+
+    >>> from stages import FromIterable
+    >>> documents = FromIterable(lambda: [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}])
+    >>> for pack in documents | Pack(4):
+    ...     print(pack)
+    {'input_ids': [1, 2, 3, 4], 'position_ids': [0, 1, 2, 0]}
+    {'input_ids': [5], 'position_ids': [0]}
+    """
+
+    length: int
+    strategy: Literal["concat", "best_fit"] = "concat"
+    _: dataclasses.KW_ONLY
+    separator: int | None = None
+    overlong: Literal["split", "truncate", "error"] = "split"
+    columns: Sequence[str] | None = None
+    window: int | None = None
+
+    def __post_init__(self) -> None:
+        self._require_count("length")
+        self._require_count("separator", least=0, optional=True)
+        self._require_count("window", optional=True)
+        self._require_choice("strategy", ("concat", "best_fit"))
+        self._require_choice("overlong", ("split", "truncate", "error"))
+        self._require_names("columns")
+        if self.strategy == "concat" and (self.overlong != "split" or self.window):
+            raise ValueError("Pack: overlong and window apply to strategy='best_fit' only.")
+
+    def _traits(self, upstream: Traits) -> Traits:
+        self._require_census(upstream)
+        return upstream.but(packed=self, uncountable=self, multiplied=self)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        upstream.layout.require(self, self.columns or ())
+        schema = upstream.layout.schema
+        reads = [IDS, MASK] if schema is None or MASK in schema.names else [IDS]
+        recipe = ("tokens" if self.separator is None else "separated tokens", *reads)
+        lengths = Surveyed(upstream, self, context, self._lengths, reads, recipe)
+        return (Concatenated if self.strategy == "concat" else Fitted)(lengths, self, context)
+
+    def _lengths(self, rows: Rows) -> pa.Array:
+        lengths = self._unpadded(rows, {IDS: Ragged.of(rows, IDS, self)})[IDS].lengths
+        separators = 0 if self.separator is None else lengths > 0
+        return pa.array((lengths + separators).astype(np.int32))
+
+    def _unpadded(self, rows: Rows, fields: dict[str, Ragged]) -> dict[str, Ragged]:
+        """The fields without the padding that an `attention_mask` marks, in rows that have one."""
+        if MASK not in rows.columns:
+            return fields
+        ids, masks = fields[IDS], rows.arrow(MASK, self)
+        masked = np.flatnonzero(masks.is_valid().to_numpy(zero_copy_only=False))
+        if not len(masked):
+            return fields
+        some = rows.holding({IDS: rows.arrow(IDS, self), MASK: masks}).take(masked)
+        mask = Ragged.of(some, MASK, self)
+        mask.require_like(Ragged.of(some, IDS, self), (MASK, IDS), some, self, "Remove it.")
+        real = np.ones(len(ids.values), bool)
+        real[runs(ids.bounds[masked], mask.lengths)] = mask.values
+        bounds = offsets(real)[ids.bounds]
+        return {name: Ragged(field.values[real], bounds) for name, field in fields.items()}
+
+    def _packs_column(self, name: str, kind: pa.DataType) -> bool:
+        if name == IDS or name in _REPLACED:
+            return name == IDS
+        if self.columns is not None:
+            return name in self.columns
+        fixed = isinstance(kind, pa.FixedSizeListType) and name != LABELS
+        return is_list(kind) and is_numeric(kind) and not is_list(kind.value_type) and not fixed
+
+    def _tokens(self, documents: Rows) -> dict[str, Ragged]:
+        """The per-token fields, with their separators."""
+        ids, fields = Ragged.of(documents, IDS, self), {}
+        for name, column in documents.columns.items():
+            objects = isinstance(column, list)
+            if objects and kind_of([value for value in column if value is not ABSENT]) != "list":
+                continue
+            if self._packs_column(name, documents.arrow(name, self).type):
+                fields[name] = field = Ragged.of(documents, name, self)
+                fix = "If it is not per token, name those that are in Pack(columns=[...])."
+                field.require_like(ids, (name, IDS), documents, self, fix)
+        fields = self._unpadded(documents, fields)
+        if self.separator is None:
+            return fields
+        return {name: self._separated(name, field) for name, field in fields.items()}
+
+    def _separated(self, name: str, field: Ragged) -> Ragged:
+        """The separator is learnt if the token before it is, and shares its other fields."""
+        values, ends = widened(field.values, name), field.bounds[1:]
+        added = values[ends - 1]
+        if name in (IDS, LABELS):
+            added = np.where(added == IGNORED, IGNORED, self.separator or 0)
+        return Ragged(np.insert(values, ends, added, axis=0), offsets(field.lengths + 1))

@@ -1,0 +1,59 @@
+import pytest
+import torch
+from accelerate import Accelerator
+
+from pipeline import Loader
+from pipeline.bridges.accelerate import prepare_loader
+from stages import Batch, Collate, Filter, ReadParquet, SplitByNode
+from tests.helpers import real
+from tests.training import COLUMNS, Classifier
+
+pytestmark = pytest.mark.frameworks
+
+
+def job(folder, data):
+    accelerator, results = Accelerator(cpu=True, gradient_accumulation_steps=3), {}
+    ending = Batch(4) | Collate(columns=["input_ids", "attention_mask", "label", "id"])
+    recipe = ReadParquet(data) | SplitByNode() | ending
+    results["untouched"] = real(accelerator.prepare(Loader(recipe)))
+
+    loader = prepare_loader(accelerator, Loader(recipe))
+    results["gathered"] = [
+        n for b in loader for n in accelerator.gather_for_metrics(b["id"]).tolist()
+    ]
+    next(iter(loader))
+    accelerator.save_state(folder / "state")
+    accelerator.wait_for_everyone()
+    list(loader)
+    accelerator.load_state(folder / "state")
+    results["resumed"] = loader.epoch, real(loader)
+
+    model = Classifier()
+    wrapped, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    lopsided = ReadParquet(data) | SplitByNode() | Filter(lambda row: row["id"] < 6) | ending
+    results["syncs"], results["losses"], results["names"] = [], [], []
+    for batch in prepare_loader(accelerator, Loader(lopsided), checkpoint=False):
+        with accelerator.accumulate(wrapped):
+            loss = wrapped(batch["input_ids"], batch["attention_mask"], batch["label"])["loss"]
+            accelerator.backward(loss)
+            optimizer.step()
+        results["syncs"].append(accelerator.sync_gradients)
+        results["losses"].append(loss.item())
+        results["names"] += accelerator.gather_for_metrics([f"r{n}" for n in batch["id"]])
+    results["weights"] = model.weights()
+
+    for wrong in (ReadParquet(data), ReadParquet(data) | SplitByNode(0, 3)):
+        with pytest.raises(ValueError, match=r"data-parallel rank \d of 2"):
+            prepare_loader(accelerator, Loader(wrong | ending))
+    return results
+
+
+def test_accelerate(torchrun, write):
+    first, second = torchrun(job, 2, write(10, **COLUMNS))
+    assert (first["untouched"], second["untouched"]) == ([0, 1, 2, 3, 4], [5, 6, 7, 8, 9])
+    assert sorted(first["gathered"]) == sorted(second["gathered"]) == list(range(10))
+    assert (first["resumed"], second["resumed"]) == ([1, [4]], [1, [9]])
+    assert first["syncs"] == second["syncs"] == [False, True]
+    assert second["losses"][1] == 0 < first["losses"][1]
+    assert sorted(first["names"]) == [f"r{n}" for n in range(6)]
+    assert first["weights"] == second["weights"] != Classifier().weights()

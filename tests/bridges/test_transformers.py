@@ -1,0 +1,113 @@
+import math
+
+import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
+
+from pipeline.bridges.transformers import Trainer
+from stages import Batch, Collate, Filter, ReadParquet, Repeat, SplitByNode
+from tests.training import COLUMNS, Classifier, uneven
+
+pytestmark = pytest.mark.frameworks
+
+
+def arguments(folder, **options):
+    quiet = {
+        "report_to": [],
+        "disable_tqdm": True,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+    }
+    return TrainingArguments(folder, use_cpu=True, learning_rate=0.05, **quiet, **options)
+
+
+def trained(folder, recipe, resume=None, **options):
+    options = {"num_train_epochs": 3, "gradient_accumulation_steps": 2, "save_steps": 1, **options}
+    trainer = Trainer(Classifier(), arguments(folder, **options), train_dataset=recipe)
+    trainer.train(resume and str(folder / f"checkpoint-{resume}"))
+    assert all(math.isfinite(line.get("loss", 0)) for line in trainer.state.log_history)
+    assert trainer.state.global_step == trainer.state.max_steps
+    return {
+        "seen": trainer.model.seen,
+        "weights": trainer.model.weights(),
+        "steps": trainer.state.global_step,
+    }
+
+
+def job(folder, data):
+    results = {"unbroken": trained(folder, uneven(data))}
+    results["lengths"] = lengths = [len(uneven(data).at_epoch(epoch)) for epoch in range(3)]
+    ends_epoch = math.ceil(lengths[0] / 2)
+    results["resumed"] = [
+        trained(folder, uneven(data), step) for step in (ends_epoch, ends_epoch + 1)
+    ]
+    endless = (
+        ReadParquet(data)
+        | SplitByNode()
+        | Repeat()
+        | Batch(4)
+        | Collate(columns=["input_ids", "attention_mask", "label", "id"])
+    )
+    results["endless"] = [
+        trained(folder / "endless", endless, step, max_steps=5) for step in (None, 3)
+    ]
+
+    recipe = ReadParquet(data) | SplitByNode() | Filter(lambda row: row["id"] < 35) | Batch(4)
+    output = Trainer(Classifier(), arguments(folder)).predict(recipe | Collate())
+    results["predicted"] = (
+        output.predictions.tolist(),
+        output.label_ids.tolist(),
+        output.metrics["test_loss"],
+    )
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1))
+    causal = recipe | Collate(columns=["input_ids", "attention_mask", "labels"], causal_labels=True)
+    options = arguments(folder, num_train_epochs=2, eval_strategy="epoch", save_strategy="no")
+    trainer = Trainer(model, options, train_dataset=causal, eval_dataset=causal)
+    trainer.train()
+    results["causal"] = [
+        line["eval_loss"] for line in trainer.state.log_history if "eval_loss" in line
+    ]
+    results["causal rows"] = len(trainer.predict(causal).predictions)
+
+    with pytest.raises(ValueError, match=r"Trainer runs as data-parallel rank \d of 2.*no SplitBy"):
+        trained(folder, ReadParquet(data) | Batch(4) | Collate())
+    return results
+
+
+def test_trainer(torchrun, write):
+    data = write(20, 41, **COLUMNS)
+    ranks = torchrun(job, 2, data)
+    kept = [n for n in range(61) if n % 3]
+    lengths = ranks[0]["lengths"]
+    assert len(set(lengths)) > 1
+    assert ranks[0]["unbroken"]["steps"] == sum(math.ceil(length / 2) for length in lengths)
+    assert sorted(ranks[0]["unbroken"]["seen"] + ranks[1]["unbroken"]["seen"]) == sorted(kept * 3)
+    for rank in ranks:
+        seen = rank["unbroken"]["seen"]
+        assert seen[:10] not in (seen[at : at + 10] for at in range(1, len(seen)))
+        for whole, resumed in [*((rank["unbroken"], r) for r in rank["resumed"]), rank["endless"]]:
+            assert 0 < len(resumed["seen"]) < len(whole["seen"])
+            assert resumed["seen"] == whole["seen"][-len(resumed["seen"]) :]
+            assert resumed["weights"] == whole["weights"]
+
+    (batch,) = ReadParquet(data) | Filter(lambda row: row["id"] < 35) | Batch(35) | Collate()
+    expected = Classifier()(
+        *(torch.tensor(batch[n]) for n in ("input_ids", "attention_mask", "label"))
+    )
+    logits, labels, loss = ranks[1]["predicted"]
+    assert torch.allclose(torch.tensor(logits), expected["logits"], atol=1e-5)
+    assert labels == batch["label"].tolist()
+    assert loss == pytest.approx(expected["loss"].item(), rel=1e-5)
+    assert ranks[0]["causal"][1] < ranks[0]["causal"][0] < 3
+    assert ranks[0]["causal rows"] == 35
+
+
+def test_what_the_trainer_cannot_use_is_named(write, tmp_path):
+    rows, options = ReadParquet(write(4, **COLUMNS)), arguments(tmp_path)
+    with pytest.raises(ValueError, match=r"End the recipe with Batch\(size\) \| Collate"):
+        Trainer(Classifier(), options, train_dataset=rows).train()
+    with pytest.warns(UserWarning, match="no Collate"):
+        Trainer(Classifier(), options, train_dataset=rows | Batch(2)).get_train_dataloader()
+    with pytest.warns(UserWarning, match="data_collator is not used"):
+        Trainer(Classifier(), options, list, rows | Batch(2) | Collate()).get_train_dataloader()

@@ -1,0 +1,137 @@
+"""What users have stored must keep its meaning. Do not regenerate the golden files."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+import tokenizers
+
+from pipeline import Loader
+from pipeline.storage import pinned
+from pipeline.storage.fingerprint import digest, fingerprint
+from pipeline.util import jobs
+from pipeline.util.integers import generator
+from stages import (
+    Batch,
+    BatchByTokens,
+    Filter,
+    FlatMap,
+    Map,
+    Mix,
+    Pack,
+    ReadArrow,
+    ReadParquet,
+    Repeat,
+    Shuffle,
+    SplitByNode,
+)
+from tests.golden import recipes
+from tests.helpers import plains
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*key")
+GOLDEN = Path(__file__).parent
+EXPECTED = json.loads((GOLDEN / "released/expected.json").read_text())
+ROWS = ReadParquet(GOLDEN / "*.parquet")
+RECIPES = {
+    "shuffle": lambda split: ROWS | Shuffle(7) | split | Batch(4),
+    "lanes": lambda split: ROWS | Shuffle(window=33) | split | Repeat(2) | Batch(8, "drop"),
+    "arrow": lambda split: (
+        ReadArrow(GOLDEN / "*.arrow") | split | Shuffle(window=5) | Batch(3, "pad")
+    ),
+    "dedup": lambda split: ROWS | Shuffle() | Batch(6, dedup="key") | split,
+    "dedup two": lambda split: (
+        ROWS | Shuffle() | split | Batch(3, "drop", ["key", "name"], window=48)
+    ),
+    "filter": lambda split: (
+        ROWS | split | Filter(lambda row: row["key"] % 3) | Shuffle(window=16) | Batch(4)
+    ),
+    "flat map": lambda split: (
+        ROWS | FlatMap(lambda row: [{}] * (row["key"] % 3)) | Shuffle(window=16) | split | Batch(8)
+    ),
+    "concat": lambda split: ROWS | Pack(16) | Shuffle(window=8) | split | Batch(2),
+    "best fit": lambda split: ROWS | Shuffle() | Pack(16, "best_fit") | split | Batch(2),
+    "tokens": lambda split: ROWS | Shuffle() | BatchByTokens(30) | split,
+    "mix": lambda split: (
+        Mix([ROWS, ReadArrow(GOLDEN / "*.arrow")], [2, 1], 120)
+        | Shuffle(window=32)
+        | split
+        | Batch(4)
+    ),
+}
+
+
+def record(name):
+    """Rank 1 of 2 in epoch 1, its state after two steps, and what is then left for rank 2 of 3."""
+    loader = Loader(RECIPES[name](SplitByNode(1, 2)).at_epoch(1))
+    order = [batch.index.tolist() for batch in loader.pipeline]
+    list(zip(range(2), loader, strict=False))
+    return {
+        "order": order,
+        "state": loader.state_dict(),
+        "on three": rest(name, loader.state_dict(), 2, 3),
+    }
+
+
+def rest(name, state, rank, world_size):
+    loader = Loader(RECIPES[name](SplitByNode(rank, world_size)))
+    if name == "lanes" and world_size == 3:  # Repeat counts per rank
+        return None
+    loader.load_state_dict(state)
+    return [batch.index.tolist() for batch in loader]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_order_and_the_state(name):
+    golden = json.loads((GOLDEN / "orders-v1.json").read_text())[name]
+    assert record(name) == golden
+    assert rest(name, golden["state"], 1, 2) == golden["order"][2:]
+
+
+def test_the_random_stream():
+    assert generator("window", 0, 0, 0).permutation(9).tolist() == [8, 7, 6, 2, 1, 0, 5, 4, 3]
+
+
+def test_the_keys_of_what_is_stored(cache):
+    len(ROWS | Batch(2, dedup="key")), len(ROWS | Pack(8))
+    assert sorted(folder.name for folder in (cache / "census-v1").iterdir()) == [
+        "c3e8e542f00e9f05090cc3ff2801c35b",
+        "ed4b08e84da176633df56f4517c208b8",
+    ]
+    assert fingerprint(Map(dict, remove_columns=["a"])) == "bfe4a7a02b351eae21c102717e8fdf04"
+
+
+@pytest.fixture
+def released(cache, tmp_path, monkeypatch):
+    """The folder of a released Cache, beside its census. To take or write either is a failure."""
+    shutil.copytree(GOLDEN / "released/cache", cache)
+
+    def refuse(work, tasks, *_, **__):
+        assert not tasks, "something is being made again"
+
+    monkeypatch.setattr(jobs, "run", refuse)
+    return shutil.copytree(GOLDEN / "released/kept", tmp_path / "kept")
+
+
+@pytest.mark.parametrize("name", [*recipes.STORED, *recipes.STORED_WITH_CODE])
+def test_a_released_census_or_cache_is_used(released, name):
+    versions = sys.version_info[:2], pa.__version__, tokenizers.__version__
+    if name in recipes.STORED_WITH_CODE and versions != ((3, 11), "27.0.0", "0.23.3"):
+        pytest.skip("its key holds the versions that it was stored with")
+    build = (recipes.STORED | recipes.STORED_WITH_CODE)[name]
+    for _ in ("as it was stored", "and after any migration"):
+        assert digest(plains(build(released))) == EXPECTED["items"][name]
+
+
+def test_an_option_that_is_added_to_a_stage_changes_no_key(monkeypatch):
+    before = fingerprint(Pack(8))
+    monkeypatch.setattr(Pack, "__module__", "stages.shuffle")
+    assert fingerprint(Pack(8)) == before
+    monkeypatch.setitem(pinned._PINNED, "Pack", ("stages.pack", "length"))  # as if they were new
+    assert fingerprint(Pack(8)) not in (before, fingerprint(Pack(8, separator=1)))
+    stage = Pack(8)
+    key = fingerprint(stage)
+    del vars(stage)["separator"]
+    assert fingerprint(stage) == key

@@ -1,0 +1,341 @@
+import importlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from pipeline import Loader
+from pipeline.storage import libraries
+from pipeline.storage.fingerprint import fingerprint
+from pipeline.util import jobs
+from stages import (
+    Batch,
+    BatchByTokens,
+    Cache,
+    Filter,
+    Map,
+    Mix,
+    Pack,
+    ReadParquet,
+    Shuffle,
+    SplitByNode,
+    Take,
+    Tokenize,
+)
+from stages.files.source import FileShards
+from tests.helpers import ROOT, Log, python, real
+
+COLUMNS = {"text": lambda n: "a " * (n % 4 + 1), "key": lambda n: n % 5}
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "calls")
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The columns of each piece that is decoded."""
+    pieces, decode = [], FileShards.decode
+
+    def spy(*arguments):
+        for piece in decode(*arguments):
+            pieces.append(set(piece))
+            yield piece
+
+    monkeypatch.setattr(FileShards, "decode", spy)
+    return pieces
+
+
+def test_a_second_run_reads_no_row(write, log, tokenizer, decoded):
+    data = write(10, 10, **COLUMNS)
+
+    def lengths(seed, world, size, epoch):
+        rows = ReadParquet(data) | Shuffle(seed) | Map(log) | SplitByNode(0, world)
+        rows = (rows | Filter(lambda row: row["id"] % 4) | Tokenize(tokenizer)).at_epoch(epoch)
+        return (
+            len(rows | Batch(size, dedup="key")),
+            len(rows | Pack(size)),
+            len(rows | BatchByTokens(4 * size)),
+        )
+
+    assert lengths(0, 1, 3, 0)[:2] == (5, 15)
+    assert log.drain() and decoded
+    decoded.clear()
+    assert all(lengths(1, 3, 2, 5))
+    assert log.drain() == decoded == []
+
+
+def test_only_the_needed_columns_are_read(write, tokenizer, decoded):
+    rows = ReadParquet(write(10, **COLUMNS)) | Tokenize(tokenizer)
+    len(rows | Batch(2, dedup="key")), len(rows | Pack(4)), len(rows | Filter(pc.field("id") > 1))
+    assert decoded == [{"key"}, {"text"}, {"id"}]
+
+
+def test_only_new_and_changed_shards_are_scanned(write, log):
+    data = write(3, 3)
+
+    def kept():
+        return len(ReadParquet(data) | Filter(lambda row: log(row) or row["id"] % 2)), log.drain()
+
+    assert kept() == (3, [0, 1, 2, 3, 4, 5])
+    pq.write_table(pa.table({"id": [7, 9]}), data / "000a.parquet")
+    assert kept() == (5, [7, 9])
+    before = (data / "000a.parquet").stat()
+    pq.write_table(pa.table({"id": [6, 8]}), data / "000a.parquet")
+    os.utime(data / "000a.parquet", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert kept() == (3, [6, 8])
+
+
+def test_take_spares_the_later_shards(write, log):
+    assert len(ReadParquet(write(3, 3, 3)) | Take(4) | Filter(log)) == 0
+    assert log.drain() == list(range(6))
+
+
+USER_CODE = """
+import functools, re, helper
+LIMIT = {limit}
+class Rule:
+    def __call__(self, n):
+        return n != {banned}
+@functools.cache
+def cached(n):
+    return n != {cached}
+def keep(row, default={default}, words=frozenset("abc"), pattern=re.compile("x")):
+    import late
+    n = row["id"]
+    here = n < LIMIT and Rule()(n) and cached(n) and n != default
+    return here and helper.fine(n) and n != late.VALUE
+"""
+
+
+@pytest.mark.parametrize("edit", ["limit", "banned", "cached", "default", "helper", "late"])
+def test_an_edit_anywhere_in_a_users_code_is_noticed(write, tmp_path, monkeypatch, edit):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    data = write(10)
+
+    def length(**values):
+        values = (
+            dict.fromkeys(["limit", "banned", "cached", "default", "helper", "late"], 10) | values
+        )
+        (tmp_path / "user_code.py").write_text(USER_CODE.format(**values))
+        (tmp_path / "helper.py").write_text(f"def fine(n):\n    return n != {values['helper']}")
+        (tmp_path / "late.py").write_text("from later import VALUE")
+        (tmp_path / "later.py").write_text(f"VALUE = {values['late']}")
+        for name in ("user_code", "helper", "late", "later"):
+            sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+        return len(ReadParquet(data) | Filter(importlib.import_module("user_code").keep))
+
+    assert (length(), length(**{edit: 9})) == (10, 9)
+
+
+def test_fingerprints_tell_values_apart_and_are_the_same_in_every_process():
+    values = [
+        torch.zeros(2),
+        torch.ones(2),
+        torch.ones(2).bfloat16(),
+        pc.field("a").isin(range(99)),
+        pc.field("a").isin([*range(50), -1, *range(51, 99)]),
+    ]
+    assert len({fingerprint(lambda value=value: value) for value in values}) == len(values)
+    code = (
+        "import dataclasses, enum, numpy; from pipeline.storage.fingerprint import fingerprint\n"
+        "@dataclasses.dataclass\nclass Settings:\n    words: set\n"
+        "Colour, settings = enum.Enum('Colour', 'red'), Settings({'a', 'b', 'c', 'd'})\n"
+        "print(fingerprint(lambda row: (row in {'x', 'y', 'z'}, settings, numpy.e, Colour.red)))"
+    )
+    assert (
+        python("-c", code, PYTHONHASHSEED="1").stdout
+        == python("-c", code, PYTHONHASHSEED="2").stdout
+    )
+
+
+def test_what_cannot_be_fingerprinted_stays_in_memory(write, cache, log):
+    lock = threading.Lock()
+    recipe = ReadParquet(write(4)) | Filter(lambda row: log(row) or lock)
+    with pytest.warns(UserWarning, match="kept in memory only"):
+        assert len(recipe) == len(recipe.at_epoch(1)) == 4
+    assert log.drain() == [0, 1, 2, 3]
+    assert not list(cache.glob("census-*/*/*"))
+
+
+def test_a_cache_folder_that_cannot_be_written(write, cache):
+    cache.write_text("a file, not a folder")
+    with pytest.warns(UserWarning, match="Set EVENFEED_CACHE"):
+        assert real(ReadParquet(write(4)) | Filter(lambda row: row["id"] % 2)) == [1, 3]
+
+
+def test_damaged_files_are_made_again(write, cache):
+    data = write(4, 4)
+    for content in (b"", b"garbage"):
+        assert real(ReadParquet(data) | Filter(pc.field("id") > 5)) == [6, 7]
+        for file in (*cache.rglob("*.arrow"), *cache.rglob("*.json")):
+            file.write_bytes(content)
+    assert len(ReadParquet(data) | Filter(pc.field("id") > 5)) == 2
+
+
+def test_workers_inherit_the_census(write, log):
+    recipe = ReadParquet(write(8)) | Map(log) | Filter(pc.field("id") < 2)
+    assert real(Loader(recipe, 2)) == [0, 1]
+    assert sorted(log.drain()) == sorted([*range(8), 0, 1])
+
+
+def fickle(row):
+    return {"input_ids": [1] * random.randint(1, 9), "key": random.random()}
+
+
+@pytest.mark.parametrize(
+    "stage", [Pack(4), BatchByTokens(9), Batch(2, dedup="key"), Filter(pc.field("key") < 0.5)]
+)
+def test_a_map_that_changes_its_mind_is_an_error(write, stage):
+    with pytest.raises(RuntimeError, match=r"second reading.*Map\(fickle\)"):
+        list(ReadParquet(write(99)) | Map(fickle) | stage)
+
+
+@pytest.mark.skipif(jobs.cores() < 2, reason="needs two cores")
+def test_long_work_is_shared_with_other_processes_and_shows_progress(
+    write, log, capsys, monkeypatch
+):
+    monkeypatch.setattr(jobs, "PATIENCE", 0.01)
+    parent, path = os.getpid(), log.path
+
+    def slow(row):
+        with open(path, "a") as file:
+            file.write(f"{row['id']} {os.getpid()}\n")
+        while os.getpid() == parent and row["id"] == 0 and os.path.getsize(path) < 30:
+            time.sleep(0.05)  # until a helper has done some rows
+        return row["id"] % 2
+
+    assert len(ReadParquet(write(5, 5, 5)) | Filter(slow)) == 7
+    processes = log.drain(field=1)
+    assert len(processes) == 15
+    assert len(set(processes)) > 1
+    assert "Census for Filter(slow): 100%" in capsys.readouterr().err
+
+
+KILLABLE = """
+import os, signal, sys
+from stages import *
+from tests.helpers import Log
+log = Log(sys.argv[2])
+def keep(row):
+    if str(row["id"]) == os.getenv("KILL_AT"):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return log(row) or {{"odd": row["id"] % 2}}
+print(len(ReadParquet(sys.argv[1]) | {stages}))
+"""
+
+
+@pytest.mark.parametrize("stages", ["Filter(keep)", "Map(keep) | Cache(sys.argv[1] + '-cache')"])
+def test_after_a_kill_it_goes_on_and_racing_does_no_harm(write, log, stages):
+    data, script = write(3, 3, 3), KILLABLE.format(stages=stages)
+    assert (
+        python("-c", script, data, log.path, KILL_AT="7", check=False).returncode == -signal.SIGKILL
+    )
+    log.drain()
+    command = [sys.executable, "-c", script, data, log.path]
+    racers = [subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) for _ in range(3)]
+    assert [racer.communicate()[0] for racer in racers] == [b"9\n"] * 3
+    assert set(log.drain()) == {6, 7, 8}
+
+
+def test_a_cache_computes_a_corpus_once_in_all(write, log, tokenizer, tmp_path):
+    data = write(6, 6, **COLUMNS)
+
+    def tokens():
+        rows = ReadParquet(data) | Filter(pc.field("id") != 3) | Map(log) | Tokenize(tokenizer)
+        return rows | Cache(tmp_path / "tokens")
+
+    for epoch in range(2):
+        packs = (tokens() | Shuffle() | Pack(4)).at_epoch(epoch)
+        assert sum(len(pack["input_ids"]) for pack in packs) == 26
+    assert sorted(log.drain()) == [n for n in range(12) if n != 3]
+    pq.write_table(pq.read_table(data / "001.parquet")[:1], data / "0.parquet")
+    assert [(row["id"], row.index) for row in tokens()][:5] == [
+        (6, 0),
+        (0, 1),
+        (1, 2),
+        (2, 3),
+        (4, 5),
+    ]
+    assert (log.drain(), tokens().meta.dropped) == ([6], 1)
+    assert tokens().meta.schema.names == ["id", "text", "key", "input_ids"]
+
+
+def test_a_cache_is_never_stale_and_mends_itself(write, tmp_path):
+    rows, folder = ReadParquet(write(3)), tmp_path / "cached"
+    for amount in (1, 2):
+        added = rows | Map(lambda row, amount=amount: {"id": row["id"] + amount})
+        assert real(added | Cache(folder)) == [amount, amount + 1, amount + 2]
+        assert sorted(real(Mix([rows, added]) | Cache(folder))) == sorted([0, 1, 2, *real(added)])
+    for file in folder.rglob("*.arrow"):
+        file.write_bytes(file.read_bytes()[:-9])
+    assert real(added | Cache(folder)) == [2, 3, 4]
+
+
+def test_a_cache_takes_tensors_and_types_that_show_late(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("stages.cache.parts._BATCH_ROWS", 2)
+    rows = ReadParquet(write(4)) | Map(
+        lambda row: {"image": torch.ones(row["id"], 2), "note": "x" if row["id"] > 2 else None}
+    )
+    cached = rows | Cache(tmp_path / "cached")
+    assert list(cached)[1::2] == [
+        {"id": 1, "image": [[1, 1]], "note": None},
+        {"id": 3, "image": [[1, 1]] * 3, "note": "x"},
+    ]
+    assert cached.meta.schema.field("image").type == pa.list_(pa.list_(pa.float32()))
+
+
+def test_a_cache_takes_integers_beside_floats_and_optional_keys(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("stages.cache.parts._BATCH_ROWS", 1)
+    rows = ReadParquet(write(2)) | Map(lambda row: {"x": 0.5, "y": "a"} if row["id"] else {"x": 0})
+    assert list(rows | Cache(tmp_path / "c")) == [
+        {"id": 0, "x": 0.0, "y": None},
+        {"id": 1, "x": 0.5, "y": "a"},
+    ]
+
+
+def install(site, source, origin=None, release="1.0"):
+    """What pip leaves for a module `cleaning`."""
+    info = site / "cleaning-1.0.dist-info"
+    info.mkdir(parents=True, exist_ok=True)
+    (site / "cleaning.py").write_text(source)
+    (info / "METADATA").write_text(f"Name: cleaning\nVersion: {release}\n")
+    mark = libraries._record_hash(site / "cleaning.py")
+    (info / "RECORD").write_text(f"cleaning.py,sha256={mark},{len(source)}\n")
+    if origin:
+        (info / "direct_url.json").write_text(json.dumps(origin))
+
+
+@pytest.mark.parametrize("how", ["copied", "folder", "git", "index", "edited in place"])
+def test_an_edit_to_installed_code_is_noticed(tmp_path, monkeypatch, how):
+    site, keys = tmp_path / "site-packages", []
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for value in (1, 22, 22):
+        source = f"def clean(row):\n    return {value}\na, b = (lambda row: 1), (lambda row: 2)"
+        origin = {"folder": {"dir_info": {}}, "git": {"vcs_info": {"commit_id": f"c{value}"}}}
+        if how == "copied" or (how == "edited in place" and keys):
+            (site / "cleaning.py").write_text(source)
+        else:
+            install(site, source, origin.get(how), f"1.{value}" if how == "index" else "1.0")
+        sys.modules.pop("cleaning", None)
+        importlib.invalidate_caches()
+        libraries._release.cache_clear(), libraries._distributions.cache_clear()
+        cleaning = importlib.import_module("cleaning")
+        keys.append(fingerprint(cleaning.clean))
+        assert fingerprint(cleaning.a) != fingerprint(cleaning.b)
+    assert keys[0] != keys[1] == keys[2]
