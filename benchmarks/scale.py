@@ -54,7 +54,7 @@ def plan_one_rank(split_first: bool) -> Result:
         return ({"": pa.nulls(10_000)} for _ in range(1))
 
     with mock.patch.object(Shards, "decode", blanks):
-        next(requests(recipe._schedule(), 0, 1, Scan().store()))
+        next(requests(recipe._schedule(), 0, 1, Scan().fetcher()))
     return {"seconds": time.perf_counter() - began}
 
 
@@ -70,7 +70,9 @@ def amplification(folder: Path, level: str, workers: int, ranks: int = 4) -> flo
     with mock.patch.object(Cursor, "_advance", counting):
         for worker in range(max(workers, 1)):
             with contextlib.closing(Scan()) as scan:
-                for request in requests(recipe._schedule(), worker, max(workers, 1), scan.store()):
+                for request in requests(
+                    recipe._schedule(), worker, max(workers, 1), scan.fetcher()
+                ):
                     delivered.append(request.work().columns["input_ids"].nbytes)
     return sum(decoded) / sum(delivered)
 

@@ -15,7 +15,7 @@ from pipeline.epoch.explain import explain, preview
 from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
-from pipeline.planning.shards import Shards, Sourced
+from pipeline.planning.shards import Shards, SourcePlan
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
@@ -193,4 +193,4 @@ class Source(Stage, Pipeline):
         raise NotImplementedError
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        return Sourced(context.once("shards", lambda: self._open(context)), context)
+        return SourcePlan(context.once("shards", lambda: self._open(context)), context)

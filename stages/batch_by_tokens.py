@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.data.ragged import source_row, token_counts
 from pipeline.planning.context import Context
-from pipeline.planning.facts import Surveyed
+from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.planning.windows import Regrouped
 from pipeline.stage.base import Batching
@@ -49,7 +49,9 @@ class BatchByTokens(Batching):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         measure = functools.partial(token_counts, self.column, self)
-        lengths = Surveyed(upstream, self, context, measure, [self.column], ("tokens", self.column))
+        lengths = CensusPlan(
+            upstream, self, context, measure, [self.column], ("tokens", self.column)
+        )
         window = self.window or upstream.layout.window()
         varies = Traits.of(context.upstream).reshuffled
         seed = (self.seed, context.epoch, *context.passes) if varies else (self.seed,)
@@ -57,11 +59,11 @@ class BatchByTokens(Batching):
         plan = Regrouped(
             lengths, window, arrange, context, width=self.max_tokens, remainder="ragged"
         )
-        plan.signature = [self.max_tokens, self.max_length, window, self.seed, lengths.digest]
+        plan.order_key = [self.max_tokens, self.max_length, window, self.seed, lengths.digest]
         return plan
 
     def _arrange(
-        self, plan: Surveyed, window: int, seed: tuple[int, ...], number: int, lengths: Ints
+        self, plan: CensusPlan, window: int, seed: tuple[int, ...], number: int, lengths: Ints
     ) -> tuple[Ints, Ints]:
         lengths = np.clip(lengths, 1, self.max_length)
         order = np.argsort(-lengths, kind="stable")

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 from pipeline.data.datatypes import schema_without_views
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.facts import Fact, Surveyed
+from pipeline.planning.facts import CensusPlan, Fact
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Selection
-from pipeline.planning.windows import Tally
+from pipeline.planning.windows import RowCounts
 from pipeline.stage.base import Stage, blame
 from pipeline.stage.functions import FORMATS, as_batch, as_rows, require_function
 from pipeline.stage.traits import Traits
@@ -61,7 +61,7 @@ class Filter(Stage):
         schema, reads = upstream.layout.schema, None
         if isinstance(self.predicate, pc.Expression) and schema is not None:
             reads = context.once("reads", lambda: self._reads(schema))
-        return _Kept(Surveyed(upstream, self, context, self._keeps, reads, self), context)
+        return _Kept(CensusPlan(upstream, self, context, self._keeps, reads, self), context)
 
     def _reads(self, schema: pa.Schema) -> list[str]:
         self._filtered(schema.empty_table())
@@ -102,20 +102,22 @@ class Filter(Stage):
 class _Kept(Selection):
     rowwise = True
 
-    def __init__(self, surveyed: Surveyed, context: Context) -> None:
-        self._tally, self._keeps = Tally(surveyed, context), surveyed.fact
-        super().__init__(surveyed, self._tally.total)
-        self.lost, self.signature = self._tally.empty_rows, [surveyed.digest]
+    def __init__(self, census: CensusPlan, context: Context) -> None:
+        self._counts, self._keeps = RowCounts(census, context), census.fact
+        super().__init__(census, self._counts.total)
+        self.lost, self.order_key = self._counts.empty_rows, [census.digest]
 
     def pick(self, items: Ints) -> Ints:
-        return self._tally.find(items)[0]
+        return self._counts.find(items)[0]
 
     def before(self, items: Ints) -> Ints:
-        return self._tally.before(items)
+        return self._counts.before(items)
 
-    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
+    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
         measure = functools.partial(_of_kept_rows, self._keeps, fact)
-        return self.upstream.survey(fact.after(self._keeps.recipe, measure, self._keeps.columns))
+        return self.upstream.take_census(
+            fact.after(self._keeps.content_key, measure, self._keeps.columns)
+        )
 
     def notes(self) -> Mapping[str, int | str]:
         return {"why": "filtered out"} if self.lost else {}

@@ -13,11 +13,11 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.rows import Rows, columns_from
 from pipeline.planning.context import Context
-from pipeline.planning.facts import Fact, Surveyed
+from pipeline.planning.facts import CensusPlan, Fact
 from pipeline.planning.plan import Plan, Work
 from pipeline.planning.plans import Mapped, Selection
-from pipeline.planning.scan import Store
-from pipeline.planning.windows import Tally
+from pipeline.planning.scan import RowFetcher
+from pipeline.planning.windows import RowCounts
 from pipeline.stage.base import Stage, blame
 from pipeline.stage.functions import require_function, snapshot
 from pipeline.stage.traits import Traits
@@ -51,8 +51,10 @@ class FlatMap(Stage):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         upstream.layout.require(self, self.remove_columns)
-        families = Mapped(upstream, self._families, recipe=self)
-        return _Children(Surveyed(families, self, context, _counts, None, "children"), context)
+        families = Mapped(upstream, self._families, content_key=self)
+        return _Children(
+            CensusPlan(families, self, context, _family_sizes, None, "children"), context
+        )
 
     def _families(self, rows: Rows) -> Rows:
         """The same rows, each holding the list of those that it turns into."""
@@ -73,26 +75,26 @@ class FlatMap(Stage):
 class _Children(Selection):
     rowwise = True
 
-    def __init__(self, families: Surveyed, context: Context) -> None:
-        self._tally, self._key = Tally(families, context), context.path
-        super().__init__(families, self._tally.total)
-        self.lost, self.signature = self._tally.empty_rows, [families.digest]
+    def __init__(self, families: CensusPlan, context: Context) -> None:
+        self._counts, self._key = RowCounts(families, context), context.path
+        super().__init__(families, self._counts.total)
+        self.lost, self.order_key = self._counts.empty_rows, [families.digest]
 
-    def read(self, positions: Ints, store: Store) -> Work:
-        parents, ordinals = self._tally.find(positions)
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        parents, ordinals = self._counts.find(positions)
         needed, which, taken = np.unique(parents, return_inverse=True, return_counts=True)
-        work = store.share(self._key, self.upstream, needed, taken < self._tally.counts(needed))
+        work = fetcher.share(self._key, self.upstream, needed, taken < self._counts.counts(needed))
         return lambda: _children(work(), which, ordinals)
 
     def before(self, items: Ints) -> Ints:
-        return self._tally.before(items)
+        return self._counts.before(items)
 
-    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
+    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
         measure = functools.partial(_of_each_child, fact)
-        return self.upstream.survey(fact.after("each child", measure, None))
+        return self.upstream.take_census(fact.after("each child", measure, None))
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
-        parents, ordinals = self._tally.find(positions)
+        parents, ordinals = self._counts.find(positions)
         needed, which = np.unique(parents, return_inverse=True)
         facts, bounds = columns.flatten(self.upstream.facts(key, needed))
         return columns.take(facts, bounds[which] + ordinals)
@@ -101,7 +103,7 @@ class _Children(Selection):
         return {"why": "turned into no rows"} if self.lost else {}
 
 
-def _counts(families: Rows) -> pa.Array:
+def _family_sizes(families: Rows) -> pa.Array:
     return pa.array(map(len, families.columns[_CHILDREN]), pa.int32())
 
 
@@ -112,7 +114,7 @@ def _children(families: Rows, which: Ints, ordinals: Ints) -> Rows:
 
 
 def _of_each_child(fact: Fact, families: Rows) -> pa.Array:
-    counts = _counts(families).to_numpy().astype(np.int64)
+    counts = _family_sizes(families).to_numpy().astype(np.int64)
     if not counts.any():
         return columns.as_lists(pa.nulls(0), counts)
     children = _children(families, np.repeat(span(0, len(counts)), counts), runs(0, counts))

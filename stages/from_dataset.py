@@ -82,12 +82,12 @@ class _TableShards(Shards):
         )
         # The dataset's own fingerprint changes when its files move, which a saved state survives.
         samples = dataset[sorted({n * size // _SAMPLES for n in range(_SAMPLES)})] if size else None
-        self.signature = [size, samples and digest(repr(samples.to_pydict()).encode())]
+        self.order_key = [size, samples and digest(repr(samples.to_pydict()).encode())]
         files = [os.stat(file["filename"]) for file in dataset.cache_files]
         self._version = [dataset._fingerprint, [[f.st_size, f.st_mtime_ns] for f in files]]
 
     def identity(self, shard: int) -> Any:
-        return [self._version, self.signature, shard]
+        return [self._version, self.order_key, shard]
 
     def decode(self, group: int, names: Collection[str] | None, stop: threading.Event) -> Pieces:
         start, end = self.group_bounds[group : group + 2].tolist()

@@ -61,7 +61,7 @@ class IterableShards(Shards):
     def __init__(
         self, stage: Stage, factory: Factory, length: int | None, context: Context
     ) -> None:
-        self._stage, self._factory, self.recipe = str(stage), factory, factory
+        self._stage, self._factory, self.content_key = str(stage), factory, factory
         self._content: str | None = None
         if length is None:
             with context.team.together():
@@ -70,7 +70,7 @@ class IterableShards(Shards):
         elif length == 0 and any(True for _ in factory()):  # no later reading would find out
             raise self._miscounted(0, "more")
         super().__init__([[length]], Layout())
-        self.piece_rows, self.signature = _PIECE_ROWS, [length]
+        self.piece_rows, self.order_key = _PIECE_ROWS, [length]
 
     def cuts(self) -> None:
         return None

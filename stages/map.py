@@ -83,7 +83,7 @@ class Map(Stage):
             plan.layout = upstream.layout.but(schema=None, collate=after)
             return plan
         upstream.layout.require(self, self.remove_columns)
-        return Mapped(upstream, functools.partial(self._apply, seed), recipe=self)
+        return Mapped(upstream, functools.partial(self._apply, seed), content_key=self)
 
     def _apply(self, seed: int, rows: Rows) -> Rows:
         kept = dict(rows.without(self.remove_columns).columns)

@@ -13,7 +13,7 @@ from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Junction
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import ENDLESS, Ints, Ledger, distinct, span
+from pipeline.util.integers import ENDLESS, Ints, PrefixSums, distinct, span
 from pipeline.util.memo import Recent
 
 _MOST_CUTS = 2**22
@@ -45,7 +45,7 @@ class Repeat(Stage):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         plan = Passes(upstream, ENDLESS if self.times is None else self.times, context)
-        plan.signature = [self.times]
+        plan.order_key = [self.times]
         return plan
 
 
@@ -58,18 +58,18 @@ class Passes(Junction):
         self._varies = bool(traits.reshuffled or traits.random)
         self._times = 1 if times == ENDLESS and first.size in (0, ENDLESS) else times
         # A new order can change what is packed or deduplicated, and with that a pass's length.
-        self._ledger = None
+        self._sums = None
         if self._varies and first.size != ENDLESS:
-            self._ledger = Ledger(self._size_of, self._times, context.upstream[-1])
-        size = self._ledger.total if self._ledger else min(first.size * self._times, ENDLESS)
+            self._sums = PrefixSums(self._size_of, self._times, context.upstream[-1])
+        size = self._sums.total if self._sums else min(first.size * self._times, ENDLESS)
         super().__init__(size, first.layout)
         may_be_short = first.layout.remainder not in (None, "drop")
         if may_be_short and (self._varies or first.full < first.size):
             self.full = min(first.full, size)
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
-        if self._ledger:
-            return self._ledger.find(items)
+        if self._sums:
+            return self._sums.find(items)
         return np.divmod(items, max(self._first.size, 1))
 
     def branch(self, number: int) -> Plan:

@@ -12,8 +12,8 @@ from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan, Work
 from pipeline.planning.plans import Selection
-from pipeline.planning.scan import Store
-from pipeline.planning.windows import Held, window_items
+from pipeline.planning.scan import RowFetcher
+from pipeline.planning.windows import Windowed, window_items
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import Ints, find, generator, groups, offsets
@@ -51,7 +51,7 @@ class Shuffle(Stage):
         return upstream.but(
             shuffled=self,
             reshuffled=upstream.reshuffled if self.reshuffle is False else self,
-            unsettled=self if self.reshuffle is None else upstream.unsettled,
+            implicit_reshuffle=self if self.reshuffle is None else upstream.implicit_reshuffle,
         )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
@@ -62,9 +62,11 @@ class Shuffle(Stage):
         if upstream.size > window:
             several = window * max(_TABLE_ITEMS // window, 1)
             upstream = _Lanes(upstream, several, seed, context.recent("lanes", 2))
-        plan = _Permuted(Held(upstream, window, context), window, seed, context.recent("orders", 4))
+        plan = _Permuted(
+            Windowed(upstream, window, context), window, seed, context.recent("orders", 4)
+        )
         plan.layout = plan.layout.but(shuffled_rows=rows)
-        plan.signature = [self.seed, fixed, rows]
+        plan.order_key = [self.seed, fixed, rows]
         return plan
 
 
@@ -89,12 +91,12 @@ class _Tabulated(Selection):
 class _Lanes(_Tabulated):
     """The upstream's blocks in a random order, cut into equal lanes, taking from each in turn."""
 
-    def read(self, positions: Ints, store: Store) -> Work:
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         there = self.locate(positions)
-        if self._blocks is None or store.lane(0) is store:
-            return self.upstream.read(there, store)
+        if self._blocks is None or fetcher.lane(0) is fetcher:
+            return self.upstream.read(there, fetcher)
         lanes = list(groups(positions // self.layout.width % self._count))
-        work = [self.upstream.read(there[at], store.lane(lane)) for lane, at in lanes]
+        work = [self.upstream.read(there[at], fetcher.lane(lane)) for lane, at in lanes]
         return lambda: Rows.merge([make() for make in work], [at for _, at in lanes])
 
     def _table(self, number: int) -> Ints:

@@ -95,7 +95,7 @@ class SplitByNode(Split):
         else:
             plan = Slice(upstream, *(_run_start(upstream, r, world_size) for r in (rank, rank + 1)))
         plan.lost = -upstream.dropped() if rank else 0  # rank 0 answers for what all have in common
-        plan.signature = ["batches" if self.split_batches else self.level, self.even]
+        plan.order_key = ["batches" if self.split_batches else self.level, self.even]
         return plan
 
     def _require_divisible(self, size: int, world_size: int) -> None:

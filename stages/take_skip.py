@@ -54,9 +54,9 @@ class Skip(Stage):
         self._require_count("n", least=0)
 
     def _traits(self, upstream: Traits) -> Traits:
-        if upstream.unsettled:
+        if upstream.implicit_reshuffle:
             raise ValueError(
-                f"{self} after {upstream.unsettled} would skip other rows in each epoch, so a "
+                f"{self} after {upstream.implicit_reshuffle} would skip other rows in each epoch, so a "
                 "hold-out set would leak. Use Shuffle(reshuffle=False) before Skip and another "
                 "Shuffle after it, or state reshuffle=True if that is meant."
             )
@@ -69,11 +69,11 @@ class Skip(Stage):
 class _Part(Slice):
     def __init__(self, upstream: Plan, start: int, stop: int) -> None:
         super().__init__(upstream, start, stop)
-        self.signature = [start, stop]
+        self.order_key = [start, stop]
         self.lost = 0 if upstream.size == ENDLESS else upstream.rows() - self.rows()
 
-    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
-        return self.upstream.survey(fact, min(self.start + min(stop, self.size), ENDLESS))
+    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
+        return self.upstream.take_census(fact, min(self.start + min(stop, self.size), ENDLESS))
 
     def notes(self) -> Mapping[str, int | str]:
         return {"why": "skipped" if self.start else "not taken"} if self.lost else {}

@@ -50,7 +50,7 @@ SPLIT = object()
 def small_world():
     """A folder, and internal sizes so small that a few rows cross every kind of boundary."""
     small = {
-        "pipeline.planning.windows.Tally._WINDOW": 6,
+        "pipeline.planning.windows.RowCounts._WINDOW": 6,
         "pipeline.planning.shards._PIECE_ROWS": 3,
         "pipeline.data.buffer._SEGMENT_BYTES": 700,
         "pipeline.runtime.stream._REQUEST_ROWS": 9,

@@ -15,7 +15,7 @@ def decoded(schedule: Schedule, workers: int) -> dict[str, int]:
     rows = size = 0
     for worker in range(max(workers, 1)):
         scan = _Rehearsal()
-        for _ in requests(schedule, worker, max(workers, 1), scan.store()):
+        for _ in requests(schedule, worker, max(workers, 1), scan.fetcher()):
             pass
         rows, size = rows + scan.rows, size + scan.bytes
     return {"rows_decoded": rows, "bytes_decoded": size}

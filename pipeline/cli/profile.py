@@ -18,7 +18,7 @@ from pipeline.epoch.display import printable
 from pipeline.epoch.schedule import Schedule, bind_ranks
 from pipeline.planning.plan import Plan
 from pipeline.planning.scan import Scan
-from pipeline.planning.shards import Shards, Sourced
+from pipeline.planning.shards import Shards, SourcePlan
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
 
@@ -74,7 +74,7 @@ class _TimedScan(Scan):
         name = str(stage)
         self.seconds[name] += 0
         plan.read = self._staged(name, plan.read)  # type: ignore[method-assign]
-        if isinstance(plan, Sourced):
+        if isinstance(plan, SourcePlan):
             self._sources[plan.shards] = name
         if plan.layout.collate:
             plan.layout = plan.layout.but(collate=self._staged(name, plan.layout.collate))

@@ -14,7 +14,7 @@ _SEGMENT_BYTES = 128 * 2**20
 _MOST_SCATTERED_PIECES = 1024  # each adds to the cost of every take
 
 
-class Pile:
+class RowBuffer:
     """Rows of one source, found by their position. It empties the list that it is given.
 
     Lists of numbers, such as token ids, stay in the pieces that they were decoded in.

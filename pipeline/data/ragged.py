@@ -11,7 +11,7 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.datatypes import is_list, is_numeric
 from pipeline.data.rows import Rows
-from pipeline.planning.facts import Surveyed
+from pipeline.planning.facts import CensusPlan
 from pipeline.planning.scan import Scan
 from pipeline.util.integers import Ints, find, span
 
@@ -89,7 +89,7 @@ def token_counts(name: str, stage: object, rows: Rows) -> pa.Array:
     return pa.array(Ragged.of(rows, name, stage).lengths.astype(np.int32))
 
 
-def source_row(plan: Surveyed, position: int) -> int:
+def source_row(plan: CensusPlan, position: int) -> int:
     """Where a row came from. This reads it, so it is for error messages only."""
     with contextlib.closing(Scan()) as scan:
-        return int(plan.read(span(position, position + 1), scan.store())().index[0])
+        return int(plan.read(span(position, position + 1), scan.fetcher())().index[0])

@@ -35,8 +35,8 @@ class _Rest:
     ) -> None:
         self.stages, self.context, self.legs = stages, context, legs
         self.place = split_place(stages)
-        self.signatures = [plan.signature for plan in plans]
-        self.ordering = [place for place, plan in enumerate(plans) if plan.signature]
+        self.order_keys = [plan.order_key for plan in plans]
+        self.ordering = [place for place, plan in enumerate(plans) if plan.order_key]
         # The place and size of a Batch that cuts plain runs. Place 0, the source's, means none.
         self.batch, self.size = 0, None
         for place, stage in enumerate(stages):
@@ -73,7 +73,7 @@ class _Rest:
             self.stages[: min(self.batch, self.place) if in_rows else self.place]
         )
         common[-1] = Slice(common[-1], consumed)
-        common[-1].signature = self.signatures[len(common) - 1]
+        common[-1].order_key = self.order_keys[len(common) - 1]
         return lambda rank: self.context.but(rank=rank).bind(self.stages, common)
 
     def dealt(self) -> Chain:
@@ -96,7 +96,7 @@ class _Rest:
             contexts = (self.context.but(rank=r, world_size=world_size) for r in range(world_size))
             plans = [self.split._plan(tails, context) for context in contexts]
         done = first(0)[:-1]
-        plans[0].signature = self.signatures[len(done)]
+        plans[0].order_key = self.order_keys[len(done)]
         return lambda rank: self.context.but(rank=rank).bind(self.stages, [*done, plans[rank]])
 
     def items(self, leg: Leg, in_rows: bool) -> int:

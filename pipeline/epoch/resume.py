@@ -73,7 +73,7 @@ def _batch_size(stages: Sequence[Stage]) -> int | None:
 
 def _order(schedule: Schedule) -> list[tuple[Stage, str]]:
     pairs = zip(schedule.stages, schedule.chain(0), strict=True)
-    return [(stage, digest(plan.signature)[:16]) for stage, plan in pairs if plan.signature]
+    return [(stage, digest(plan.order_key)[:16]) for stage, plan in pairs if plan.order_key]
 
 
 def _compare(saved: list[tuple[str, str]], current: list[tuple[Stage, str]]) -> None:

@@ -40,7 +40,7 @@ class Census:
         self._folder: Folder | None = None
         if source.size and source.identity(0) is not None:
             try:
-                self._folder = census_folder() / f"census-v{FORMAT}" / fingerprint(fact.recipe)
+                self._folder = census_folder() / f"census-v{FORMAT}" / fingerprint(fact.content_key)
             except FingerprintError as error:
                 warnings.warn(
                     f"The census for {fact.stage} is kept in memory only, and so is taken again "

@@ -16,7 +16,7 @@ from pipeline.data import columns
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan, Work
-from pipeline.planning.scan import Store
+from pipeline.planning.scan import RowFetcher
 from pipeline.storage.folder import census_folder
 from pipeline.util.integers import Ints
 
@@ -36,12 +36,12 @@ class Fact:
     stage: str
     measure: Callable[[Rows], pa.Array]
     columns: frozenset[str] | None  # what `measure` reads; None for everything
-    recipe: tuple[Any, ...]
+    content_key: tuple[Any, ...]
     python: bool  # whether measuring runs a user's function
 
     def after(
         self,
-        recipe: Any,
+        content_key: Any,
         measure: Callable[[Rows], pa.Array],
         reads: Iterable[str] | None,
         writes: Iterable[str] = (),
@@ -50,11 +50,14 @@ class Fact:
         known = self.columns is not None and reads is not None
         needed = frozenset(self.columns or ()).difference(writes).union(reads or ())
         return dataclasses.replace(
-            self, measure=measure, columns=needed if known else None, recipe=(recipe, *self.recipe)
+            self,
+            measure=measure,
+            columns=needed if known else None,
+            content_key=(content_key, *self.content_key),
         )
 
 
-class Surveyed(Plan):
+class CensusPlan(Plan):
     """Rows with a fact known about each. Those that stream by are checked against it."""
 
     rowwise = True
@@ -66,16 +69,16 @@ class Surveyed(Plan):
         context: Context,
         measure: Callable[[Rows], pa.Array],
         reads: Iterable[str] | None,
-        recipe: Any,
+        content_key: Any,
     ) -> None:
         super().__init__(upstream)
         upstream.layout.require(stage, reads or ())
-        self.stage, self.recipe, self._upstream_stages = stage, recipe, context.upstream
+        self.stage, self.content_key, self._upstream_stages = stage, content_key, context.upstream
         needed = None if reads is None else frozenset(reads)
         self.fact = Fact(
-            context.path, str(stage), measure, needed, (recipe,), stage._runs_python(context)
+            context.path, str(stage), measure, needed, (content_key,), stage._runs_python(context)
         )
-        self.digest = upstream.survey(self.fact)
+        self.digest = upstream.take_census(self.fact)
 
     def values(self, positions: Ints) -> Any:
         """The facts of these rows, as a numpy array."""
@@ -83,8 +86,8 @@ class Surveyed(Plan):
             return np.zeros(0, np.int64)
         return columns.to_numpy(self.upstream.facts(self.fact.key, positions))
 
-    def read(self, positions: Ints, store: Store) -> Work:
-        work = self.upstream.read(positions, store)
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        work = self.upstream.read(positions, fetcher)
         return lambda: self._checked(work(), positions)
 
     def _checked(self, rows: Rows, positions: Ints) -> Rows:

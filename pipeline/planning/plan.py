@@ -18,7 +18,7 @@ from pipeline.util.integers import ENDLESS, Ints, distinct, runs, span
 
 if TYPE_CHECKING:
     from pipeline.planning.facts import Fact
-    from pipeline.planning.scan import Store
+    from pipeline.planning.scan import RowFetcher
 
 Work = Callable[[], Rows]
 """Rows whose bytes are in memory and whose maps have yet to run."""
@@ -27,10 +27,10 @@ Work = Callable[[], Rows]
 class Plan:
     """Passes its upstream's items through. Subclasses change what they must."""
 
-    signature: Sequence[Any] | None = None
+    order_key: Sequence[Any] | None = None
     """JSON values that decide the order here, alike on all ranks. Saved states hold their hash."""
 
-    recipe: Any = None
+    content_key: Any = None
     """What decides the rows' contents here. Stored censuses and caches are keyed by it."""
 
     rowwise = False
@@ -43,20 +43,20 @@ class Plan:
         self.full: int = upstream.full  # the items before this one fill their width
         self.lost = 0  # rows that are dropped here
 
-    def read(self, positions: Ints, store: Store) -> Work:
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         """Fetch what the rows at these positions are made from, and put off making them."""
-        return self.upstream.read(positions, store)
+        return self.upstream.read(positions, fetcher)
 
     def sizes(self, items: Ints) -> Ints:
         """The number of rows in each of these items."""
         return self.upstream.sizes(items)
 
-    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
+    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
         """See to it that a fact is known for the rows before `stop`, and return a digest of it."""
-        return self.upstream.survey(fact, stop)
+        return self.upstream.take_census(fact, stop)
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
-        """A surveyed fact about the rows at these positions."""
+        """A census fact about the rows at these positions."""
         return self.upstream.facts(key, positions)
 
     def before(self, items: Ints) -> Ints | None:

@@ -15,7 +15,7 @@ from pipeline.util.integers import ENDLESS, Ints, groups
 
 if TYPE_CHECKING:
     from pipeline.planning.facts import Fact
-    from pipeline.planning.scan import Store
+    from pipeline.planning.scan import RowFetcher
 
 
 class Selection(Plan):
@@ -37,16 +37,16 @@ class Selection(Plan):
             return self.pick(positions)
         return self.pick(positions // width) * width + positions % width
 
-    def read(self, positions: Ints, store: Store) -> Work:
-        return self.upstream.read(self.locate(positions), store)
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        return self.upstream.read(self.locate(positions), fetcher)
 
     def sizes(self, items: Ints) -> Ints:
         if self.full == self.size:
             return np.full_like(items, self.layout.width)
         return self.upstream.sizes(self.pick(items))
 
-    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
-        return self.upstream.survey(fact)
+    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
+        return self.upstream.take_census(fact)
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         return self.upstream.facts(key, self.locate(positions))
@@ -88,9 +88,9 @@ class Junction(Root):
         """Mark rows as coming from a branch."""
         return rows
 
-    def read(self, positions: Ints, store: Store) -> Work:
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         routes = self._routes(positions, self.layout.width)
-        work = [(number, self.branch(number).read(there, store)) for number, there, _ in routes]
+        work = [(number, self.branch(number).read(there, fetcher)) for number, there, _ in routes]
         places = [at for _, _, at in routes]
         return lambda: Rows.merge([self.label(make(), number) for number, make in work], places)
 
@@ -101,8 +101,8 @@ class Junction(Root):
                 sizes[at] = self.branch(number).sizes(there)
         return sizes
 
-    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
-        return "".join(plan.survey(fact) for plan in self.inputs())
+    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
+        return "".join(plan.take_census(fact) for plan in self.inputs())
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         routes = self._routes(positions, 1)
@@ -125,23 +125,26 @@ class Mapped(Plan):
         upstream: Plan,
         change: Callable[[Rows], Rows],
         *,
-        recipe: Any,
+        content_key: Any,
         schema: pa.Schema | None = None,
         reads: Iterable[str] | None = None,
         writes: Iterable[str] | None = None,
     ) -> None:
         super().__init__(upstream)
-        self.change, self.recipe, self.reads, self.writes = change, recipe, reads, writes
+        self.change, self.content_key, self.reads, self.writes = change, content_key, reads, writes
         self.layout = upstream.layout.but(schema=schema)
 
-    def read(self, positions: Ints, store: Store) -> Work:
-        work = self.upstream.read(positions, store)
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        work = self.upstream.read(positions, fetcher)
         return lambda: self.change(work())
 
-    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
+    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
         if fact.columns is None or self.writes is None or fact.columns.intersection(self.writes):
             measure = fact.measure
             fact = fact.after(
-                self.recipe, lambda rows: measure(self.change(rows)), self.reads, self.writes or ()
+                self.content_key,
+                lambda rows: measure(self.change(rows)),
+                self.reads,
+                self.writes or (),
             )
-        return self.upstream.survey(fact, stop)
+        return self.upstream.take_census(fact, stop)

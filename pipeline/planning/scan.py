@@ -1,7 +1,7 @@
 """Where source rows come from during one iteration: open cursors, or a window in memory.
 
-Plans pass a `Store` upstream with each request. A window is loaded by asking for all of it through
-a store that records the source rows wanted, and throwing the pending maps away. A window thus holds
+Plans pass a `RowFetcher` upstream with each request. A window is loaded by asking for all of it through
+a fetcher that records the source rows wanted, and throwing the pending maps away. A window thus holds
 source rows only, and a map runs on just the rows that are later taken out of it.
 """
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from pipeline.data.buffer import Pile
+from pipeline.data.buffer import RowBuffer
 from pipeline.data.rows import Rows
 from pipeline.planning.plan import Plan, Work
 from pipeline.util.integers import Ints, distinct, find, groups
@@ -22,24 +22,24 @@ from pipeline.util.memo import Once
 
 if TYPE_CHECKING:
     from pipeline.planning.shards import Cursor, Shards
-    from pipeline.planning.windows import Held
+    from pipeline.planning.windows import Windowed
 
 _Made = dict[int, tuple[Work, int]]  # position -> the work that makes it, and its row there
 
 
-class Store:
+class RowFetcher:
     """Gives plans the rows of their sources."""
 
     def fetch(self, source: Shards, positions: Ints) -> Rows:
         """The rows at these positions of a source."""
         raise NotImplementedError
 
-    def window(self, held: Held, number: int) -> Store:
-        """A store that can give the rows of a window in any order."""
+    def window(self, windowed: Windowed, number: int) -> RowFetcher:
+        """A fetcher that can give the rows of a window in any order."""
         return self
 
-    def lane(self, number: int) -> Store:
-        """A store with cursors of its own."""
+    def lane(self, number: int) -> RowFetcher:
+        """A fetcher with cursors of its own."""
         return self
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
@@ -56,8 +56,8 @@ class Scan:
         self._cursors: dict[tuple[Shards, int], dict[int, Cursor]] = defaultdict(dict)
         self._slots: dict[Any, tuple[Any, Any]] = {}
 
-    def store(self) -> Store:
-        """The store that reads through this scan's cursors."""
+    def fetcher(self) -> RowFetcher:
+        """The fetcher that reads through this scan's cursors."""
         return _Streaming(self, 0)
 
     def close(self) -> None:
@@ -110,7 +110,7 @@ class Scan:
         return pieces
 
 
-class _Streaming(Store):
+class _Streaming(RowFetcher):
     """Reads through a lane's cursors, so it is quick only for ascending requests."""
 
     def __init__(self, scan: Scan, lane: int) -> None:
@@ -122,19 +122,19 @@ class _Streaming(Store):
             return rows
         return rows.take(np.searchsorted(rows.index, positions))
 
-    def window(self, held: Held, number: int) -> Store:
-        def load() -> Store:
+    def window(self, windowed: Windowed, number: int) -> RowFetcher:
+        def load() -> RowFetcher:
             wanted: dict[tuple[Shards, int], list[Ints]] = defaultdict(list)
             copied: dict[Shards, list[Rows]] = defaultdict(list)
-            held.load(number, _Recording(self, wanted, copied))
+            windowed.load(number, _Recording(self, wanted, copied))
             pieces = self.scan.decode({key: np.concatenate(at) for key, at in wanted.items()})
             for source in list(copied):
                 pieces[source] += copied.pop(source)
-            return _Window({source: Pile(pieces[source]) for source in pieces})
+            return _Window({source: RowBuffer(pieces[source]) for source in pieces})
 
-        return self.scan.slot((held.key, self.number), (held, number), load)  # type: ignore[no-any-return]
+        return self.scan.slot((windowed.key, self.number), (windowed, number), load)  # type: ignore[no-any-return]
 
-    def lane(self, number: int) -> Store:
+    def lane(self, number: int) -> RowFetcher:
         return _Streaming(self.scan, number)
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
@@ -145,12 +145,12 @@ class _Streaming(Store):
         return work
 
 
-class _Recording(Store):
+class _Recording(RowFetcher):
     """Notes what is fetched while a window loads. What it returns is never looked at."""
 
     def __init__(
         self,
-        inner: Store,
+        inner: RowFetcher,
         wanted: dict[tuple[Shards, int], list[Ints]],
         copied: dict[Shards, list[Rows]],
     ) -> None:
@@ -164,34 +164,34 @@ class _Recording(Store):
                 self._copied[source].append(self._inner.fetch(source, positions[at]))
         return Rows.at(positions, {})
 
-    def window(self, held: Held, number: int) -> Store:
-        return _Recording(self._inner.window(held, number), self._wanted, self._copied)
+    def window(self, windowed: Windowed, number: int) -> RowFetcher:
+        return _Recording(self._inner.window(windowed, number), self._wanted, self._copied)
 
-    def lane(self, number: int) -> Store:
+    def lane(self, number: int) -> RowFetcher:
         return _Recording(self._inner.lane(number), self._wanted, self._copied)
 
 
-class _Window(Store):
+class _Window(RowFetcher):
     """Source rows in memory."""
 
-    def __init__(self, piles: dict[Shards, Pile]) -> None:
-        self._piles = piles
+    def __init__(self, buffers: dict[Shards, RowBuffer]) -> None:
+        self._buffers = buffers
         self._made: dict[Plan, _Made] = defaultdict(dict)
 
     def fetch(self, source: Shards, positions: Ints) -> Rows:
-        return self._piles[source].take(positions)
+        return self._buffers[source].take(positions)
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
         return _read_once(plan, positions, again, self._made[plan], self)
 
 
-def _read_once(plan: Plan, positions: Ints, again: Any, made: _Made, store: Store) -> Work:
+def _read_once(plan: Plan, positions: Ints, again: Any, made: _Made, fetcher: RowFetcher) -> Work:
     """Read the rows that no earlier request has, and take the others from those requests."""
     seen = np.array([position in made for position in positions.tolist()])
     numbers: dict[Work, int] = {}
     which, rows = np.zeros_like(positions), np.cumsum(~seen) - 1
     if not seen.all():
-        work: Work = Once(plan.read(positions[~seen], store))
+        work: Work = Once(plan.read(positions[~seen], fetcher))
         numbers[work] = 0
         for at in np.flatnonzero(again & ~seen):
             made[int(positions[at])] = work, int(rows[at])

@@ -18,7 +18,7 @@ from pipeline.planning.context import Context
 from pipeline.planning.facts import Fact
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, Root, Work
-from pipeline.planning.scan import Store
+from pipeline.planning.scan import RowFetcher
 from pipeline.util.integers import ENDLESS, Ints, distinct, offsets, span
 
 Pieces = Generator[Mapping[str, Column], None, None]
@@ -64,8 +64,8 @@ class Shards(Root):
         start, end = self.group_bounds[group : group + 2].tolist()
         return Cursor(self.decode(group, names, stop), start, end, stop)
 
-    def read(self, positions: Ints, store: Store) -> Work:
-        rows = store.fetch(self, positions)
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        rows = fetcher.fetch(self, positions)
         return lambda: self.as_declared(rows)
 
     def cuts(self) -> Ints | None:
@@ -123,16 +123,16 @@ class Cursor:
             next(self._pieces, None)  # lets the source make its last checks, and close
 
 
-class Sourced(Plan):
+class SourcePlan(Plan):
     """A source within one context, which is what a census needs."""
 
     def __init__(self, shards: Shards, context: Context) -> None:
         super().__init__(shards)
         self.shards, self._context = shards, context
-        self.signature = shards.signature
+        self.order_key = shards.order_key
         self._censuses: dict[Any, Census] = context.once("censuses", dict)
 
-    def survey(self, fact: Fact, stop: int = ENDLESS) -> str:
+    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
         if fact.key not in self._censuses:
             self._censuses[fact.key] = Census(self.shards, fact)
         return self._censuses[fact.key].take(self.shards, fact, stop, self._context)

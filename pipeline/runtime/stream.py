@@ -24,8 +24,8 @@ from pipeline.data.rows import Item, Rows
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, Work
-from pipeline.planning.scan import Scan, Store
-from pipeline.planning.windows import Held
+from pipeline.planning.scan import RowFetcher, Scan
+from pipeline.planning.windows import Windowed
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, offsets, runs, span
 from pipeline.util.memo import Once
@@ -55,15 +55,15 @@ def stream(
     traits, layout = schedule.traits, schedule.layout
     if scan is not None or traits.sequential or schedule.steps <= start + stride:
         with contextlib.closing(scan or Scan()) as scan:
-            for request in requests(schedule, start, stride, scan.store()):
+            for request in requests(schedule, start, stride, scan.fetcher()):
                 yield from _items(request, layout)
         return
     # To hide the loading of a window, stay a window ahead.
     window = (layout.shuffled_rows or layout.window() * layout.remote) // stride
     ahead = min(max(window // request_rows(schedule), _MAKERS + 2), _MOST_REQUESTS_AHEAD)
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
-    with _threads(decoders) as (store, reader, makers):
-        pending = requests(schedule, start, stride, store)
+    with _threads(decoders) as (fetcher, reader, makers):
+        pending = requests(schedule, start, stride, fetcher)
         futures = _early((reader.submit(next, pending, None) for _ in itertools.count()), ahead)
         if not traits.python:
             futures = _early((makers.submit(_made, read) for read in futures), _MAKERS + 1)
@@ -98,12 +98,12 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 
 
 @contextlib.contextmanager
-def _threads(decoders: int) -> Iterator[tuple[Store, ThreadPoolExecutor, ThreadPoolExecutor]]:
+def _threads(decoders: int) -> Iterator[tuple[RowFetcher, ThreadPoolExecutor, ThreadPoolExecutor]]:
     counts = (1, _MAKERS, decoders)
     pools = [ThreadPoolExecutor(count, _THREAD, jobs.join_crew, (count,)) for count in counts]
     scan, is_finalizing = Scan(pools[2].map), sys.is_finalizing
     try:
-        yield scan.store(), pools[0], pools[1]
+        yield scan.fetcher(), pools[0], pools[1]
     finally:
         if not is_finalizing():  # by then the threads have ended, and the modules may be gone
             _stop(scan, pools)
@@ -119,12 +119,12 @@ def _stop(scan: Scan, pools: list[ThreadPoolExecutor]) -> None:
         scan.close()
 
 
-def requests(schedule: Schedule, start: int, stride: int, store: Store) -> Iterator[Request]:
+def requests(schedule: Schedule, start: int, stride: int, fetcher: RowFetcher) -> Iterator[Request]:
     """Fetch the source rows of a few steps at a time. The first requests are small."""
     plan: Plan = schedule.plan
     if plan.layout.remote and not schedule.traits.shuffled:
         # Asked for a window at a time, a source fetches many row groups at once.
-        plan = Held(plan, plan.layout.items_in(plan.layout.window()), schedule.context)
+        plan = Windowed(plan, plan.layout.items_in(plan.layout.window()), schedule.context)
     filler: Work | None = None
     count, most_rows = 1, request_rows(schedule)
     while start < schedule.steps:
@@ -132,10 +132,10 @@ def requests(schedule: Schedule, start: int, stride: int, store: Store) -> Itera
         real = schedule.real(plan, steps)
         fitting = most_rows * len(steps) // int(np.maximum(real, 1).sum())
         start, count = start + count * stride, max(min(count * 4, fitting), 1)
-        work = plan.read(plan.positions(steps[real > 0]), store) if real.any() else None
+        work = plan.read(plan.positions(steps[real > 0]), fetcher) if real.any() else None
         if filler is None and not real.all():
             donor, position = schedule.filler_source()
-            filler = Once(donor.read(position, store))
+            filler = Once(donor.read(position, fetcher))
         heights = schedule.heights(plan, steps)
         yield Request(Once(functools.partial(_evened, work, filler, real, heights)), real, heights)
 

@@ -13,7 +13,7 @@ from pipeline.data.rows import Rows, columns_of
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped, Selection
-from pipeline.planning.windows import Held
+from pipeline.planning.windows import Windowed
 from pipeline.stage.options import Options, brief
 from pipeline.stage.traits import Traits
 from pipeline.util.distributed import Topology
@@ -70,11 +70,11 @@ class Stage(Options):
         plan = upstream
         if self._defines("select"):
             plan = _Chosen(plan, self, context.epoch)
-            plan = Held(plan, plan.layout.items_in(plan.layout.window()), context)
+            plan = Windowed(plan, plan.layout.items_in(plan.layout.window()), context)
         if self._defines("transform"):
-            plan = Mapped(plan, self._transformed, recipe=self)
+            plan = Mapped(plan, self._transformed, content_key=self)
         if self._defines("select"):
-            plan.signature = [str(self)]
+            plan.order_key = [str(self)]
         return plan
 
     def _runs_python(self, context: Context) -> bool:

@@ -24,7 +24,7 @@ class Traits:
     multiplied: Stage | None = None  # a source row may be in several rows
     shuffled: Stage | None = None
     reshuffled: Stage | None = None  # a shuffle that changes with the epoch
-    unsettled: Stage | None = None  # one that does so without having been told to
+    implicit_reshuffle: Stage | None = None  # one that does so without having been told to
     random: tuple[Stage, ...] = ()  # maps that change with the epoch
     python: Stage | None = None  # runs a user's code, so it stays on the calling thread
     sequential: Stage | None = None  # a source that is a user's code

@@ -113,7 +113,7 @@ def scramble(values: Hashes, salt: Ints | int) -> Hashes:
     return np.asarray(bits ^ (bits >> 31), dtype=np.uint64)
 
 
-class Ledger:
+class PrefixSums:
     """Running totals over parts whose sizes take work to learn.
 
     A finite number of parts is counted at once, an endless one as far as it is asked about.

@@ -13,9 +13,9 @@ import numpy as np
 from pipeline.data import columns
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.facts import Surveyed
+from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan, Work
-from pipeline.planning.scan import Store
+from pipeline.planning.scan import RowFetcher
 from pipeline.planning.windows import Regrouped
 from pipeline.stage.base import Batching
 from pipeline.stage.traits import Traits
@@ -65,7 +65,7 @@ class Batch(Batching):
         if not self.dedup:
             return _Runs(upstream, self)
         measure = functools.partial(hash_keys, self.dedup, self)
-        keys = Surveyed(upstream, self, context, measure, self.dedup, ("keys", self.dedup))
+        keys = CensusPlan(upstream, self, context, measure, self.dedup, ("keys", self.dedup))
         return _Deduplicated(keys, self, context)
 
 
@@ -75,7 +75,7 @@ class _Runs(Plan):
     def __init__(self, upstream: Plan, stage: Batch) -> None:
         super().__init__(upstream)
         self.layout = upstream.layout.but(width=stage.size, remainder=stage.remainder)
-        self.signature = [stage.remainder]  # the size may change along with the world size
+        self.order_key = [stage.remainder]  # the size may change along with the world size
         if upstream.size != ENDLESS:
             self.full, left_over = divmod(upstream.size, stage.size)
             dropping = stage.remainder == "drop"
@@ -93,17 +93,17 @@ class _Runs(Plan):
 
 
 class _Deduplicated(Regrouped):
-    def __init__(self, keys: Surveyed, stage: Batch, context: Context) -> None:
+    def __init__(self, keys: CensusPlan, stage: Batch, context: Context) -> None:
         self._stage, self._names = stage, list(stage.dedup or ())
         self._told: dict[str, Any] = context.once("warnings", dict)
         window = max((stage.window or keys.layout.window()) // stage.size, 1) * stage.size
         super().__init__(
             keys, window, self._arrange, context, width=stage.size, remainder=stage.remainder
         )
-        self.signature = [stage.size, stage.remainder, window, keys.digest]
+        self.order_key = [stage.size, stage.remainder, window, keys.digest]
 
-    def read(self, positions: Ints, store: Store) -> Work:
-        work = super().read(positions, store)
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        work = super().read(positions, fetcher)
         return (lambda: self._name_key(work())) if self._told.get("unnamed") else work
 
     def notes(self) -> Mapping[str, int | str]:

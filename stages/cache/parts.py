@@ -19,7 +19,7 @@ from pipeline.data.rows import Rows
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan
 from pipeline.planning.scan import Scan
-from pipeline.planning.shards import Pieces, Sourced
+from pipeline.planning.shards import Pieces, SourcePlan
 from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
 from pipeline.storage.folder import Folder
 from pipeline.storage.systems import locate
@@ -49,11 +49,11 @@ def parts_of(plan: Plan, stage: object) -> list[Part]:
     chain = [plan]
     while chain[0].rowwise:
         chain.insert(0, chain[0].upstream)
-    if isinstance(source := chain[0], Sourced):
+    if isinstance(source := chain[0], SourcePlan):
         bounds = source.shards.shard_bounds
         for step in chain[1:]:
             bounds = step.before(bounds) if plan.size else bounds * 0  # type: ignore[assignment]
-        key = _key([step.recipe for step in chain[1:]] + [source.shards.recipe], stage)
+        key = _key([step.content_key for step in chain[1:]] + [source.shards.content_key], stage)
         firsts, parts = source.shards.shard_bounds.tolist(), []
         for shard, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
             if start < stop:
@@ -68,15 +68,15 @@ def parts_of(plan: Plan, stage: object) -> list[Part]:
 
 
 def _lineage(plan: Plan) -> list[Any]:
-    if isinstance(plan, Sourced):
+    if isinstance(plan, SourcePlan):
         shards = range(len(plan.shards.shard_bounds) - 1)
-        return [plan.shards.recipe, [plan.shards.identity(shard) for shard in shards]]
-    return [plan.recipe, plan.signature, [_lineage(other) for other in plan.inputs()]]
+        return [plan.shards.content_key, [plan.shards.identity(shard) for shard in shards]]
+    return [plan.content_key, plan.order_key, [_lineage(other) for other in plan.inputs()]]
 
 
-def _key(recipe: Any, stage: object) -> str:
+def _key(content_key: Any, stage: object) -> str:
     try:
-        return fingerprint(recipe)
+        return fingerprint(content_key)
     except FingerprintError as error:
         warnings.warn(f"{stage} is written anew in every run: {error}", stacklevel=1)
         return uuid.uuid4().hex
@@ -125,7 +125,9 @@ def write_part(plan: Plan, folder: Folder, stage: object, part: Part) -> None:
 def _batches(plan: Plan, part: Part, stage: object) -> Iterator[pa.RecordBatch]:
     with contextlib.closing(Scan()) as scan:
         for start in range(part.start, part.stop, _batch_rows(plan)):
-            rows = plan.read(span(start, min(start + _batch_rows(plan), part.stop)), scan.store())()
+            rows = plan.read(
+                span(start, min(start + _batch_rows(plan), part.stop)), scan.fetcher()
+            )()
             index = pa.array(rows.index - part.first_source_row)
             yield rows.to_batch(stage).append_column(_INDEX, index)
 
@@ -139,7 +141,7 @@ class CacheShards(FileShards):
         self.layout = self.layout.but(
             schema=schema, source_rows=upstream.source_rows, pad_id=upstream.pad_id
         )
-        self.signature = [digest(self.group_bounds.astype("<i8").tobytes())]
+        self.order_key = [digest(self.group_bounds.astype("<i8").tobytes())]
 
     @staticmethod
     def _unify(named: Any, columns: Any) -> pa.Schema:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
-from pipeline.planning.shards import Shards, Sourced
+from pipeline.planning.shards import Shards, SourcePlan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.storage.folder import Folder
@@ -96,7 +96,7 @@ class Cache(Stage):
             jobs.run(write, parts, lambda *_: None, rows, f"Writing {self}", python)
 
 
-class _Cached(Sourced):
+class _Cached(SourcePlan):
     def __init__(self, shards: Shards, origin: Plan, context: Context) -> None:
         super().__init__(shards, context)
         self._origin = origin

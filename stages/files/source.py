@@ -79,7 +79,7 @@ class FileSource(Source):
     def _open(self, context: Context) -> Shards:
         with context.team.together():
             shards = self._catalogue()
-        views = context.team.share((shards.signature, shards.size, shards.skipped))
+        views = context.team.share((shards.order_key, shards.size, shards.skipped))
         for rank, (signature, size, skipped) in enumerate(views):
             if signature != views[0][0]:
                 raise ValueError(
@@ -145,7 +145,7 @@ class FileShards(Shards):
         remote = any(shard.file.system.remote for shard in shards)
         layout = Layout(schema, row_bytes=max(total // max(rows, 1), 1), remote=remote)
         super().__init__([shard.footer.groups for shard in shards], layout)
-        self.signature = [digest([shard.footer.digest for shard in shards])]
+        self.order_key = [digest([shard.footer.digest for shard in shards])]
 
     def identity(self, shard: int) -> Any:
         file, _, constants = self._shards[shard]

@@ -101,11 +101,11 @@ class Mix(Source):
             end = inside.but(path=(*inside.path, len(stages)), upstream=stages)
             sources.append(Passes(chain[-1], ENDLESS, end))
             firsts.append(chain[-1])
-            order.append([plan.signature for plan in chain if plan.signature])
+            order.append([plan.order_key for plan in chain if plan.order_key])
         sizes = [plan.size for plan in firsts]
         counts = self._counts(sizes, split=bool(self._traits(Traits()).split))
         plan = Woven(sources, firsts, counts, self.seed, context)
-        plan.signature = [self.weights, self.until, self.seed, order]
+        plan.order_key = [self.weights, self.until, self.seed, order]
         return plan
 
     def _counts(self, sizes: list[int], split: bool) -> list[int]:

@@ -146,7 +146,7 @@ def _conformed(source: Plan, schema: pa.Schema | None) -> Plan:
         return source
     added = [name for name in schema.names if name not in own.names]
     change = functools.partial(_conform, schema)
-    return Mapped(source, change, recipe=str(schema), schema=schema, reads=(), writes=added)
+    return Mapped(source, change, content_key=str(schema), schema=schema, reads=(), writes=added)
 
 
 def _conform(schema: pa.Schema, rows: Rows) -> Rows:

@@ -15,11 +15,11 @@ from pipeline.data.fields import IDS, IGNORED, LABELS, POSITIONS
 from pipeline.data.ragged import source_row
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.facts import Surveyed
+from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan, Work
 from pipeline.planning.plans import Selection
-from pipeline.planning.scan import Store
-from pipeline.planning.windows import Groups, Held, Tally
+from pipeline.planning.scan import RowFetcher
+from pipeline.planning.windows import Groups, RowCounts, Windowed
 from pipeline.util.integers import ENDLESS, Ints, ceil_div, distinct, offsets, runs, span
 from stages.pack.best_fit import best_fit
 
@@ -55,24 +55,24 @@ class _Packs(Selection):
     tokens_lost = 0
 
     def __init__(
-        self, upstream: Plan, size: int, lengths: Surveyed, stage: Pack, context: Context
+        self, upstream: Plan, size: int, lengths: CensusPlan, stage: Pack, context: Context
     ) -> None:
         super().__init__(upstream, size)
         self._lengths, self._stage, self._key = lengths, stage, context.path
         self.layout = upstream.layout.but(
             schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN
         )
-        self.recipe = stage
-        self.signature = [stage.length, stage.strategy, stage.overlong, lengths.digest]
+        self.content_key = stage
+        self.order_key = [stage.length, stage.strategy, stage.overlong, lengths.digest]
 
     def pieces(self, packs: Ints) -> _Pieces:
         raise NotImplementedError
 
-    def read(self, positions: Ints, store: Store) -> Work:
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         pieces = self.pieces(positions)
         needed, which = np.unique(pieces.documents, return_inverse=True)
         partly = np.bincount(which, pieces.lengths) < self._lengths.values(needed)
-        work = store.share(self._key, self.upstream, needed, partly)
+        work = fetcher.share(self._key, self.upstream, needed, partly)
         return lambda: self._join(work(), pieces._replace(documents=which))
 
     def notes(self) -> Mapping[str, int | str]:
@@ -121,19 +121,19 @@ class _Packs(Selection):
 class Concatenated(_Packs):
     """The documents end to end, cut at every `length` tokens."""
 
-    def __init__(self, lengths: Surveyed, stage: Pack, context: Context) -> None:
-        self._tally = Tally(lengths, context)
-        size = ceil_div(self._tally.total, stage.length)
+    def __init__(self, lengths: CensusPlan, stage: Pack, context: Context) -> None:
+        self._counts = RowCounts(lengths, context)
+        size = ceil_div(self._counts.total, stage.length)
         super().__init__(lengths, size, lengths, stage, context)
-        self.tokens, self.lost = self._tally.total, self._tally.empty_rows
+        self.tokens, self.lost = self._counts.total, self._counts.empty_rows
 
     def pieces(self, packs: Ints) -> _Pieces:
         starts = packs * self._stage.length
         ends = np.minimum(starts + self._stage.length, self.tokens)
-        first, last = self._tally.find(starts)[0], self._tally.find(ends - 1)[0]
+        first, last = self._counts.find(starts)[0], self._counts.find(ends - 1)[0]
         counts = last - first + 1
         documents, pack = runs(first, counts), np.repeat(span(0, len(packs)), counts)
-        begin, end = self._tally.before(documents), self._tally.before(documents + 1)
+        begin, end = self._counts.before(documents), self._counts.before(documents + 1)
         low, high = np.maximum(begin, starts[pack]), np.minimum(end, ends[pack])
         real = high > low
         return _Pieces(
@@ -141,24 +141,24 @@ class Concatenated(_Packs):
         )
 
     def before(self, items: Ints) -> Ints:
-        return -(-self._tally.before(items) // self._stage.length)
+        return -(-self._counts.before(items) // self._stage.length)
 
 
 class Fitted(_Packs):
     """Each window's documents, packed whole."""
 
-    def __init__(self, lengths: Surveyed, stage: Pack, context: Context) -> None:
+    def __init__(self, lengths: CensusPlan, stage: Pack, context: Context) -> None:
         # Enough documents for hundreds of packs, since a window's last pack may be nearly empty.
         self._window = stage.window or lengths.layout.window(max(4096, 4 * stage.length))
         self._sums: dict[int, tuple[int, int, int]] = {}  # tokens kept and lost, empty documents
         arrange = functools.partial(self._arrange, lengths, stage)
         self._groups = Groups(lengths, self._window, arrange, context)
-        held = Held(lengths, self._window, context)
-        super().__init__(held, self._groups.total, lengths, stage, context)
+        windowed = Windowed(lengths, self._window, context)
+        super().__init__(windowed, self._groups.total, lengths, stage, context)
         self.tokens, self.tokens_lost, self.lost = map(
             sum, zip((0, 0, 0), *self._sums.values(), strict=True)
         )
-        self.signature = [*(self.signature or ()), self._window]
+        self.order_key = [*(self.order_key or ()), self._window]
 
     def pieces(self, packs: Ints) -> _Pieces:
         counts = self._groups.sizes(packs)
@@ -169,7 +169,7 @@ class Fitted(_Packs):
         return None if self._lengths.cuts() is None else distinct(self._groups.starts())
 
     def _arrange(
-        self, plan: Surveyed, stage: Pack, number: int, lengths: Ints
+        self, plan: CensusPlan, stage: Pack, number: int, lengths: Ints
     ) -> tuple[Ints, Ints]:
         lengths = lengths.astype(np.int64)
         if stage.overlong == "error" and lengths.max() > stage.length:

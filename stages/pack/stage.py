@@ -16,7 +16,7 @@ from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows
 from pipeline.data.stacking import kind_of
 from pipeline.planning.context import Context
-from pipeline.planning.facts import Surveyed
+from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
@@ -73,8 +73,8 @@ class Pack(Stage):
         upstream.layout.require(self, self.columns or ())
         schema = upstream.layout.schema
         reads = [IDS, MASK] if schema is None or MASK in schema.names else [IDS]
-        recipe = ("tokens" if self.separator is None else "separated tokens", *reads)
-        lengths = Surveyed(upstream, self, context, self._lengths, reads, recipe)
+        content_key = ("tokens" if self.separator is None else "separated tokens", *reads)
+        lengths = CensusPlan(upstream, self, context, self._lengths, reads, content_key)
         return (Concatenated if self.strategy == "concat" else Fitted)(lengths, self, context)
 
     def _lengths(self, rows: Rows) -> pa.Array:

@@ -53,7 +53,7 @@ class Encoder:
         self.backend.enable_truncation(length, direction=side)
 
     @functools.cached_property
-    def recipe(self) -> list[Any]:
+    def content_key(self) -> list[Any]:
         """Everything that decides the ids."""
         chat = self.wrapper and [
             self.wrapper.chat_template,

@@ -117,7 +117,7 @@ class Tokenize(Stage):
         plan = Mapped(
             upstream,
             functools.partial(self._apply, encoder),
-            recipe=_Recipe(encoder, options),
+            content_key=_Recipe(encoder, options),
             schema=schema,
             reads=self._inputs,
             writes=self._outputs + self._outdated,
@@ -200,7 +200,7 @@ class _Recipe(NamedTuple):
     options: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ([self.encoder.recipe, self.options],)
+        return tuple, ([self.encoder.content_key, self.options],)
 
 
 def _is_conversation(value: object) -> bool:

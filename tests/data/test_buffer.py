@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.data.buffer import Pile
+from pipeline.data.buffer import RowBuffer
 from pipeline.data.rows import Rows
 from stages import Batch, Filter, ReadParquet, Shuffle
 
@@ -30,7 +30,7 @@ def test_a_pile_gives_back_the_rows_of_its_pieces(parts, layout, element, data):
         pieces.append(Rows.at(positions, {"ids": ids, "at": pa.array(positions)}))
     wanted = data.draw(st.lists(st.sampled_from(sorted(expected)), min_size=1))
 
-    rows = Pile(pieces).take(np.array(wanted))
+    rows = RowBuffer(pieces).take(np.array(wanted))
     rows.columns["ids"].validate(full=True)
     assert (list(rows.columns), rows.columns["ids"].type) == (["ids", "at"], kind)
     assert rows.to_lists() == {"ids": [expected[at] for at in wanted], "at": wanted}
