@@ -7,7 +7,7 @@ import functools
 
 import numpy as np
 
-from pipeline.data.ragged import source_row, token_counts
+from pipeline.data.ragged import token_counts
 from pipeline.planning.context import Context
 from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
@@ -69,7 +69,7 @@ class BatchByTokens(Batching):
         order = np.argsort(-lengths, kind="stable")
         if lengths[order[0]] > self.max_tokens:
             raise ValueError(
-                f"{self}: source row {source_row(plan, number * window + int(order[0]))} alone has "
+                f"{self}: source row {plan.source_row(number * window + int(order[0]))} alone has "
                 f"{lengths[order[0]]} tokens. Raise max_tokens, or give this stage and Collate a "
                 "max_length."
             )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -85,18 +86,35 @@ class Filter(Stage):
             kept = self._filtered(pa.table({**fields, _ROW: span(0, len(rows))}))
             keeps = np.zeros(len(rows), bool)
             keeps[kept[_ROW].to_numpy()] = True
-        elif self.batched:
-            batch = as_batch(rows, self.format, self)
-            with blame(self, rows.index):
-                keeps = np.asarray(self.predicate(batch)).astype(bool)
-            if keeps.shape != (len(rows),):
-                raise ValueError(f"{self} got {len(rows)} rows, and must return as many booleans.")
-        else:
-            keeps = np.zeros(len(rows), bool)
+            return pa.array(keeps.view(np.uint8))
+        answers = self._answers(rows)
+        if any(isinstance(answer, Mapping) for answer in answers):
+            warnings.warn(
+                f"{self} returns a dict, as a Map would, not True or False.", stacklevel=1
+            )
+        elif all(answer is None for answer in answers):
+            warnings.warn(
+                f"{self} returns None for row after row, which drops them. If that is meant, "
+                "return False.",
+                stacklevel=1,
+            )
+        with blame(self, rows.index):
+            return pa.array(np.fromiter(map(bool, answers), np.uint8))
+
+    def _answers(self, rows: Rows) -> list[Any]:
+        """What the function says of each row."""
+        if not self.batched:
+            answers = []
             for at, row in enumerate(as_rows(rows, self.format, self)):
                 with blame(self, rows.index[at : at + 1]):
-                    keeps[at] = bool(self.predicate(row))
-        return pa.array(keeps.view(np.uint8))
+                    answers.append(self.predicate(row))
+            return answers
+        batch = as_batch(rows, self.format, self)
+        with blame(self, rows.index):
+            together = np.asarray(self.predicate(batch))
+        if together.shape != (len(rows),):
+            raise ValueError(f"{self} got {len(rows)} rows, and must return as many booleans.")
+        return list(together.tolist())
 
 
 class _Kept(Selection):

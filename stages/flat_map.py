@@ -59,7 +59,7 @@ class FlatMap(Stage):
     def _families(self, rows: Rows) -> Rows:
         """The same rows, each holding the list of those that it turns into."""
         families = []
-        for at, row in enumerate(rows.to_dicts()):
+        for at, row in enumerate(rows.to_dicts(self)):
             kept = snapshot({name: v for name, v in row.items() if name not in self.remove_columns})
             family = []
             with blame(self, rows.index[at : at + 1]):

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.core import Source
+from pipeline.data.datatypes import struct_fields
 from pipeline.data.rows import columns_of
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
@@ -59,7 +60,10 @@ class FromDataset(Source):
         if self._is("Dataset"):
             return _TableShards(self.dataset.with_format("arrow"))
         factory = functools.partial(_rows, self.dataset.with_format(None))
-        return IterableShards(self, factory, self.length, context)
+        shards = IterableShards(self, factory, self.length, context)
+        if features := self.dataset.features:
+            shards.layout = shards.layout.but(struct_fields=struct_fields(features.arrow_schema))
+        return shards
 
 
 def _rows(dataset: Any) -> Iterator[dict[str, Any]]:

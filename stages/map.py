@@ -131,7 +131,7 @@ class Map(Stage):
         with self._globals_restored(), blame(self, rows.index):
             result = self._result(given, self._call(given, [seed, *rows.identity.tolist()]))
         kept = {name: value for name, value in given.items() if name not in self.remove_columns}
-        return Item(kept | snapshot(result), batch.index, batch.valid)
+        return batch.holding(kept | snapshot(result))
 
     def _call(self, argument: Any, seed: list[int]) -> Any:
         if self.seed_globals:

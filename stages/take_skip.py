@@ -56,9 +56,9 @@ class Skip(Stage):
     def _traits(self, upstream: Traits) -> Traits:
         if upstream.implicit_reshuffle:
             raise ValueError(
-                f"{self} after {upstream.implicit_reshuffle} would skip other rows in each epoch, so a "
-                "hold-out set would leak. Use Shuffle(reshuffle=False) before Skip and another "
-                "Shuffle after it, or state reshuffle=True if that is meant."
+                f"{self} after {upstream.implicit_reshuffle} would skip other rows in each epoch, "
+                "so a hold-out set would leak. Use Shuffle(reshuffle=False) before Skip and "
+                "another Shuffle after it, or state reshuffle=True if that is meant."
             )
         return upstream
 

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from lightning.pytorch import Callback
 
-from pipeline.bridges.common import is_filler, no_loss, require_split
-from pipeline.data.rows import Item
+from pipeline.bridges.common import no_loss, require_split, without_filler
+from pipeline.bridges.documents import documents_apart
+from pipeline.data.columns import is_tensor
+from pipeline.data.rows import Item, changed
 from pipeline.torch.loader import Loader
 
 __all__ = ["EvenfeedCallback"]
 
 
 class EvenfeedCallback(Callback):
-    """Add it to a `Trainer` whose training data is a `Loader`.
+    """Add it to a `Trainer` whose data comes from a `Loader`.
 
     Lightning sets the loader's epoch and saves its place by itself. This has it ask for the length
-    in every epoch, checks the split, and takes a batch of filler alone for zero loss.
+    in every epoch, checks the split, keeps packed documents apart, and keeps filler out of the
+    loss, the logged means and the predictions.
     """
+
+    def __init__(self) -> None:
+        self._undo: list[contextlib.ExitStack] = []  # for training, and for validation within it
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         loader = trainer.train_dataloader
@@ -28,8 +37,7 @@ class EvenfeedCallback(Callback):
             raise TypeError(
                 f"EvenfeedCallback needs a Loader to train on, not a {type(loader).__name__}."
             )
-        layout = trainer.distributed_sampler_kwargs or {}
-        require_split(loader, "Lightning", layout.get("rank", 0), layout.get("num_replicas", 1))
+        self._begin(trainer, pl_module, "training_step", [loader])
         if loader.meta.length is None:
             raise ValueError(
                 "Lightning reads a batch ahead of an endless loader, and a checkpoint would lose "
@@ -42,10 +50,6 @@ class EvenfeedCallback(Callback):
             progress.reset_on_run()
             progress.current.completed = -1
         self.on_train_epoch_start(trainer, pl_module)  # which a resumed epoch goes without
-        pl_module.training_step = functools.update_wrapper(
-            functools.partial(_training_step, trainer, pl_module.training_step),
-            pl_module.training_step,
-        )
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         """Have Lightning measure the loader again, now that its epoch and state are set."""
@@ -55,21 +59,96 @@ class EvenfeedCallback(Callback):
         loop.setup_data()
         loop._data_source.instance = source
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(trainer, pl_module, "validation_step", _loaders(trainer))
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(trainer, pl_module, "test_step", _loaders(trainer))
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin(trainer, pl_module, "predict_step", _loaders(trainer))
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        vars(pl_module).pop("training_step", None)
+        if self._undo:
+            self._undo.pop().close()
+
+    on_validation_end = on_test_end = on_predict_end = on_train_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.on_train_end(trainer, pl_module)
+        while self._undo:
+            self._undo.pop().close()
+
+    def _begin(self, trainer: Any, module: Any, step: str, loaders: list[Any]) -> None:
+        """Check the loaders, and wrap one of the module's steps until its loop ends."""
+        layout, undo = trainer.distributed_sampler_kwargs or {}, contextlib.ExitStack()
+        self._undo.append(undo)
+        for loader in loaders:
+            if isinstance(loader, Loader):
+                require_split(
+                    loader, "Lightning", layout.get("rank", 0), layout.get("num_replicas", 1)
+                )
+                undo.enter_context(documents_apart([module], loader))
+        wrapped = functools.partial(_step, trainer, step, loaders, getattr(module, step))
+        undo.enter_context(_replaced(module, step, wrapped))
 
 
-def _training_step(trainer: Any, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-    marks = trainer.train_dataloader._last_marks
+def _loaders(trainer: Any) -> list[Any]:
+    loop = (
+        trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._active_loop
+    )
+    return list(loop._combined_loader.flattened)
+
+
+@contextlib.contextmanager
+def _replaced(module: Any, name: str, method: Any) -> Iterator[None]:
+    """Give an object another method for a while. Lightning reads the signature of the old one."""
+    earlier = vars(module).get(name)
+    vars(module)[name] = functools.update_wrapper(method, getattr(module, name))
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if earlier is not None:
+            vars(module)[name] = earlier
+
+
+def _step(
+    trainer: Any, step: str, loaders: list[Any], original: Any, batch: Any, *args: Any
+) -> Any:
+    # With several loaders, Lightning passes the number of the current one last.
+    loader = loaders[args[-1] if len(loaders) > 1 else 0]
+    marks = loader._last_marks if isinstance(loader, Loader) else Item()
+    if marks.valid is None:
+        return original(batch, *args)
     if isinstance(batch, dict) and getattr(batch, "valid", None) is None:
         # Precision plugins and DDP rebuild the batch, without its attributes.
-        batch = Item(batch, marks.index, marks.valid).to(trainer.strategy.root_device)
-    result = original(batch, *args, **kwargs)
-    if result is None or not is_filler(marks.valid):
+        batch = marks.holding(batch).to(trainer.strategy.root_device)
+    if step != "training_step" and isinstance(batch, Item):
+        batch = without_filler(batch, marks.valid)
+    module, real = trainer.lightning_module, int(np.count_nonzero(marks.valid))
+    with _replaced(module, "log", functools.partial(_log, module.log, real)):
+        result = original(batch, *args)
+    if result is None or real:
+        return result
+    if step == "predict_step":
+        return changed(result, lambda rows: rows[:0], lambda value: _has_rows(value, marks.valid))
+    if step != "training_step":
         return result
     if isinstance(result, Mapping):
         return {**result, "loss": no_loss(result["loss"])}
     return no_loss(result)
+
+
+def _has_rows(value: Any, valid: Any) -> bool:
+    if isinstance(value, list):
+        return len(value) == len(valid) and not is_tensor(value[0])
+    return bool(getattr(value, "shape", ())[:1] == valid.shape)
+
+
+def _log(original: Any, real: int, name: str, value: Any, *args: Any, **options: Any) -> None:
+    """Log a value with the weight of the batch's real rows, unless it is given another."""
+    if not real and not isinstance(value, torch.nn.Module):  # a torchmetrics metric is a module
+        value, options["batch_size"] = no_loss(torch.as_tensor(value).detach()), 0
+    elif options.get("batch_size") is None:
+        options["batch_size"] = real
+    original(name, value, *args, **options)

@@ -11,14 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
-from pipeline.bridges.accelerate import Prepared
-from pipeline.bridges.common import is_filler, no_loss
+from pipeline.bridges.accelerate import Prepared, tell_deepspeed, ulysses_size
+from pipeline.bridges.common import is_filler, no_loss, without_filler
+from pipeline.bridges.documents import documents_apart
 from pipeline.core import Pipeline
 from pipeline.data.columns import is_tensor
-from pipeline.data.rows import Item
+from pipeline.data.fields import IGNORED
+from pipeline.data.rows import Item, changed
 from pipeline.torch.loader import Loader
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -53,7 +57,7 @@ class TrainerMixin(_Base):
         return super().get_train_dataloader() if self._loader is None else self._loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if dataloader is self._loader:
+        if self._loader is not None:
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -80,12 +84,20 @@ class TrainerMixin(_Base):
                 pin_memory=pin,
                 persistent_workers=args.dataloader_persistent_workers,
                 prefetch_factor=args.dataloader_prefetch_factor,
+                multiprocessing_context=args.dataloader_multiprocessing_context
+                if args.dataloader_num_workers
+                else None,
             )
         if not isinstance(data, Loader):
             return None
         self._check_batches(data)
         model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
-        return Prepared(self.accelerator, data, "Trainer", model_parallel)
+        return Prepared(self.accelerator, data, "Trainer", model_parallel // self._turns)
+
+    @property
+    def _turns(self) -> int:
+        """How many steps of the model each batch of the loader comes to."""
+        return ulysses_size(self.accelerator)
 
     def _check_batches(self, loader: Loader) -> None:
         traits = loader.pipeline._traits_so_far()
@@ -115,9 +127,12 @@ class TrainerMixin(_Base):
                 self._loader.set_epoch(saved["loader"]["epoch"])
             else:
                 self._loader.load_state_dict(saved["loader"])
-        return super()._inner_training_loop(
-            *args, resume_from_checkpoint=resume_from_checkpoint, **kwargs
-        )
+        if self._loader is not None:
+            tell_deepspeed(self.accelerator, self._loader)
+        with documents_apart([self.model], self._loader):
+            return super()._inner_training_loop(
+                *args, resume_from_checkpoint=resume_from_checkpoint, **kwargs
+            )
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         epochs, updates, examples, samples, batch, steps, most = (
@@ -128,7 +143,7 @@ class TrainerMixin(_Base):
         accumulation, epoch = args.gradient_accumulation_steps, dataloader.epoch
         total = self._first_step - self._steps_done() // accumulation
         while total < args.max_steps if args.max_steps > 0 else epoch < args.num_train_epochs:
-            length = len(
+            length = self._turns * len(
                 dataloader if epoch == dataloader.epoch else dataloader.pipeline.at_epoch(epoch)
             )
             if not length:
@@ -145,19 +160,26 @@ class TrainerMixin(_Base):
 
     def _steps_done(self) -> int:
         start = self._loader._start()
-        return int(start.earlier_steps + start.step)
+        return int(start.earlier_steps + start.step) * self._turns
 
     def _run_epoch(self, **arguments: Any) -> Any:
         loader = self._loader
         if loader is not None and loader.meta.length is not None:
             loader.set_epoch(arguments["epoch"])
-            updates = math.ceil(len(loader) / self.args.gradient_accumulation_steps)
-            arguments.update(steps_in_epoch=len(loader), num_update_steps_per_epoch=updates)
+            steps = len(loader) * self._turns
+            updates = math.ceil(steps / self.args.gradient_accumulation_steps)
+            arguments.update(steps_in_epoch=steps, num_update_steps_per_epoch=updates)
         return super()._run_epoch(**arguments)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self._loader is not None and self.args.should_save:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
+            if self.state.global_step * self.args.gradient_accumulation_steps % self._turns:
+                warnings.warn(
+                    "A run that resumes from this checkpoint skips the batches that sequence "
+                    f"parallelism has in hand. Save at multiples of {self._turns} steps.",
+                    stacklevel=1,
+                )
             folder.mkdir(parents=True, exist_ok=True)
             saved = {"global_step": self.state.global_step, "loader": self._loader.state_dict()}
             (folder / _STATE_FILE).write_text(json.dumps(saved))
@@ -166,24 +188,22 @@ class TrainerMixin(_Base):
     # Filler.
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any) -> Any:
-        return super().get_batch_samples(map(self._for_model, epoch_iterator), *args)
+        batches = (self._for_model(batch, self._loader) for batch in epoch_iterator)
+        return super().get_batch_samples(batches, *args)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._filler = is_filler(getattr(inputs, "valid", None))
+        self._filler = getattr(inputs, "_all_filler", False)
         return super().training_step(model, inputs, *args, **kwargs)
 
-    def _for_model(self, batch: Any) -> Any:
-        """A batch without its filler rows, if it has others: not every loss knows -100."""
-        if not isinstance(batch, Item):
+    def _for_model(self, batch: Any, loader: Loader | None) -> Any:
+        """The loader's latest batch without its filler rows: not every loss knows -100."""
+        if loader is None or not isinstance(batch, Item):
             return batch
         if "label" in batch and self._label_key not in batch:
             batch[self._label_key] = batch.pop("label")
-        valid = batch.valid
-        if "cu_seq_lens_q" in batch or valid.all() or not valid.any():
-            return batch
-        return batch.apply(
-            lambda t: t[valid], lambda t: is_tensor(t) and t.shape[:1] == valid.shape
-        )
+        kept = without_filler(batch, loader._last_marks.valid)
+        vars(kept)["_all_filler"] = is_filler(loader._last_marks.valid)
+        return kept
 
     def _loss(self, compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
         result = compute_loss(*args, **kwargs)
@@ -198,7 +218,8 @@ class TrainerMixin(_Base):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         self._evaluated, self._indices = dataloader, []
         try:
-            output = super().evaluation_loop(dataloader, *args, **kwargs)
+            with documents_apart([self.model], dataloader):
+                output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self._evaluated = None
         order = np.argsort(np.concatenate([np.zeros(0), *self._indices]), kind="stable")
@@ -213,19 +234,32 @@ class TrainerMixin(_Base):
         loader, self._filler = self._evaluated, False
         if loader is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
-        batch = self._for_model(inputs)
-        inputs.update(batch)  # the loop may gather the inputs too
-        loader._last_marks = Item({}, batch.index, batch.valid)
-        self._indices.append(loader.gather(batch.index).cpu().numpy())
+        batch = self._for_model(inputs, loader)
+        loader._last_marks = marks = without_filler(loader._last_marks, loader._last_marks.valid)
+        self._indices.append(loader.gather(marks.index).numpy())
         loss, *outputs = super().prediction_step(model, batch, *args, **kwargs)
+        if batch._row_tokens:
+            batch, outputs = _unflattened((batch, outputs), batch._row_tokens)
+        inputs.update(batch)  # the loop may gather the inputs too
         # The loop gathers the loss first, repeated eval_batch_size times. It is to count per row.
-        losses = [] if loss is None else [loss.reshape(1).expand(len(batch.valid))]
+        losses = [] if loss is None else [loss.reshape(1).expand(len(marks.valid))]
         self.gather_function = lambda values: loader.gather(losses.pop() if losses else values)
         return loss, *outputs
 
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
         """In evaluation each rank's loss is its own mean, since it is weighed by its real rows."""
         return None if self._evaluated else super()._get_num_items_in_batch(*args, **kwargs)
+
+
+def _unflattened(values: Any, lengths: list[int]) -> Any:
+    """Values with a row for each of the rows that were flattened into one, padded with -100."""
+
+    def rows(flat: torch.Tensor) -> torch.Tensor:
+        return pad_sequence(
+            list(torch.split(flat[0], lengths)), batch_first=True, padding_value=IGNORED
+        )
+
+    return changed(values, rows, lambda t: is_tensor(t) and t.shape[:2] == (1, sum(lengths)))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

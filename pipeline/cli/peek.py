@@ -99,7 +99,8 @@ def _statistics(pipeline: Pipeline, items: list[Item]) -> Iterator[str]:
             bar = "#" * -(-count * _BAR // counts.max())
             yield f"  {low:>7,} to {low + step - 1:>7,} {count:>7,} {bar}"
         if collate and name in items[0]:
-            limit = getattr(collate, "max_length", None) or every.max()
+            limit = getattr(collate, "max_length", None)
+            limit = (limit.get(name) if isinstance(limit, dict) else limit) or every.max()
             kept, slots = np.minimum(every, limit).sum(), sum(np.size(item[name]) for item in items)
             yield f"  Truncation loses {1 - kept / max(every.sum(), 1):.1%} of the tokens."
             yield f"  Padding and filler take {1 - kept / max(slots, 1):.1%} of the batches."

@@ -6,6 +6,7 @@ which rows happen to travel together, and so on the number of workers.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
 import functools
@@ -18,7 +19,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.data.datatypes import SchemaConflictError, common_type, is_list, without_views
+from pipeline.data.datatypes import (
+    SchemaConflictError,
+    common_type,
+    is_list,
+    leaf_type,
+    without_views,
+)
 from pipeline.data.spans import is_flat_numbers, take_lists
 from pipeline.util.integers import Ints, inverse, offsets
 
@@ -40,6 +47,18 @@ _LOSSLESS += [pa.list_(pa.int64()), pa.list_(pa.bool_())]
 def is_tensor(value: object) -> bool:
     """Whether this is a torch tensor, found out without importing torch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def as_array(value: Any) -> Any:
+    """A tensor as a numpy array, in float32 if numpy lacks its type. Other values stay."""
+    if not is_tensor(value):
+        return value
+    return (value.float() if is_foreign(value) else value).numpy(force=True)
+
+
+def is_foreign(value: Any) -> bool:
+    """Whether this is a tensor of a type that numpy and Arrow lack, such as bfloat16."""
+    return is_tensor(value) and str(value.dtype).startswith(("torch.bfloat16", "torch.float8"))
 
 
 def from_python(values: list[Any]) -> Column:
@@ -91,11 +110,10 @@ def to_arrow(column: Column) -> pa.Array:
     """The values as Arrow. Arrays and tensors become nested lists and keep their element type."""
     if not isinstance(column, list):
         return column
-    values: list[Any] = [
-        None if v is ABSENT else v.numpy(force=True) if is_tensor(v) else v for v in column
-    ]
+    values: list[Any] = [None if value is ABSENT else as_array(value) for value in column]
     ranks = {value.ndim if isinstance(value, np.ndarray) else None for value in values}
-    if len(ranks) != 1 or None in ranks:
+    if len(ranks) != 1 or None in ranks or len({value.dtype for value in values}) > 1:
+        values = [_as_nested(value, mixed=None not in ranks) for value in values]
         return unchunked(pa.array(values))
     shapes = np.array([value.shape for value in values], dtype=np.int64)
     nested = pa.array(np.concatenate([value.ravel() for value in values]))
@@ -105,21 +123,54 @@ def to_arrow(column: Column) -> pa.Array:
     return nested
 
 
+def _as_nested(value: Any, mixed: bool) -> Any:
+    """An array in a form that pyarrow takes: it wants one axis, and one type in all arrays."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if mixed or not value.ndim:
+        return value.tolist()
+    return value if value.ndim == 1 else [_as_nested(part, mixed) for part in value]
+
+
 def to_numpy(column: Column) -> np.ndarray:
-    """A writable array with a row per value; an array of objects where their shapes differ."""
+    """A writable array with a row per value. It holds objects where numpy would change a value.
+
+    >>> to_numpy([1, "a"]).tolist(), to_numpy(pa.array([2**60 + 1, None])).tolist()
+    ([1, 'a'], [1152921504606846977, None])
+    """
     if isinstance(column, list) or isinstance(column.type, pa.BaseExtensionType):
-        values = [v.numpy(force=True) if is_tensor(v) else v for v in to_python(column)]
-        try:
-            return np.array(values)
-        except ValueError:
-            return np.fromiter(values, dtype=object, count=len(values))
-    if not is_list(column.type) or column.null_count:
-        return np.array(column.to_numpy(zero_copy_only=False))
+        values = list(map(as_array, to_python(column)))
+        with contextlib.suppress(ValueError):  # their shapes differ
+            array = np.array(values)
+            if array.dtype.kind not in "SU" and not _is_rounded(array, values):
+                return array
+        return np.fromiter(values, dtype=object, count=len(values))
+    if is_list(column.type) and column.null_count:
+        valid = column.is_valid().to_numpy(zero_copy_only=False)
+        lists = iter(to_numpy(column.drop_null()))
+        return np.fromiter((next(lists) if ok else None for ok in valid), object, len(column))
+    if not is_list(column.type):
+        array = np.array(column.to_numpy(zero_copy_only=False))
+        if column.null_count and pa.types.is_integer(leaf_type(column.type)):
+            values = column.to_pylist()
+            return np.array(values, object) if _is_rounded(array, values) else array
+        return array
     elements, bounds = flatten(column)
     flat, lengths = to_numpy(elements), np.diff(bounds)
     if len(lengths) and (lengths == lengths[0]).all():
         return flat.reshape(len(lengths), lengths[0], *flat.shape[1:])
     return np.fromiter(np.split(flat, bounds[1:-1]), dtype=object, count=len(lengths))
+
+
+def _is_rounded(array: np.ndarray, values: list[Any]) -> bool:
+    """Whether an array of floats was made from an integer that no float holds."""
+    if array.dtype.kind != "f":
+        return False
+    large = np.abs(array) >= 2 ** (np.finfo(array.dtype).nmant + 1)
+    if not large.any():
+        return False
+    exact = np.array([getattr(value, "tolist", lambda v=value: v)() for value in values], object)
+    return bool(exact[large].tolist() != array[large].tolist())
 
 
 def unchunked(array: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -169,7 +220,7 @@ def concat(parts: Sequence[Column]) -> Column:
         try:
             common = functools.reduce(common_type, types)
             return pa.concat_arrays([array.cast(common) for array in arrays])
-        except SchemaConflictError:
+        except (SchemaConflictError, pa.ArrowInvalid):  # or a value does not fit the common type
             pass
     return [v for part in parts for v in (part if isinstance(part, list) else to_python(part))]
 

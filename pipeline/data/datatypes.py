@@ -41,6 +41,17 @@ def leaf_type(kind: pa.DataType) -> pa.DataType:
     return leaf_type(kind.value_type) if nested else kind
 
 
+def struct_fields(fields: Iterable[pa.Field]) -> frozenset[str]:
+    """The names of the fields of every struct in these columns, at any depth."""
+    names: set[str] = set()
+    for field in fields:
+        children = [field.type.field(n) for n in range(field.type.num_fields)]
+        names |= struct_fields(children)
+        if isinstance(field.type, pa.StructType):
+            names.update(child.name for child in children)
+    return frozenset(names)
+
+
 def without_views(kind: pa.DataType) -> pa.DataType:
     """The type with string and binary views laid out plainly, which is what `take` needs."""
     plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +10,6 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.datatypes import is_list, is_numeric
 from pipeline.data.rows import Rows
-from pipeline.planning.facts import CensusPlan
-from pipeline.planning.scan import Scan
 from pipeline.util.integers import Ints, find, span
 
 
@@ -45,10 +42,34 @@ class Ragged(NamedTuple):
             )
         return cls(values, bounds)
 
+    @classmethod
+    def beside(cls, rows: Rows, name: str, tokens: str, stage: object) -> tuple[Ints, Ragged]:
+        """The rows that have a mask for the column `tokens`, and their masks."""
+        masks = rows.arrow(name, stage)
+        having = np.flatnonzero(masks.is_valid().to_numpy(zero_copy_only=False))
+        if not len(having):
+            return having, cls(np.zeros(0, np.int64), np.zeros(1, np.int64))
+        some = rows.holding({tokens: rows.arrow(tokens, stage), name: masks}).take(having)
+        mask = cls.of(some, name, stage)
+        mask.require_like(cls.of(some, tokens, stage), (name, tokens), some, stage, "Remove it.")
+        return having, mask
+
     @property
     def lengths(self) -> Ints:
         """The length of each list."""
         return self.bounds[1:] - self.bounds[:-1]
+
+    def signed(self, rows: Rows, name: str, stage: object) -> Ragged:
+        """The lists in a type that has room for -100, if theirs is the unsigned one of 64 bits."""
+        if self.values.dtype != np.uint64:
+            return self
+        if self.values.max(initial=0) >= 2**63:
+            at = np.argwhere(self.values >= 2**63)[0, :1]
+            raise ValueError(
+                f"{stage}: column {name!r} has {self.values.max()} in source row "
+                f"{rows.index[find(self.bounds, at)[0][0]]}, which is too large for int64."
+            )
+        return Ragged(self.values.astype(np.int64), self.bounds)
 
     def require_like(
         self, other: Ragged, names: tuple[str, str], rows: Rows, stage: object, fix: str
@@ -87,9 +108,3 @@ def refuse_null(array: pa.Array, index: Ints, name: str, stage: object) -> None:
 def token_counts(name: str, stage: object, rows: Rows) -> pa.Array:
     """The census fact of stages that count tokens."""
     return pa.array(Ragged.of(rows, name, stage).lengths.astype(np.int32))
-
-
-def source_row(plan: CensusPlan, position: int) -> int:
-    """Where a row came from. This reads it, so it is for error messages only."""
-    with contextlib.closing(Scan()) as scan:
-        return int(plan.read(span(position, position + 1), scan.fetcher())().index[0])

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
-from pipeline.data.columns import ABSENT, Column
+from pipeline.data.columns import ABSENT, Column, to_python
 from pipeline.util.integers import Hashes, Ints, groups, inverse, scramble
+
+T = TypeVar("T")
+
+_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)  # codec errors included
 
 
 class Item(dict[str, Any]):
@@ -21,13 +26,21 @@ class Item(dict[str, Any]):
     keys, so that `model(**batch)` works.
     """
 
+    _row_tokens: Any = None  # in a flattened batch, how many of the tokens each row has
+
     def __init__(self, fields: Any = (), index: Any = None, valid: Any = None) -> None:
         super().__init__(fields)
         self.index, self.valid = index, valid
 
+    def holding(self, fields: Mapping[str, Any]) -> Item:
+        """An item with the same attributes and other fields."""
+        other = Item(fields)
+        vars(other).update(vars(self))
+        return other
+
     def copy(self) -> Item:
         """A shallow copy that keeps `index` and `valid`."""
-        return type(self)(self, self.index, self.valid)
+        return self.holding(self)
 
     __copy__ = copy
 
@@ -43,8 +56,9 @@ class Item(dict[str, Any]):
         self, change: Callable[[Any], Any], where: Callable[[Any], bool] = columns.is_tensor
     ) -> Item:
         """This batch with each tensor changed, those in `index` and `valid` too."""
-        fields, index, valid = changed((dict(self), self.index, self.valid), change, where)
-        return Item(fields, index, valid)
+        other = self.holding(changed(dict(self), change, where))
+        other.index, other.valid = changed((self.index, self.valid), change, where)
+        return other
 
 
 def changed(
@@ -55,8 +69,10 @@ def changed(
         return change(value)
     if isinstance(value, Mapping):
         return {key: changed(element, change, where) for key, element in value.items()}
-    if type(value) in (list, tuple) and value and not isinstance(value[0], (int, str)):
-        return type(value)(changed(element, change, where) for element in value)
+    if type(value) is list and not set(map(type, value)) <= {int, float, str}:
+        return [changed(element, change, where) for element in value]
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", tuple)(changed(each, change, where) for each in value)
     return value
 
 
@@ -125,34 +141,55 @@ class Rows:
         """The same rows under new identities."""
         return Rows(self.columns, self.index, scramble(self.identity, salt))
 
-    def arrow(self, name: str, stage: object) -> pa.Array:
-        """A column that a stage needs, as Arrow."""
+    def converted(self, name: str, convert: Callable[[Column], T], stage: object) -> T:
+        """`convert` of a column that a stage needs. An error names the row with the bad value."""
         require_columns(stage, [name], self.columns)
+        column = self.columns[name]
+
+        def failure(last: int) -> Exception | None:
+            try:
+                convert(column[: last + 1])
+            except _UNFIT as error:
+                return error
+            return None
+
         try:
-            return columns.to_arrow(self.columns[name])
-        except (pa.ArrowException, TypeError, OverflowError) as error:
-            raise TypeError(
-                f"{stage} needs column {name!r} to hold one kind of value that Arrow can store, "
-                f"but near source row {self.index[0]} it does not: {error}"
+            return convert(column)
+        except _UNFIT as error:
+            if isinstance(error, MemoryError):
+                raise
+            row = bisect.bisect_left(range(len(self) - 1), True, key=lambda n: bool(failure(n)))
+            kind = TypeError if isinstance(error, (TypeError, pa.ArrowException)) else ValueError
+            raise kind(
+                f"{stage} cannot use the value of column {name!r} in source row {self.index[row]}: "
+                f"{failure(row) or error}"
             ) from error
+
+    def arrow(self, name: str, stage: object) -> pa.Array:
+        """A column that a stage needs, as Arrow. Its values must be of one kind."""
+        return self.converted(name, columns.to_arrow, stage)
 
     def to_batch(self, stage: object, names: Iterable[str] | None = None) -> pa.RecordBatch:
         """The named columns, or all of them, as Arrow."""
         names = self.columns if names is None else names
         return pa.record_batch({name: self.arrow(name, stage) for name in names})
 
-    def to_dicts(self) -> list[dict[str, Any]]:
+    def to_dicts(self, stage: object) -> list[dict[str, Any]]:
         """A dict per row."""
         records: list[dict[str, Any]] = [{} for _ in range(len(self))]
-        for name, column in self.columns.items():
-            for record, value in zip(records, columns.to_python(column), strict=True):
+        for name in self.columns:
+            values = self.converted(name, columns.to_python, stage)
+            for record, value in zip(records, values, strict=True):
                 if value is not ABSENT:
                     record[name] = value
         return records
 
-    def to_lists(self) -> dict[str, list[Any]]:
-        """A list per column."""
-        return {name: columns.to_python(column) for name, column in self.present().items()}
+    def to_columns(
+        self, stage: object, convert: Callable[[Column], Any] = to_python
+    ) -> dict[str, Any]:
+        """A list per column, or whatever else `convert` makes of it."""
+        present = self.holding(self.present())
+        return {name: present.converted(name, convert, stage) for name in present.columns}
 
     def present(self) -> dict[str, Column]:
         """The columns that some row has, with None in the rows that lack them."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, Literal
 
 import numpy as np
@@ -31,7 +30,7 @@ def kind_of(column: Column) -> Kind:
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind not in "biufc":
         return "other"
     if isinstance(value, (int, float, np.ndarray, np.generic)) or columns.is_tensor(value):
-        return "list" if getattr(value, "ndim", 0) == 1 and not _is_bfloat(value) else "whole"
+        return "list" if getattr(value, "ndim", 0) == 1 else "whole"
     return "blank" if value is None else "other"
 
 
@@ -41,11 +40,9 @@ def stacked(rows: Rows, name: str, stage: object) -> Any:
     if isinstance(column, list):
         present = pa.array([None if value is None else 0 for value in column], pa.int8())
         refuse_null(present, rows.index, name, stage)
-        if _is_bfloat(column[0]):  # which numpy cannot hold
-            return sys.modules["torch"].stack(column).detach()
     else:
         refuse_null(column, rows.index, name, stage)
-    array = columns.to_numpy(column)
+    array = rows.converted(name, columns.to_numpy, stage)
     if array.dtype == object:
         refuse_null(rows.arrow(name, stage), rows.index, name, stage)
         row, odd, usual = odd_shape(array)
@@ -54,7 +51,3 @@ def stacked(rows: Rows, name: str, stage: object) -> Any:
             f"{rows.index[row]}, and {usual} in source row {rows.index[0]}."
         )
     return array
-
-
-def _is_bfloat(value: Any) -> bool:
-    return columns.is_tensor(value) and value.dtype == sys.modules["torch"].bfloat16

@@ -5,6 +5,7 @@ Where a count depends on the data, plans are made from these facts and not from 
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,9 @@ from pipeline.data import columns
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan, Work
-from pipeline.planning.scan import RowFetcher
+from pipeline.planning.scan import RowFetcher, Scan
 from pipeline.storage.folder import census_folder
-from pipeline.util.integers import Ints
+from pipeline.util.integers import Ints, span
 
 if TYPE_CHECKING:
     from pipeline.stage.base import Stage
@@ -89,6 +90,11 @@ class CensusPlan(Plan):
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         work = self.upstream.read(positions, fetcher)
         return lambda: self._checked(work(), positions)
+
+    def source_row(self, position: int) -> int:
+        """Where a row came from. This reads the row, so it is for error messages only."""
+        with contextlib.closing(Scan()) as scan:
+            return int(self.read(span(position, position + 1), scan.fetcher())().index[0])
 
     def _checked(self, rows: Rows, positions: Ints) -> Rows:
         now, then = columns.to_numpy(self.fact.measure(rows)), self.values(positions)

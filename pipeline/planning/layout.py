@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
@@ -17,6 +17,14 @@ WINDOW_ROWS = 65_536
 WINDOW_BYTES = 256 * 2**20
 
 
+class Padding(NamedTuple):
+    """How a tokenizer pads."""
+
+    id: int | None
+    side: str | None
+    zero: str | None  # the token with id 0, if that is an ordinary one
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """What is known about a plan's items without reading them."""
@@ -26,7 +34,8 @@ class Layout:
     row_bytes: int = 1  # of source data that has to be held for one row
     shuffled_rows: int = 0  # the window of the last shuffle
     remote: bool = False
-    pad_id: int | None = None
+    padding: Padding | None = None  # of the tokenizer upstream
+    struct_fields: frozenset[str] = frozenset()  # the keys that Arrow may have added as nulls
     width: int = 1
     remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None for rows
     collate: Callable[[Rows], Batches] | None = None

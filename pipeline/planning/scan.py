@@ -1,8 +1,8 @@
 """Where source rows come from during one iteration: open cursors, or a window in memory.
 
-Plans pass a `RowFetcher` upstream with each request. A window is loaded by asking for all of it through
-a fetcher that records the source rows wanted, and throwing the pending maps away. A window thus holds
-source rows only, and a map runs on just the rows that are later taken out of it.
+Plans pass a `RowFetcher` upstream with each request. A window is loaded by asking for all of it
+through a fetcher that records the source rows wanted, and throwing the pending maps away. A window
+thus holds source rows only, and a map runs on just the rows that are later taken out of it.
 """
 
 from __future__ import annotations

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.columns import Column
-from pipeline.data.datatypes import schema_without_views, without_views
+from pipeline.data.datatypes import schema_without_views, struct_fields, without_views
 from pipeline.data.rows import Rows
 from pipeline.planning.census import Census
 from pipeline.planning.context import Context
@@ -42,7 +42,8 @@ class Shards(Root):
         self.first_groups = offsets([len(sizes) for sizes in shards])
         self.shard_bounds = self.group_bounds[self.first_groups]
         size = int(self.group_bounds[-1])
-        super().__init__(size, layout.but(source_rows=size))
+        fields = layout.struct_fields | struct_fields(layout.schema or ())
+        super().__init__(size, layout.but(source_rows=size, struct_fields=fields))
         self.piece_rows = min(max(_PIECE_BYTES // layout.row_bytes, 1), _PIECE_ROWS)
         # Rows cannot be taken from view types, so those are decoded to plain ones and cast back.
         declared = list(layout.schema or ())

@@ -22,7 +22,6 @@ import numpy as np
 
 from pipeline.data.rows import Item, Rows
 from pipeline.epoch.schedule import Schedule
-from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, Work
 from pipeline.planning.scan import RowFetcher, Scan
 from pipeline.planning.windows import Windowed
@@ -56,7 +55,7 @@ def stream(
     if scan is not None or traits.sequential or schedule.steps <= start + stride:
         with contextlib.closing(scan or Scan()) as scan:
             for request in requests(schedule, start, stride, scan.fetcher()):
-                yield from _items(request, layout)
+                yield from _items(request, schedule)
         return
     # To hide the loading of a window, stay a window ahead.
     window = (layout.shuffled_rows or layout.window() * layout.remote) // stride
@@ -68,7 +67,7 @@ def stream(
         if not traits.python:
             futures = _early((makers.submit(_made, read) for read in futures), _MAKERS + 1)
         while (request := next(futures).result()) is not None:
-            yield from _items(request, layout)
+            yield from _items(request, schedule)
 
 
 def request_rows(schedule: Schedule) -> int:
@@ -100,7 +99,7 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 @contextlib.contextmanager
 def _threads(decoders: int) -> Iterator[tuple[RowFetcher, ThreadPoolExecutor, ThreadPoolExecutor]]:
     counts = (1, _MAKERS, decoders)
-    pools = [ThreadPoolExecutor(count, _THREAD, jobs.join_crew, (count,)) for count in counts]
+    pools = [ThreadPoolExecutor(count, _THREAD) for count in counts]
     scan, is_finalizing = Scan(pools[2].map), sys.is_finalizing
     try:
         yield scan.fetcher(), pools[0], pools[1]
@@ -150,16 +149,17 @@ def _evened(work: Work | None, filler: Work | None, real: Ints, heights: Ints) -
     return rows.take(np.repeat(starts, heights) + copied)
 
 
-def _items(request: Request, layout: Layout) -> Iterator[Item]:
+def _items(request: Request, schedule: Schedule) -> Iterator[Item]:
+    layout, last = schedule.layout, schedule.stages[-1]
     rows, real, heights = request.work(), request.real, request.heights
     valid = runs(0, heights) < np.repeat(real, heights)
     if layout.remainder is None:
-        yield from map(Item, rows.to_dicts(), rows.index.tolist(), valid.tolist())
+        yield from map(Item, rows.to_dicts(last), rows.index.tolist(), valid.tolist())
         return
-    batches = layout.collate(rows) if layout.collate else functools.partial(_lists, rows)
+    batches = layout.collate(rows) if layout.collate else functools.partial(_lists, last, rows)
     for start, stop in itertools.pairwise(offsets(heights).tolist()):
         yield batches(slice(start, stop), valid[start:stop].copy())
 
 
-def _lists(rows: Rows, run: slice, valid: Any) -> Item:
-    return Item(rows[run].to_lists(), rows.index[run].copy(), valid)
+def _lists(stage: object, rows: Rows, run: slice, valid: Any) -> Item:
+    return Item(rows[run].to_columns(stage), rows.index[run].copy(), valid)

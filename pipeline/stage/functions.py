@@ -27,14 +27,14 @@ def as_batch(rows: Rows, form: str, stage: Stage) -> Any:
     if form == "arrow":
         return pa.table(rows.to_batch(stage, rows.present()))
     if form == "numpy":
-        return {name: columns.to_numpy(column) for name, column in rows.present().items()}
-    return rows.to_lists()
+        return rows.to_columns(stage, columns.to_numpy)
+    return rows.to_columns(stage)
 
 
 def as_rows(rows: Rows, form: str, stage: Stage) -> list[Any]:
     """Each row in one of the formats."""
     if form == "python":
-        return rows.to_dicts()
+        return rows.to_dicts(stage)
     singles = [as_batch(rows[row : row + 1], form, stage) for row in range(len(rows))]
     return singles if form == "arrow" else [{k: v[0] for k, v in row.items()} for row in singles]
 
@@ -56,5 +56,9 @@ def as_column(values: Any) -> Column:
         return columns.unchunked(values)
     if isinstance(values, np.ndarray) and values.ndim == 1:
         numeric = values.dtype.kind in "biuf"
-        return pa.array(values.copy()) if numeric else columns.from_python(values.tolist())
+        return (
+            pa.array(values.astype(values.dtype.newbyteorder("=")))
+            if numeric
+            else columns.from_python(values.tolist())
+        )
     return columns.from_python(list(_kept(values)))

@@ -17,6 +17,8 @@ class Traits:
     split: Split | None = None
     batched: Stage | None = None
     collated: Stage | None = None
+    flattened: Stage | None = None  # puts all of a batch's tokens in one row
+    labelled: Stage | None = None  # joins prompts and answers
     packed: Stage | None = None
     tokenizing: Stage | None = None
     uncountable: Stage | None = None  # a census cannot see past it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import glob
+import json
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -90,8 +91,7 @@ def _steps(children: list[File], pattern: list[str]) -> list[tuple[File, list[st
                 "one source. Name the folder of one split, or list those that are meant.",
                 stacklevel=1,
             )
-    # `datasets` keeps the results of its maps beside a saved dataset's shards.
-    saved_dataset = "state.json" in named
+    listed = _saved_dataset(named)
 
     def wanted(name: str, child: File) -> bool:
         if name.startswith((".", "_")) and "=" not in name and name[0] != part[0]:
@@ -99,7 +99,7 @@ def _steps(children: list[File], pattern: list[str]) -> list[tuple[File, list[st
         if child.is_folder:
             return True
         companion = not part.rpartition("*")[2] and _COMPANION.fullmatch(name)
-        return not companion and not (saved_dataset and name.startswith("cache-"))
+        return not companion and (listed is None or name in listed)
 
     visible = {name: child for name, child in named.items() if wanted(name, child)}
     if part != "**":
@@ -108,6 +108,24 @@ def _steps(children: list[File], pattern: list[str]) -> list[tuple[File, list[st
     if rest:
         return deeper + _steps(children, rest)
     return deeper + [(child, []) for child in visible.values() if not child.is_folder]
+
+
+def _saved_dataset(named: Mapping[str, File]) -> set[str] | None:
+    """The shards of a folder that `datasets` saved, if this is one.
+
+    Beside them may lie the results of its maps, and the shards of an earlier save.
+    """
+    if "state.json" not in named or "dataset_info.json" not in named:
+        return None
+    file = _sized(named["state.json"])
+    try:
+        state = json.loads(file.system.read(file, 0, file.size or 0))
+        listed = {entry["filename"] for entry in state["_data_files"]}
+    except (ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"{file.name} does not list a saved dataset's files: {error!r}") from None
+    if missing := sorted(listed - named.keys()):
+        raise FileNotFoundError(f"{file.name} lists {missing[0]}, which does not exist.")
+    return listed
 
 
 def _sized(file: File) -> File:

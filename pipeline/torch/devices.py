@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,13 +11,24 @@ import torch
 from pipeline.data.rows import Item, changed
 
 
-def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[Any]:
-    """The batches on a device. On CUDA, the next one is copied while the current one is in use."""
-    if device is None:
-        return batches
-    if device.type == "cuda":
-        return _overlapped(batches, device)
-    return (_each(batch, lambda tensor: tensor.to(device)) for batch in batches)
+def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[tuple[Item, Any]]:
+    """The batches on a device. On CUDA, the next one is copied while the current one is in use.
+
+    Each comes with an empty item that has its attributes on the CPU, to be read without waiting
+    for the device.
+    """
+    marks: collections.deque[Item] = collections.deque()
+
+    def noted(batch: Any) -> Any:
+        marks.append(batch.holding({}) if isinstance(batch, Item) else Item())
+        return batch
+
+    moved: Iterator[Any] = map(noted, batches)
+    if device is not None and device.type == "cuda":
+        moved = _overlapped(moved, device)
+    elif device is not None:
+        moved = (_each(batch, lambda tensor: tensor.to(device)) for batch in moved)
+    return ((marks.popleft(), batch) for batch in moved)
 
 
 def _each(batch: Any, change: Any) -> Any:

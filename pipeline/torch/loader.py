@@ -51,6 +51,8 @@ class Loader:
     ([{'x': tensor([2, 3])}, {'x': tensor([4])}], 1)
     """
 
+    batch_sampler = None  # Lightning's evaluation loops look for one
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -74,7 +76,7 @@ class Loader:
         self._resume_point = Position(-1)
         self._reached: int | None = None  # the latest iterator's step
         self._latest: object = None
-        self._last_marks = Item()  # `index` and `valid` of the latest batch, which frameworks lose
+        self._last_marks = Item()  # the latest batch's attributes, on the CPU; frameworks lose them
         self._connect()
 
     @property
@@ -132,7 +134,7 @@ class Loader:
             self._finish(start)
             return
         with self._batches(start) as batches, self._bar(start, steps) as bar:
-            for step, batch in enumerate(batches, start.step + 1):
+            for step, (marks, batch) in enumerate(batches, start.step + 1):
                 # Trainers pull exactly len() batches, so nothing after the last yield would run.
                 if self._latest is this:
                     self._reached = step
@@ -140,9 +142,7 @@ class Loader:
                         self._finish(start)
                 elif self._options.get("persistent_workers"):
                     raise RuntimeError("A later iterator has taken over the persistent workers.")
-                self._last_marks = Item(
-                    {}, getattr(batch, "index", None), getattr(batch, "valid", None)
-                )
+                self._last_marks = marks
                 bar.update()
                 yield batch
         if step != steps:

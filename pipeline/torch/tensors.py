@@ -31,8 +31,9 @@ def to_tensors(item: Item) -> Item:
 
 def to_parcel(item: Item) -> Item:
     """The same, for a batch that is about to leave a worker."""
-    item = to_tensors(item)
-    return _Parcel(item, item.index, item.valid)
+    parcel = _Parcel(to_tensors(item))
+    vars(parcel).update(vars(item))
+    return parcel
 
 
 def _tensors(value: Any) -> Any:
@@ -50,7 +51,7 @@ class _Parcel(Item):
 
     def __reduce__(self) -> tuple[Any, ...]:
         packed = self.apply(_Packed, _is_small)
-        return Item, (dict(packed), packed.index, packed.valid)
+        return Item, (dict(packed),), vars(packed)
 
 
 def _is_small(value: Any) -> bool:

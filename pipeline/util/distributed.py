@@ -6,11 +6,26 @@ import contextlib
 import dataclasses
 import heapq
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+# Each launcher's variables for the rank, the world size, the local rank and the local size. One
+# launcher may start another, so the innermost comes first. Slurm's are those of a job step: a batch
+# script has SLURM_NTASKS too, although it is one process.
+_LAUNCHERS = [
+    names.split()
+    for names in (
+        "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE",
+        "OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE "
+        "OMPI_COMM_WORLD_LOCAL_RANK OMPI_COMM_WORLD_LOCAL_SIZE",
+        "PMI_RANK PMI_SIZE MPI_LOCALRANKID MPI_LOCALNRANKS",
+        "SLURM_PROCID SLURM_STEP_NUM_TASKS SLURM_LOCALID SLURM_STEP_TASKS_PER_NODE",
+    )
+]
 
 
 class Topology(NamedTuple):
@@ -27,12 +42,39 @@ def process_group() -> Any:
 
 
 def detect(group: Any = None) -> Topology:
-    """The rank in a group or torch.distributed, else torchrun's, else 0 of 1."""
+    """The rank in a group or torch.distributed, else the launcher's, else 0 of 1."""
     if dist := process_group():
         return Topology(dist.get_rank(group), dist.get_world_size(group))
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
-        return Topology(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    for rank, size, _, _ in _LAUNCHERS:
+        if rank in os.environ and size in os.environ:
+            return Topology(int(os.environ[rank]), int(os.environ[size]))
     return Topology()
+
+
+def local_ranks() -> int:
+    """How many ranks the launcher started on this machine."""
+    counts = next(filter(None, (os.environ.get(names[3]) for names in _LAUNCHERS)), "1")
+    # Slurm lists all machines, as in "4(x2),3".
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    each = [int(count) for count, times in groups for _ in range(int(times or 1))]
+    return each[min(int(os.environ.get("SLURM_NODEID", 0)), len(each) - 1)]
+
+
+def _own_device(group: Any) -> contextlib.AbstractContextManager[Any]:
+    """Makes this rank's GPU the current one, if objects are about to travel through a GPU.
+
+    NCCL sends them from the current device, which is GPU 0 on all ranks until `set_device`.
+    """
+    dist, cuda = process_group(), sys.modules["torch"].cuda
+    backend = str(dist.get_backend(group))
+    if "nccl" not in backend or "cpu:" in backend or cuda.current_device():
+        return contextlib.nullcontext()
+    bound = getattr(group or dist.group.WORLD, "bound_device_id", None)
+    local = next(filter(None, (os.environ.get(names[2]) for names in _LAUNCHERS)), dist.get_rank())
+    device: contextlib.AbstractContextManager[Any] = cuda.device(
+        bound or int(local) % cuda.device_count()
+    )
+    return device
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +97,8 @@ class Team:
         """Every rank's value."""
         values = [value] * self.size
         if self.size > 1:
-            process_group().all_gather_object(values, value, group=self.group)
+            with _own_device(self.group):
+                process_group().all_gather_object(values, value, group=self.group)
         return values
 
     def divide(self, tasks: Sequence[T], costs: Sequence[int]) -> list[T]:

@@ -16,6 +16,8 @@ import cloudpickle
 import loky
 from tqdm import tqdm
 
+from pipeline.util.distributed import local_ranks
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -23,7 +25,6 @@ PATIENCE = 1.0
 """Seconds of work after which it pays to start helper processes and to show progress."""
 
 _REQUESTS = 32
-_thread = threading.local()
 _work: Callable[[Any], Any]  # in a helper process
 
 
@@ -35,18 +36,13 @@ class Progress(tqdm):  # type: ignore[type-arg]
 
 
 def cores() -> int:
-    """This process's share of the machine."""
-    return max(int(loky.cpu_count()) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
-
-
-def join_crew(size: int) -> None:
-    """Note that this thread is one of so many that all do the same work."""
-    _thread.fills_cores = size >= cores()
-
-
-def crew_fills_cores() -> bool:
-    """Whether every core has work already, so that this thread gains nothing by sharing its own."""
-    return getattr(_thread, "fills_cores", False)
+    """This process's share of the machine, which it may share with other ranks."""
+    usable = int(loky.cpu_count())
+    if "LOCAL_WORLD_SIZE" in os.environ:  # torchrun's ranks all see the same cores
+        return max(usable // local_ranks(), 1)
+    # srun and mpirun may have bound this rank to its share already.
+    machine = int(os.environ.get("SLURM_CPUS_ON_NODE") or max(os.cpu_count() or 1, usable))
+    return max(min(usable, machine // local_ranks()), 1)
 
 
 def concurrently(function: Callable[[T], R], values: Sequence[T], threads: bool = True) -> list[R]:

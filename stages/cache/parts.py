@@ -139,7 +139,10 @@ class CacheShards(FileShards):
         super().__init__(shards, Arrow(), None, {})
         schema = pa.schema(field for field in self.layout.schema or () if field.name != _INDEX)
         self.layout = self.layout.but(
-            schema=schema, source_rows=upstream.source_rows, pad_id=upstream.pad_id
+            schema=schema,
+            source_rows=upstream.source_rows,
+            padding=upstream.padding,
+            struct_fields=upstream.struct_fields,
         )
         self.order_key = [digest(self.group_bounds.astype("<i8").tobytes())]
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import re
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,6 +20,8 @@ from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Item, Rows, require_columns
 from pipeline.data.stacking import kind_of, stacked
 from pipeline.planning.layout import Batches
+from pipeline.util.integers import span
+from stages.collate.masks import LOSS_MASKS, with_masked_labels
 from stages.collate.padding import Frame, Padder, Sequences, Shape, flattened
 
 if TYPE_CHECKING:
@@ -25,6 +29,8 @@ if TYPE_CHECKING:
 
 _TOKEN_FIELDS = (IDS, MASK, "token_type_ids", POSITIONS, LABELS)
 _LABEL_FIELDS = ("label", LABELS)
+_SIGNALS = ("input_values", "input_features")  # what transformers' audio models take
+_INTEGER_INPUTS = re.compile(r"pixel_.*|image_.*(thw|sizes)|(start|end)_positions|bbox|scores?")
 
 _Field = Callable[[slice, dict[str, Frame]], Any]
 
@@ -35,17 +41,26 @@ class Collator:
     def __init__(self, stage: Collate, pad_id: int, packed: bool) -> None:
         self.stage, self.pad_id, self.packed = stage, pad_id, packed
         self.pad_values = stage.pad_values or {}
-        self.shape = Shape(
-            stage.max_length,
-            least=stage.max_length or 0 if stage.padding == "max_length" else 0,
+        self.limits = stage.max_length if isinstance(stage.max_length, dict) else {}
+        self.warned = False
+        self._left_out: set[str] = set()
+
+    def shape(self, name: str) -> Shape:
+        """How to cut and pad the sequences of a column."""
+        stage = self.stage
+        limit: Any = self.limits.get(name) if self.limits else stage.max_length
+        return Shape(
+            limit,
+            least=limit or 0 if stage.padding == "max_length" else 0,
             multiple=stage.pad_to_multiple_of or 1,
             pad_left=stage.padding_side == "left",
             cut_left=stage.truncation_side == "left",
         )
-        self.warned = False
 
     def __call__(self, rows: Rows) -> Batches:
         """Where types alone do not decide, a batch's own values do, and never its neighbours'."""
+        if self.stage.causal_labels or self.stage.shift_labels:
+            rows = with_masked_labels(rows, self.stage)
         prefixes = _prefixes(rows)
         names = self.inputs(rows, prefixes) if prefixes else rows.columns
         if all(self._told_by_type(name, rows.columns[name], prefixes) for name in names):
@@ -59,11 +74,24 @@ class Collator:
         elif prefixes:
             fields = (prefix + field for prefix in prefixes for field in _TOKEN_FIELDS)
             wanted = {*fields, *_LABEL_FIELDS, *self.pad_values, *(self.stage.per_row or ())}
+            wanted.update(self.limits)
+            self._warn_of_inputs(rows.without(wanted | self._left_out))
         else:
             kinds = {name: kind_of(column) for name, column in rows.columns.items()}
             wanted = {name for name, kind in kinds.items() if kind not in ("other", "blank")}
             wanted.discard("__index_level_0__")  # pandas' row labels
         return [name for name in rows.columns if name in wanted]
+
+    def _warn_of_inputs(self, others: Rows) -> None:
+        """Warn of columns that are left out although they look like a model's input."""
+        self._left_out.update(others.columns)
+        names = [name for name, column in others.columns.items() if _is_an_input(name, column)]
+        if names:
+            warnings.warn(
+                f"{self.stage} leaves out {names}, since beside token ids it gives only the token "
+                "fields and labels. Name all that the model needs in columns=[...].",
+                stacklevel=1,
+            )
 
     def _needed_for(self, names: Sequence[str]) -> set[str]:
         """The named columns, and those that they are made from."""
@@ -84,7 +112,7 @@ class Collator:
     def _told_by_type(self, name: str, column: Column, prefixes: list[str]) -> bool:
         if isinstance(column, list):
             return False
-        if name in (self.stage.per_row or ()):
+        if name in (self.stage.per_row or ()) or name in _SIGNALS:
             return False
         if kind_of(column) in ("other", "whole") or name in self.pad_values:
             return True
@@ -102,10 +130,16 @@ class _Batches:
             require_columns(stage, [IDS], rows.columns)
         self._groups: dict[str, Sequences] = {}
         self._fields: dict[str, _Field] = {}
-        for name in collator.inputs(rows, self._prefixes):
-            self._fields[name] = self._field(name)
+        self._signals: list[str] = []  # sequences that are no tokens, and may get a mask
+        names = collator.inputs(rows, self._prefixes)
+        self._masked = None if self._prefixes else _described_by_mask(rows, names, stage)
+        for name in sorted(names, key=lambda name: name != self._masked):
+            self._fields[name] = _in_its_type(self._field(name), rows.columns[name])
             if name.endswith(IDS) and not collator.packed:
                 self._fields.setdefault(name.removesuffix(IDS) + MASK, _attention_mask(name))
+        if self._masked:
+            self._fields = {name: self._fields[name] for name in names}
+        self._add_masks_of_signals()
         self._copies_labels = causal and LABELS not in self._fields
         if self._copies_labels:
             self._fields[LABELS] = self._padded(self._group(IDS).ids, IDS, IGNORED, np.int64)
@@ -123,16 +157,30 @@ class _Batches:
         batch = {name: field(run, frames) for name, field in self._fields.items()}
         for name in self._labels:
             if isinstance(batch[name], np.ndarray) and batch[name].dtype.kind in "iu":
-                batch[name] = batch[name].astype(np.int64, copy=False)
+                batch[name] = _signed(batch[name], name, self._rows, run, stage)
                 batch[name][~valid] = IGNORED
         if self._labels and IDS in batch and np.shape(batch.get(LABELS, ())) == batch[IDS].shape:
             self._finish_labels(batch, frames[IDS])
         if stage.padding == "flatten":
-            batch = flattened(batch, self._tokens(batch, frames[IDS]))
+            tokens = self._tokens(batch, frames[IDS])
+            batch = flattened(batch, tokens)
         if stage.columns is not None:
             require_columns(stage, stage.columns, {**self._rows.columns, **batch})
             batch = {name: batch[name] for name in stage.columns}
-        return Item(batch, self._rows.index[run].copy(), valid)
+        item = Item(batch, self._rows.index[run].copy(), valid)
+        if stage.padding == "flatten":
+            item._row_tokens = tokens.sum(axis=1).tolist()
+        return item
+
+    def _add_masks_of_signals(self) -> None:
+        """A lone signal's mask is `attention_mask`. Others have `<column>_attention_mask`."""
+        asked = self._stage.columns or ()
+        for name in self._signals:
+            lone = len(self._signals) == 1 and not self._prefixes
+            mask = MASK if lone and f"{name}_{MASK}" not in asked else f"{name}_{MASK}"
+            column = self._rows.columns[name]
+            if mask in asked or name in self._collator.limits or kind_of(column) == "whole":
+                self._fields.setdefault(mask, _attention_mask(name))
 
     def _group(self, name: str) -> Sequences:
         """The sequences of a column of ids, which is looked at only if a field goes by it."""
@@ -142,7 +190,8 @@ class _Batches:
                 raise TypeError(
                     f"{self._stage} needs one flat list of integers per row in {name!r}."
                 )
-            self._groups[name] = Sequences(ids, self._collator.shape)
+            ids = ids.signed(self._rows, name, self._stage)
+            self._groups[name] = Sequences(ids, self._collator.shape(name))
         return self._groups[name]
 
     def _field(self, name: str) -> _Field:
@@ -156,8 +205,8 @@ class _Batches:
         if kind == "blank" and known:
             kind = "list"
         if kind in ("other", "blank"):
-            return lambda run, _: columns.to_python(rows.columns[name][run])
-        if kind != "whole":
+            return lambda run, _: rows[run].converted(name, columns.to_python, self._stage)
+        if kind != "whole" or _is_sequence(rows.columns[name], name in collator.limits):
             values = Ragged.of(rows, name, self._stage)
             if group := self._group_of(name, prefix, kind, values):
                 return self._sequence(name, field, values, group)
@@ -168,6 +217,10 @@ class _Batches:
         """The column whose lengths a column of lists goes by; None if it is to be stacked."""
         integers, told = values.values.dtype.kind in "iu", name in self._collator.pad_values
         uniform = (values.lengths == values.lengths[0]).all()
+        if self._masked and name in (MASK, self._masked):
+            return self._masked
+        if name in self._collator.limits or (name in _SIGNALS and not uniform):
+            return name
         if name in (self._stage.per_row or ()):
             return None if uniform else name
         if name == LABELS and integers and "decoder_" in self._prefixes:
@@ -178,21 +231,29 @@ class _Batches:
             tokens = not self._prefixes and kind == "list" and integers and values.values.ndim == 1
             return name if told or tokens or not uniform else None
         field = name.removeprefix(prefix)
+        aligned = np.array_equal(values.bounds, self._group(prefix + IDS).ids.bounds)
+        if kind == "whole" and not aligned and not told:
+            return name
         if told or not uniform or (field in _TOKEN_FIELDS and integers and kind == "list"):
             return prefix + IDS
         per_token = integers if field == LABELS else kind == "list" or field in _TOKEN_FIELDS
-        aligned = np.array_equal(values.bounds, self._group(prefix + IDS).ids.bounds)
         return prefix + IDS if aligned and per_token else None
 
     def _sequence(self, name: str, field: str, values: Ragged, group: str) -> _Field:
         collator, integers = self._collator, values.values.dtype.kind in "iu"
+        if integers and (field in _TOKEN_FIELDS or collator.pad_values.get(name, 0) < 0):
+            values = values.signed(self._rows, name, self._stage)
         if group == name:
-            whole = name in (self._stage.per_row or ())
-            self._groups[name] = Sequences(values, Shape() if whole else collator.shape)
+            signal = not integers or values.values.ndim > 1 or name in _SIGNALS
+            self._signals += [name] * signal
+            # Beside tokens, a number for max_length counts tokens.
+            uncut = signal and self._prefixes and name not in collator.limits
+            whole = uncut or name in (self._stage.per_row or ())
+            self._groups[name] = Sequences(values, Shape() if whole else collator.shape(name))
         target = "a target sequence, pass seq2seq=True; if it is " if name == LABELS else ""
         fix = f"If it is {target}not per token, name it in per_row=[...]."
         values.require_like(self._group(group).ids, (name, group), self._rows, self._stage, fix)
-        pad = collator.pad_id if integers and not self._prefixes else 0
+        pad = collator.pad_id if integers and not self._prefixes and name != MASK else 0
         if field in _LABEL_FIELDS and integers:
             pad = IGNORED
             self._warn_of_lost_labels(values, self._group(group))
@@ -223,7 +284,7 @@ class _Batches:
             if self._collator.warned:
                 return
             learnt = labels.values[labels.bounds[row] : labels.bounds[row + 1]] != IGNORED
-            kept_first = learnt[::-1] if self._collator.shape.cut_left else learnt
+            kept_first = learnt[::-1] if self._stage.truncation_side == "left" else learnt
             if learnt.any() and not kept_first[: sequences.kept[row]].any():
                 self._collator.warned = True
                 warnings.warn(
@@ -231,6 +292,53 @@ class _Batches:
                     "and perhaps of others. Raise max_length, or cut on the other side.",
                     stacklevel=1,
                 )
+
+
+def _is_an_input(name: str, column: Column) -> bool:
+    """Whether a column holds pixels, features or scores, as opposed to text or a row's id."""
+    if kind_of(column) in ("other", "blank") or name in LOSS_MASKS:
+        return False
+    if isinstance(column, list):
+        first = np.asarray(next((columns.as_array(v) for v in column if v is not None), 0), object)
+        floats = first.ndim > 1 or any(isinstance(v, (float, np.floating)) for v in first.flat[:1])
+    else:
+        floats = pa.types.is_floating(leaf_type(column.type))
+    return bool(floats or _INTEGER_INPUTS.fullmatch(name))
+
+
+def _is_sequence(column: Column, told: bool) -> bool:
+    """Whether a column holds arrays that have to be padded along their first axis."""
+    if not isinstance(column, list) or not all(getattr(value, "ndim", 0) for value in column):
+        return False
+    alike = len({value.shape[1:] for value in column}) == 1
+    return alike and (told or len({len(value) for value in column}) > 1)
+
+
+def _described_by_mask(rows: Rows, names: list[str], stage: object) -> str | None:
+    """In rows without token ids, the column that their `attention_mask` is the mask of."""
+    if MASK not in names or kind_of(rows.columns[MASK]) != "list":
+        return None
+    bounds = Ragged.of(rows, MASK, stage).bounds
+    for name in sorted(names, key=lambda name: name not in _SIGNALS):
+        column = rows.columns[name]
+        listed = kind_of(column) in ("list", "vector") or _is_sequence(column, told=True)
+        if name != MASK and listed and np.array_equal(Ragged.of(rows, name, stage).bounds, bounds):
+            return name
+    return None
+
+
+def _in_its_type(field: _Field, column: Column) -> _Field:
+    """Tensors of a type that numpy lacks are collated as float32, and then turned back."""
+    if not isinstance(column, list) or not columns.is_foreign(column[0]):
+        return field
+    from_numpy = sys.modules["torch"].from_numpy
+    return lambda run, frames: from_numpy(field(run, frames)).to(column[0].dtype)
+
+
+def _signed(labels: np.ndarray, name: str, rows: Rows, run: slice, stage: object) -> np.ndarray:
+    if labels.dtype == np.uint64:
+        Ragged(labels, span(0, len(labels) + 1)).signed(rows[run], name, stage)
+    return labels.astype(np.int64, copy=False)
 
 
 def _prefixes(rows: Rows) -> list[str]:

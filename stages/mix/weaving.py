@@ -47,6 +47,7 @@ class Woven(Junction):
         self._starts = offsets([layout.source_rows for layout in layouts])
         total, schema = sum(counts), _union([layout.schema for layout in layouts])
         weight = sum(layout.row_bytes for layout in layouts) // len(layouts)
+        paddings = [layout.padding for layout in layouts if layout.padding]
         super().__init__(
             total,
             Layout(
@@ -55,7 +56,8 @@ class Woven(Junction):
                 row_bytes=weight,
                 shuffled_rows=max(layout.shuffled_rows for layout in layouts),
                 remote=any(layout.remote for layout in layouts),
-                pad_id=next((each.pad_id for each in layouts if each.pad_id is not None), None),
+                padding=min(paddings, key=lambda each: each.id is None, default=None),
+                struct_fields=frozenset().union(*(each.struct_fields for each in layouts)),
             ),
         )
         self._sources, self._firsts, self._counts, self._seed = sources, firsts, counts, seed

@@ -12,7 +12,6 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IDS, IGNORED, LABELS, POSITIONS
-from pipeline.data.ragged import source_row
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.facts import CensusPlan
@@ -30,15 +29,12 @@ if TYPE_CHECKING:
 _BYTES_PER_TOKEN = 8  # an id, and the text that it came from
 
 
-def widened(values: np.ndarray, name: str) -> np.ndarray:
-    """A field's values in the type that packs have."""
-    return values.astype(_wide_type(values.dtype, name), copy=False)
-
-
-def _wide_type(dtype: np.dtype, name: str) -> np.dtype:
-    """Ids and labels need room for any separator, and for -100."""
-    widen = name in (IDS, LABELS) and dtype != np.uint64
-    return np.promote_types(dtype, np.int32) if widen else dtype
+def packed_type(dtype: np.dtype, name: str, separator: int | None) -> np.dtype:
+    """A field's type in a pack. Ids and labels need room for the separator, and labels for -100."""
+    if name not in (IDS, LABELS) or (name == IDS and dtype == np.uint64):
+        return dtype
+    wide = dtype == np.uint64 or (separator or 0) >= 2**31
+    return np.dtype(np.int64) if wide else np.promote_types(dtype, np.int32)
 
 
 class _Pieces(NamedTuple):
@@ -62,7 +58,8 @@ class _Packs(Selection):
         self.layout = upstream.layout.but(
             schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN
         )
-        self.content_key = stage
+        # The first release wrapped a large separator around, so what it stored is not used.
+        self.content_key = [stage, 2] if (stage.separator or 0) >= 2**31 else stage
         self.order_key = [stage.length, stage.strategy, stage.overlong, lengths.digest]
 
     def pieces(self, packs: Ints) -> _Pieces:
@@ -93,7 +90,7 @@ class _Packs(Selection):
         cuts = distinct(np.concatenate([[0], starts, starts + pieces.lengths]))
         packed = {}
         for name, field in fields.items():
-            lists = columns.as_lists(widened(field.values, name), np.diff(cuts))
+            lists = columns.as_lists(field.values, np.diff(cuts))
             packed[name] = columns.flatten(columns.take(lists, np.searchsorted(cuts, starts)))[0]
         if LABELS in packed:  # or the end of one document would be taught to predict the next
             packed[LABELS] = columns.to_numpy(packed[LABELS])
@@ -114,7 +111,8 @@ class _Packs(Selection):
         for field in self.layout.schema:
             if is_list(field.type) and self._stage._packs_column(field.name, field.type):
                 dtype = np.dtype(field.type.value_type.to_pandas_dtype())
-                types[field.name] = pa.list_(pa.from_numpy_dtype(_wide_type(dtype, field.name)))
+                dtype = packed_type(dtype, field.name, self._stage.separator)
+                types[field.name] = pa.list_(pa.from_numpy_dtype(dtype))
         return pa.schema({**types, POSITIONS: pa.list_(pa.int32())})
 
 
@@ -173,7 +171,7 @@ class Fitted(_Packs):
     ) -> tuple[Ints, Ints]:
         lengths = lengths.astype(np.int64)
         if stage.overlong == "error" and lengths.max() > stage.length:
-            row = source_row(plan, number * self._window + int(lengths.argmax()))
+            row = plan.source_row(number * self._window + int(lengths.argmax()))
             raise ValueError(
                 f"{stage}: source row {row} has {lengths.max()} tokens. Raise length, or choose "
                 "overlong='split' or 'truncate'."

@@ -24,7 +24,7 @@ from pipeline.util.integers import offsets, runs
 from stages.pack.plans import (
     Concatenated,
     Fitted,
-    widened,
+    packed_type,
 )
 
 _REPLACED = (MASK, POSITIONS)
@@ -58,6 +58,8 @@ class Pack(Stage):
     def __post_init__(self) -> None:
         self._require_count("length")
         self._require_count("separator", least=0, optional=True)
+        if (self.separator or 0) >= 2**63:
+            raise ValueError(f"Pack: separator must fit in 64 bits, not {self.separator}.")
         self._require_count("window", optional=True)
         self._require_choice("strategy", ("concat", "best_fit"))
         self._require_choice("overlong", ("split", "truncate", "error"))
@@ -86,13 +88,7 @@ class Pack(Stage):
         """The fields without the padding that an `attention_mask` marks, in rows that have one."""
         if MASK not in rows.columns:
             return fields
-        ids, masks = fields[IDS], rows.arrow(MASK, self)
-        masked = np.flatnonzero(masks.is_valid().to_numpy(zero_copy_only=False))
-        if not len(masked):
-            return fields
-        some = rows.holding({IDS: rows.arrow(IDS, self), MASK: masks}).take(masked)
-        mask = Ragged.of(some, MASK, self)
-        mask.require_like(Ragged.of(some, IDS, self), (MASK, IDS), some, self, "Remove it.")
+        ids, (masked, mask) = fields[IDS], Ragged.beside(rows, MASK, IDS, self)
         real = np.ones(len(ids.values), bool)
         real[runs(ids.bounds[masked], mask.lengths)] = mask.values
         bounds = offsets(real)[ids.bounds]
@@ -114,7 +110,10 @@ class Pack(Stage):
             if objects and kind_of([value for value in column if value is not ABSENT]) != "list":
                 continue
             if self._packs_column(name, documents.arrow(name, self).type):
-                fields[name] = field = Ragged.of(documents, name, self)
+                field = Ragged.of(documents, name, self)
+                field = field.signed(documents, name, self) if name == LABELS else field
+                dtype = packed_type(field.values.dtype, name, self.separator)
+                fields[name] = Ragged(field.values.astype(dtype, copy=False), field.bounds)
                 fix = "If it is not per token, name those that are in Pack(columns=[...])."
                 field.require_like(ids, (name, IDS), documents, self, fix)
         fields = self._unpadded(documents, fields)
@@ -124,8 +123,8 @@ class Pack(Stage):
 
     def _separated(self, name: str, field: Ragged) -> Ragged:
         """The separator is learnt if the token before it is, and shares its other fields."""
-        values, ends = widened(field.values, name), field.bounds[1:]
+        values, ends = field.values, field.bounds[1:]
         added = values[ends - 1]
         if name in (IDS, LABELS):
-            added = np.where(added == IGNORED, IGNORED, self.separator or 0)
+            added[added != IGNORED] = self.separator
         return Ragged(np.insert(values, ends, added, axis=0), offsets(field.lengths + 1))

@@ -1,74 +1,81 @@
-"""Conversations as token ids, with labels on the assistant's turns."""
+"""A conversation as token ids, with labels on what the assistant wrote."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.data.fields import IGNORED
+from stages.tokenize.conversations import Message, with_parsed_arguments
 from stages.tokenize.encoder import Encoder
+from stages.tokenize.turns import Habits, Turns
 
-_MARK = "\ue000"  # a character that no text has
+Tools = list[dict[str, Any]] | None
+
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 
 
-def encode_chat(encoder: Encoder, messages: list[dict[str, Any]]) -> tuple[list[int], list[int]]:
-    """The ids and labels of one conversation."""
-    # Arrow gives every message the keys of all, but a template asks whether a key is there.
-    messages = [{key: value for key, value in m.items() if value is not None} for m in messages]
-    tokenizer: Any = encoder.wrapper
-    if _MARKS_TURNS.search(tokenizer.get_chat_template()):
-        result = tokenizer.apply_chat_template(
-            messages, return_dict=True, return_assistant_tokens_mask=True
-        )
-        ids, learnt = result["input_ids"], np.array(result["assistant_masks"], bool)
-    else:
-        text = tokenizer.apply_chat_template(messages, tokenize=False)
-        encoding = encoder.backend.encode(text, add_special_tokens=False)
-        ids, learnt = encoding.ids, np.zeros(len(encoding), bool)
+class Chats:
+    """Encodes conversations by a tokenizer's chat template."""
+
+    def __init__(self, encoder: Encoder) -> None:
+        self._encoder = encoder
+        self._tokenizer: Any = encoder.wrapper
+        self._habits: dict[str, Habits] = {}  # a tokenizer may have another template for tools
+
+    def encode(
+        self, given: list[Message], tools: Tools, turns: Sequence[int]
+    ) -> tuple[list[int], list[int]]:
+        """The ids, with labels on these of the assistant's messages, which are its last ones."""
+        render, messages = functools.partial(self._render, tools), with_parsed_arguments(given)
+        try:
+            text = render(messages, False)
+        except TypeError:  # a few templates take a call's arguments only as text
+            messages, text = given, render(given, False)
+        encoding = self._encoder.backend.encode(text, add_special_tokens=False)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        for start, end in _assistant_spans(tokenizer, messages, text):
-            learnt |= (np.maximum(ends, starts + 1) > start) & (starts < end)
-    return ids, np.where(learnt, ids, IGNORED).tolist()
+        ends = np.maximum(ends, starts + 1)
+        template = self._tokenizer.get_chat_template(tools=tools)
 
+        def places() -> Turns:
+            if template not in self._habits:
+                self._habits[template] = Habits(render)
+            return Turns(render, messages, text, self._habits[template], self._encoder.added_tokens)
 
-def _assistant_spans(
-    tokenizer: Any, messages: list[dict[str, Any]], text: str
-) -> list[tuple[int, int]]:
-    """Where each answer is in the text: from the prompt that asks for it to the end of its turn."""
-    spans = []
-    for turn, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        prompt = ""
-        if turn:
-            prompt = tokenizer.apply_chat_template(
-                messages[:turn], tokenize=False, add_generation_prompt=True
-            )
-        answered = tokenizer.apply_chat_template(messages[: turn + 1], tokenize=False)
-        if prompt and text.startswith(prompt) and text.startswith(answered):
-            spans.append((len(prompt), len(answered)))
-            continue
-        # Some templates write the last turn unlike the others. Then see what the answer changes.
-        marked = [*messages[:turn], {**message, "content": _MARK}, *messages[turn + 1 :]]
-        rendered = tokenizer.apply_chat_template(marked, tokenize=False)
-        before, found, after = rendered.partition(_MARK)
-        if not found:
-            raise ValueError(
-                f"The chat template leaves message {turn} out, so its labels cannot be placed. "
-                "Mark the assistant's turns in the template with {% generation %}."
-            )
-        start, end = _alike(before, text), len(text) - _alike(after[::-1], text[::-1])
-        closers = (
-            len(token) for token in tokenizer.get_added_vocab() if text.startswith(token, end)
+        learnt = np.zeros(len(encoding), bool)
+        if not _MARKS_TURNS.search(template):
+            for start, stop in itertools.chain.from_iterable(map(places().spans, turns)):
+                learnt |= (ends > start) & (starts < stop)
+        elif all(m["role"] != "assistant" for m in messages[: turns[0] if turns else None]):
+            learnt = self._marked_by_template(messages, tools)
+        elif turns:
+            late = ends > places().start(turns[0])
+            learnt = _runs_from(self._marked_by_template(messages, tools), late)
+        return encoding.ids, np.where(learnt, encoding.ids, IGNORED).tolist()
+
+    def _render(self, tools: Tools, messages: list[Message], prompt: bool) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            messages, tools=tools, tokenize=False, add_generation_prompt=prompt
         )
-        spans.append((start, end + max(closers, default=0)))
-    return spans
+        return text
+
+    def _marked_by_template(self, messages: list[Message], tools: Tools) -> np.ndarray:
+        result = self._tokenizer.apply_chat_template(
+            messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
+        )
+        return np.array(result["assistant_masks"], bool)
 
 
-def _alike(a: str, b: str) -> int:
-    """How many leading characters two texts share."""
-    differences = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))
+def _runs_from(mask: np.ndarray, late: np.ndarray) -> np.ndarray:
+    """Those runs of a mask that reach into `late`, each of them whole.
+
+    >>> _runs_from(np.array([1, 0, 1, 1], bool), np.array([0, 0, 0, 1], bool)).tolist()
+    [False, False, True, True]
+    """
+    run = np.cumsum(~mask)
+    return np.asarray(mask & np.isin(run, run[mask & late]))

@@ -7,15 +7,16 @@ import functools
 import importlib.util
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tokenizers import Encoding, Tokenizer
 
-from pipeline.util.jobs import cores, crew_fills_cores
+from pipeline.planning.layout import Padding
+from pipeline.util.jobs import cores
 
 _TEXTS_PER_CORE = 128  # few, since an Encoding is many times the size of its ids
-_LONG_TEXT = 128  # characters, from which taking the GIL back for each text costs little
 _PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>")
 _EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 
@@ -39,6 +40,10 @@ class Encoder:
         self.backend.no_padding()
         self.backend.no_truncation()
         self._at_once = _TEXTS_PER_CORE * cores()
+        self._blank: dict[int, bool] = {}
+        side = padding["direction"] if padding else None
+        self._padding_side = getattr(self.wrapper, "padding_side", side)
+        self.eos_id: Any  # None if it has none
         if self.wrapper is None:
             self.pad_id = padding["pad_id"] if padding else self._special(_PAD_TOKENS)
             self.eos_id = self._special(_EOS_TOKENS)
@@ -72,19 +77,88 @@ class Encoder:
         ]
         return (framed.ids[: places[0]], framed.ids[places[-1] + 1 :]) if places else ([], [])
 
+    @functools.cached_property
+    def added_tokens(self) -> list[str]:
+        """The tokens that are matched in a text as wholes, such as those that end a turn."""
+        return [token.content for token in self.backend.get_added_tokens_decoder().values()]
+
+    @functools.cached_property
+    def padding(self) -> Padding:
+        """How the tokenizer would pad."""
+        zero = self.backend.id_to_token(0)
+        ordinary = None if zero in self.added_tokens else zero
+        return Padding(self.pad_id, self._padding_side, ordinary)
+
     def ids(self, texts: list[str], special: bool) -> Iterator[list[int]]:
         """Each text's token ids."""
-        # A single text is encoded on this thread, and stays in its core's cache.
-        singly = crew_fills_cores() and sum(map(len, texts)) >= _LONG_TEXT * len(texts)
-        at_once = 1 if singly else self._at_once
-        for at in range(0, len(texts), at_once):
-            some = texts[at : at + at_once]
-            for encoding in self.backend.encode_batch_fast(some, add_special_tokens=special):
+        return self._ids(self.backend, texts, special)
+
+    def continuations(self, prompts: list[str], texts: list[str]) -> Iterator[list[int]]:
+        """The ids of texts that go on from prompts, without the space that would begin a text."""
+        unspaced = self.unspaced
+        if unspaced is None:
+            yield from self.ids(texts, special=False)
+            return
+        # A tokenizer that drops blank space writes it as the prefix of each word, so only a word
+        # that is joined to the prompt goes without.
+        by_words = "Whitespace" in repr(unspaced.pre_tokenizer)
+        heads = []
+        for prompt, text in zip(prompts, texts, strict=True):
+            joined = prompt and not (by_words and prompt[-1].isspace())
+            heads.append("" if not joined else re.split(r"\s", text)[0] if by_words else text)
+        tails = [text[len(head) :] for head, text in zip(heads, texts, strict=True)]
+        for head, tail in zip(
+            self._ids(unspaced, heads, False), self.ids(tails, False), strict=True
+        ):
+            yield head + tail
+
+    @functools.cached_property
+    def unspaced(self) -> Tokenizer | None:
+        """The tokenizer without the space that it puts before a text. None if it puts none."""
+        settings = json.loads(self.backend.to_str())
+        changed = {
+            part: _without_prefix(settings[part]) for part in ("normalizer", "pre_tokenizer")
+        }
+        if all(settings[part] == changed[part] for part in changed):
+            return None
+        unspaced = Tokenizer.from_str(json.dumps(settings | changed))
+        unspaced.encode_special_tokens = self.backend.encode_special_tokens
+        return unspaced
+
+    def has_ended(self, ids: list[int]) -> bool:
+        """Whether the last token is the EOS, not counting blank space after it."""
+        for token in reversed(ids):
+            if token == self.eos_id or not self.is_blank(token):
+                return bool(token == self.eos_id)
+        return False
+
+    def is_blank(self, token: int) -> bool:
+        """Whether a token is nothing but spaces and line breaks."""
+        if token not in self._blank:
+            self._blank[token] = not self.backend.decode([token], skip_special_tokens=False).strip()
+        return self._blank[token]
+
+    def _ids(self, backend: Tokenizer, texts: list[str], special: bool) -> Iterator[list[int]]:
+        for at in range(0, len(texts), self._at_once):
+            some = texts[at : at + self._at_once]
+            for encoding in backend.encode_batch_fast(some, add_special_tokens=special):
                 yield encoding.ids
 
     def _special(self, candidates: Sequence[str]) -> int | None:
         added = {token.content: n for n, token in self.backend.get_added_tokens_decoder().items()}
         return next((added[token] for token in candidates if token in added), None)
+
+
+def _without_prefix(step: Any) -> Any:
+    """The settings of a normalizer or pre-tokenizer, changed so that it adds no leading space."""
+    if isinstance(step, list):
+        return list(map(_without_prefix, step))
+    if not isinstance(step, dict):
+        return step
+    if step.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    off = {"prepend_scheme": "never", "add_prefix_space": False}
+    return {key: off.get(key, _without_prefix(value)) for key, value in step.items()}
 
 
 def _load(name: str) -> Any:

@@ -7,13 +7,14 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
+from pipeline.data.columns import Column
 from pipeline.data.datatypes import is_list, is_text, leaf_type
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.data.ragged import refuse_null
@@ -21,9 +22,10 @@ from pipeline.data.rows import Rows, require_columns
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
-from pipeline.stage.base import Stage, blame
+from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
-from stages.tokenize.chat import encode_chat
+from stages.tokenize.chat import Chats
+from stages.tokenize.conversations import Message, as_written, messages_of, tools_of
 from stages.tokenize.encoder import Encoder, is_tokenizer
 
 _ID_LISTS = pa.list_(pa.int32())
@@ -35,9 +37,13 @@ class Tokenize(Stage):
     """Adds `input_ids`, or for a list of columns `<column>_input_ids` for each.
 
     `tokenizer` is a `tokenizers.Tokenizer`, a fast `transformers` tokenizer, a file, a folder or a
-    hub name. `prompt` with `completion`, or `messages`, name columns that make one sequence, with
-    `labels` on the completion or the assistant's turns only. `add_eos` ends each sequence with the
-    tokenizer's EOS or `eos_token`. `max_length` cuts the text and keeps the special tokens.
+    hub name. `add_eos` ends each sequence with the tokenizer's EOS or `eos_token`. `max_length`
+    cuts the text and keeps the special tokens.
+
+    `prompt` with `completion` name two columns of text or of conversations. They make one sequence,
+    with `labels` on the completion. `messages` names a column of conversations, with `labels` on
+    the assistant's turns, or with `learn="last"` on the last of them. `tools` names a column of the
+    tools that each conversation may call.
     """
 
     tokenizer: Any
@@ -46,6 +52,8 @@ class Tokenize(Stage):
     prompt: str | None = None
     completion: str | None = None
     messages: str | None = None
+    tools: str | None = None
+    learn: Literal["all", "last"] = "all"
     add_eos: bool = False
     eos_token: str | None = None
     add_special_tokens: bool = True
@@ -65,6 +73,9 @@ class Tokenize(Stage):
         forms = [self.columns != "text", bool(self.prompt), bool(self.messages)]
         if sum(forms) > 1 or not self.columns:
             raise ValueError("Tokenize takes one of: columns, prompt with completion, or messages.")
+        self._require_choice("learn", ("all", "last"))
+        if (self.tools or self.learn != "all") and not self._labelled:
+            raise ValueError("Tokenize: tools and learn need messages, or prompt with completion.")
         if self.max_length and self._labelled:
             raise ValueError("Tokenize: to cut sequences with labels, use Collate(max_length=...).")
 
@@ -72,7 +83,11 @@ class Tokenize(Stage):
         return super()._show(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
     def _traits(self, upstream: Traits) -> Traits:
-        return upstream.but(tokenizing=self, python=self if self.messages else upstream.python)
+        return upstream.but(
+            tokenizing=self,
+            labelled=self if self._labelled else None,
+            python=self if self.messages else upstream.python,
+        )
 
     @property
     def _inputs(self) -> list[str]:
@@ -96,33 +111,27 @@ class Tokenize(Stage):
         return [p + field for p in prefixes for field in (MASK, "token_type_ids")]
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        upstream.layout.require(self, self._inputs)
+        reads = [*self._inputs, self.tools] if self.tools else self._inputs
+        upstream.layout.require(self, reads)
         schema = upstream.layout.schema
         if schema is not None:
             for name in () if self.messages else self._inputs:
-                self._require_text(name, schema.field(name).type)
+                if not (self.prompt and _holds_messages(schema.field(name).type)):
+                    self._require_text(name, schema.field(name).type)
             schema = pa.schema(
                 {f.name: f.type for f in schema if f.name not in self._outdated}
                 | dict.fromkeys(self._outputs, _ID_LISTS)
             )
         encoder = context.once("encoder", self._encoder)
-        options = (
-            self.columns,
-            self.prompt,
-            self.completion,
-            self.messages,
-            self.add_eos,
-            self.add_special_tokens,
-        )
         plan = Mapped(
             upstream,
-            functools.partial(self._apply, encoder),
-            content_key=_Recipe(encoder, options),
+            functools.partial(self._apply, encoder, upstream.layout.struct_fields),
+            content_key=_ContentKey(self, encoder),
             schema=schema,
-            reads=self._inputs,
+            reads=reads,
             writes=self._outputs + self._outdated,
         )
-        plan.layout = plan.layout.but(pad_id=encoder.pad_id)
+        plan.layout = plan.layout.but(padding=encoder.padding)
         return plan
 
     def _encoder(self) -> Encoder:
@@ -134,57 +143,107 @@ class Tokenize(Stage):
             raise ValueError(
                 f"{self} finds no EOS token. Give one of the tokenizer's as eos_token."
             )
-        if self.messages and not getattr(encoder.wrapper, "chat_template", None):
-            raise ValueError(f"{self} needs a transformers tokenizer that has a chat template.")
+        if self.messages:
+            self._require_template(encoder)
         return encoder
 
-    def _apply(self, encoder: Encoder, rows: Rows) -> Rows:
-        eos = encoder.eos_id if self.add_eos else None
-        if self.messages:
-            made = _as_columns(self._conversations(encoder, rows, self.messages, eos), 2, None)
-        elif self.prompt:
-            made = _as_columns(self._completions(encoder, rows), 2, eos)
+    def _require_template(self, encoder: Encoder) -> None:
+        if not getattr(encoder.wrapper, "chat_template", None):
+            raise ValueError(f"{self} needs a transformers tokenizer that has a chat template.")
+
+    def _apply(self, encoder: Encoder, struct_fields: Collection[str], rows: Rows) -> Rows:
+        ending = encoder if self.add_eos else None
+        if self._labelled:
+            made = _as_columns(self._examples(encoder, struct_fields, rows), 2, None)
         else:
             each = (
                 encoder.ids(self._texts(rows, n), self.add_special_tokens) for n in self._inputs
             )
-            made = [_as_columns(zip(ids, strict=True), 1, eos)[0] for ids in each]
+            made = [_as_columns(zip(ids, strict=True), 1, ending)[0] for ids in each]
         kept = rows.without(self._outdated).columns
         return rows.holding({**kept, **dict(zip(self._outputs, made, strict=True))})
+
+    def _examples(
+        self, encoder: Encoder, struct_fields: Collection[str], rows: Rows
+    ) -> Iterator[_Fields]:
+        """Each row's ids and labels. A mix may have prompts of text beside conversations."""
+        require_columns(self, self._inputs, rows.columns)
+        chats = (
+            np.ones(len(rows), bool) if self.messages else _are_chats(rows.columns[self._inputs[0]])
+        )
+        conversations = self._conversations(
+            encoder, struct_fields, rows.take(np.flatnonzero(chats))
+        )
+        completions = self._completions(encoder, rows.take(np.flatnonzero(~chats)))
+        for is_chat in chats.tolist():
+            yield next(conversations if is_chat else completions)
 
     def _completions(self, encoder: Encoder, rows: Rows) -> Iterator[_Fields]:
         """The two parts are encoded apart, as they are when the model is later prompted."""
         before, after = encoder.frame if self.add_special_tokens else ([], [])
-        parts = (encoder.ids(self._texts(rows, name), special=False) for name in self._inputs)
+        prompts, texts = (self._texts(rows, name) for name in self._inputs)
+        parts = encoder.ids(prompts, special=False), encoder.continuations(prompts, texts)
         for prompt, completion in zip(*parts, strict=True):
             asked, answered = before + prompt, completion + after
+            if self.add_eos and not encoder.has_ended(asked + answered):
+                answered.append(encoder.eos_id)
             yield asked + answered, [IGNORED] * len(asked) + answered
 
     def _conversations(
-        self, encoder: Encoder, rows: Rows, name: str, eos: int | None
+        self, encoder: Encoder, struct_fields: Collection[str], rows: Rows
     ) -> Iterator[_Fields]:
-        require_columns(self, [name], rows.columns)
-        for at, messages in enumerate(columns.to_python(rows.columns[name])):
-            with blame(self, rows.index[at : at + 1]):
-                if not _is_conversation(messages):
-                    raise TypeError(f"Column {name!r} must hold lists of {{role, content}} dicts.")
-                ids, labels = encode_chat(encoder, list(messages))
-            roles = sorted({str(message["role"]) for message in messages})
-            if "assistant" not in roles and set(labels) <= {IGNORED}:
-                warnings.warn(
-                    f"{self}: a conversation with the roles {roles} has no labels, since only "
-                    "turns with the role 'assistant' are learnt. Rename the roles with Map.",
-                    stacklevel=1,
+        self._require_template(encoder)
+
+        def read(name: str, parse: Callable[[Any], Any]) -> list[Any]:
+            return rows.converted(
+                name, lambda column: list(map(parse, as_written(column, struct_fields))), self
+            )
+
+        chats = Chats(encoder)
+        parts = [read(name, messages_of) for name in self._inputs]
+        tools = (
+            read(self.tools, tools_of)
+            if self.tools and self.tools in rows.columns
+            else [None] * len(rows)
+        )
+        for at, (usable, *both) in enumerate(zip(tools, *parts, strict=True)):
+            messages = [message for part in both for message in part]
+            first = len(messages) - len(both[-1])  # a prompt's own answers are not learnt
+            turns = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
+            try:
+                ids, labels = chats.encode(
+                    messages, usable, turns[-1:] if self.learn == "last" else turns
                 )
-            # Templates often put a newline after the EOS that ends the last turn.
-            ending = [] if eos is None or eos in ids[-2:] else [eos]
-            yield ids + ending, labels + ending
+            except Exception as error:  # a template may raise anything
+                raise ValueError(
+                    f"{self} cannot encode column {self._inputs[-1]!r} in source row "
+                    f"{rows.index[at]}: {error}."
+                ) from error
+            if set(labels) <= {IGNORED}:
+                self._warn_of_no_labels(messages[first:], rows.index[at])
+            if self.add_eos and not encoder.has_ended(ids) and encoder.eos_id not in ids[-2:]:
+                answered = messages[-1]["role"] == "assistant"
+                ids, labels = (
+                    [*ids, encoder.eos_id],
+                    [*labels, encoder.eos_id if answered else IGNORED],
+                )
+            yield ids, labels
+
+    def _warn_of_no_labels(self, messages: list[Message], row: int) -> None:
+        roles = sorted({str(message["role"]) for message in messages})
+        problem = (
+            f"source row {row} has no labels, since the template shows none of its answers."
+            if "assistant" in roles
+            else f"a conversation with the roles {roles} has no labels, since only turns with the "
+            "role 'assistant' are learnt. Rename the roles with Map."
+        )
+        warnings.warn(f"{self}: {problem}", stacklevel=1)
 
     def _texts(self, rows: Rows, name: str) -> list[str]:
         texts = rows.arrow(name, self)
         refuse_null(texts, rows.index, name, self)
         self._require_text(name, texts.type)
-        return list(texts.to_numpy(zero_copy_only=False))
+        return rows.converted(name, columns.to_python, self)
 
     def _require_text(self, name: str, kind: pa.DataType) -> None:
         if not is_text(leaf_type(kind) if pa.types.is_dictionary(kind) else kind):
@@ -193,28 +252,39 @@ class Tokenize(Stage):
             raise TypeError(f"{self} needs text in column {name!r}, not {kind}. {fix}.")
 
 
-class _Recipe(NamedTuple):
-    """Spelling a tokenizer out takes a while, so it waits until something is to be keyed by it."""
+class _ContentKey(NamedTuple):
+    """What decides the ids. It is spelt out only when something is stored, which takes a while."""
 
+    stage: Tokenize
     encoder: Encoder
-    options: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ([self.encoder.content_key, self.options],)
+        s = self.stage
+        options = (s.columns, s.prompt, s.completion, s.messages, s.add_eos, s.add_special_tokens)
+        key = [self.encoder.content_key, options]
+        # Where the first release's tokens were wrong, the key differs from that release's.
+        if s.messages or s.tools or s.learn != "all" or (s.prompt and self.encoder.unspaced):
+            key.append([2, s.tools, s.learn])
+        return tuple, (key,)
 
 
-def _is_conversation(value: object) -> bool:
-    return isinstance(value, (list, np.ndarray)) and all(
-        isinstance(message, dict) and message.get("role") for message in value
-    )
+def _holds_messages(kind: pa.DataType) -> bool:
+    return is_list(kind) or isinstance(kind, pa.JsonType)
 
 
-def _as_columns(rows: Iterable[_Fields], count: int, eos: int | None) -> list[pa.Array]:
-    """Each row's ids, and perhaps its labels, as columns. EOS is added where it is missing."""
+def _are_chats(prompts: Column) -> np.ndarray:
+    """Which prompts are conversations. Text stays text, even if it looks like JSON."""
+    if isinstance(prompts, list):
+        return np.array([isinstance(each, (list, tuple, np.ndarray)) for each in prompts])
+    return np.full(len(prompts), _holds_messages(prompts.type))
+
+
+def _as_columns(rows: Iterable[_Fields], count: int, ender: Encoder | None) -> list[pa.Array]:
+    """Each row's ids, and perhaps its labels, as columns. `ender` adds its EOS where none is."""
     # `array` takes unsigned numbers three times as quickly, and only labels can be negative.
     values, lengths = [array.array(code) for code in "Ii"[:count]], []
     for fields in rows:
-        ending = [] if eos is None or fields[0][-1:] == [eos] else [eos]
+        ending = [] if ender is None or ender.has_ended(fields[0]) else [ender.eos_id]
         for column, field in zip(values, fields, strict=True):
             column.fromlist(field + ending if ending else field)
         lengths.append(len(fields[0]) + len(ending))
