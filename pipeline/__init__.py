@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from pipeline.core import Pipeline
+from pipeline.core import Pipeline, Source
 from pipeline.epoch.schedule import Meta
 from pipeline.stage.base import Stage
 from pipeline.torch.evaluation import gather
@@ -10,7 +10,7 @@ from pipeline.torch.evaluation import gather
 if TYPE_CHECKING:
     from pipeline.torch.loader import Loader
 
-__all__ = ["Loader", "Meta", "Pipeline", "Stage", "gather"]
+__all__ = ["Loader", "Meta", "Pipeline", "Source", "Stage", "gather"]
 
 
 def __getattr__(name: str) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 import warnings
 from collections.abc import Iterator
@@ -14,14 +13,14 @@ from pipeline.epoch.display import Explanation
 from pipeline.epoch.explain import explain, preview
 from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.planning.context import Context
-from pipeline.planning.plan import Plan
-from pipeline.planning.shards import Shards, SourcePlan
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
+from pipeline.stage.source import BlockSource
 from pipeline.stage.traits import Traits
 from pipeline.util import distributed
 from pipeline.util.distributed import Team, Topology
 from pipeline.util.integers import ENDLESS
+from pipeline.util.memo import lazy
 
 if TYPE_CHECKING:
     from pipeline.torch.dataset import TorchDataset
@@ -74,7 +73,9 @@ class Pipeline:
         return " | ".join(map(str, self._stages))
 
     def _repr_html_(self) -> str:
-        return preview(self)._repr_html_()
+        return preview(
+            self._stages, self._context() if self._stages[0]._is_source else None
+        )._repr_html_()
 
     @property
     def meta(self) -> Meta:
@@ -88,15 +89,28 @@ class Pipeline:
         return self._variant(int(epoch), self._topology_override)
 
     def prepare(self, group: Any = None) -> Pipeline:
-        """Divide the census and any `Cache` among the ranks. Every rank must call it."""
+        """Divide among the ranks what each would have to do before its first step.
+
+        That is any `Cache`, the facts that `len` needs, and those of stages before the split. Every
+        rank must call it.
+        """
+        return self._prepare(group, everything=False)
+
+    def _prepare(self, group: Any, everything: bool) -> Pipeline:
         team = Team.of(group)
         # What one rank remembers and another does not would put their messages out of step.
         if team.size > 1:
             self._memory.clear()
-        context = self._context().but(team=team)
-        chain = elastic.bind(self._stages, context)
-        for rank in range(context.world_size):  # in one order, so that all ask the same in turn
-            chain(rank)
+            self._schedules.clear()
+        # All ranks must ask the same in turn, so each of them plans as rank 0 does.
+        context = self._context().but(team=team, rank=0, peer=True)
+        schedule = Schedule(self._stages, context, elastic.bind(self._stages, context))
+        for census in schedule.censuses:
+            if everything or (census.common and context.world_size > 1):
+                census.complete()
+        _ = schedule.plan.count(1) if schedule.plan.most < ENDLESS else schedule.steps
+        context.activity.close()
+        _ = self._schedule().steps
         return self
 
     def explain(self) -> Explanation:
@@ -107,7 +121,7 @@ class Pipeline:
         """An `IterableDataset` for `DataLoader(..., batch_size=None)`."""
         from pipeline.torch.dataset import TorchDataset
 
-        self._schedule()  # any census is taken now, once, and workers inherit it
+        _ = self._schedule().steps  # any census that this needs is taken once, for all workers
         return TorchDataset(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -117,11 +131,11 @@ class Pipeline:
     def _stages(self) -> tuple[Stage, ...]:
         return self._chain
 
-    @functools.cached_property
+    @lazy
     def _memory(self) -> dict[Any, Any]:
         return {}
 
-    @functools.cached_property
+    @lazy
     def _schedules(self) -> dict[Any, Schedule]:
         return {}
 
@@ -144,7 +158,10 @@ class Pipeline:
 
     def _topology(self) -> Topology:
         split = self._traits_so_far().split
-        return Topology() if split is None else self._topology_override or split._topology()
+        topology: Topology = (
+            Topology() if split is None else self._topology_override or split._topology()
+        )
+        return topology
 
     def _context(self) -> Context:
         rank, world_size = self._topology()
@@ -178,19 +195,28 @@ class Pipeline:
         return schedule.steps
 
 
-class Source(Stage, Pipeline):
-    """A stage with no upstream. It is a pipeline by itself."""
+class Source(BlockSource, Pipeline):
+    """Where rows come from. Subclass it as a frozen dataclass, and define `sizes` and `read`.
 
-    _is_source = True
+    Shuffling, splitting, censuses, workers and resuming then work with no more code. Blocks are
+    read on the calling thread, unless the source is `thread_safe`. A source is a pipeline by
+    itself.
+
+    >>> import pyarrow as pa
+    >>> class Squares(Source):
+    ...     def sizes(self):
+    ...         return [2, 2]
+    ...     def read(self, block, columns):
+    ...         yield pa.record_batch({"square": [n * n for n in (2 * block, 2 * block + 1)]})
+    >>> [row["square"] for row in Squares()]
+    [0, 1, 4, 9]
+    """
+
     __or__ = Pipeline.__or__
+
+    def __init__(self) -> None:
+        pass
 
     @property
     def _stages(self) -> tuple[Stage, ...]:
         return (self,)
-
-    def _open(self, context: Context) -> Shards:
-        """Find out what the source holds. This happens once for a pipeline."""
-        raise NotImplementedError
-
-    def _plan(self, upstream: Plan, context: Context) -> Plan:
-        return SourcePlan(context.once("shards", lambda: self._open(context)), context)

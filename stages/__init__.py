@@ -10,6 +10,7 @@ from stages.filter import Filter
 from stages.flat_map import FlatMap
 from stages.from_dataset import FromDataset
 from stages.from_iterable import FromIterable
+from stages.generate import Generate
 from stages.map import Map
 from stages.mix import Mix
 from stages.pack import Pack
@@ -28,6 +29,7 @@ __all__ = [
     "FlatMap",
     "FromDataset",
     "FromIterable",
+    "Generate",
     "Map",
     "Mix",
     "Pack",

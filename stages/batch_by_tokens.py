@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.data.ragged import token_counts
+from pipeline.data.datatypes import is_list, is_numeric
+from pipeline.data.ragged import refuse_null
+from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
-from pipeline.planning.windows import Regrouped
+from pipeline.stage.arranging import UnfitRowError, arranged
 from pipeline.stage.base import Batching
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import Ints, generator, runs
+from pipeline.util.integers import Ints
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class BatchByTokens(Batching):
     """Batches whose rows, padded to their longest, have at most `max_tokens` tokens.
 
-    Each window is sorted by the length of `column`, and its batches come in a random order. Give
-    `max_length` if `Collate` will cut the rows. Ranks are evened by whole steps of filler.
+    `column` holds lists, or numbers that are the rows' lengths. Each window is sorted by it, and
+    its batches come in a random order. Give `max_length` if `Collate` will cut the rows. Ranks are
+    evened by whole steps of filler.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"input_ids": [1] * n} for n in (1, 6, 2, 5, 2)))
@@ -36,6 +40,7 @@ class BatchByTokens(Batching):
     max_length: int | None = None
     window: int | None = None
     seed: int = 0
+    version: str | int | None = None
 
     def __post_init__(self) -> None:
         self._require_count("max_tokens")
@@ -43,39 +48,50 @@ class BatchByTokens(Batching):
         self._require_count("window", optional=True)
         self._require_count("seed", least=0)
 
-    def _traits(self, upstream: Traits) -> Traits:
-        self._require_census(upstream)
-        return upstream.but(batched=self)
-
-    def _plan(self, upstream: Plan, context: Context) -> Plan:
-        measure = functools.partial(token_counts, self.column, self)
-        lengths = CensusPlan(
-            upstream, self, context, measure, [self.column], ("tokens", self.column)
+    def measure(self, rows: pa.RecordBatch) -> pa.Array:
+        values = rows[self.column]
+        return (
+            pc.list_value_length(values)
+            if is_list(values.type)
+            else pc.ceil(values).cast(pa.int64())
         )
-        window = self.window or upstream.layout.window()
-        varies = Traits.of(context.upstream).reshuffled
-        seed = (self.seed, context.epoch, *context.passes) if varies else (self.seed,)
-        arrange = functools.partial(self._arrange, lengths, window, seed)
-        plan = Regrouped(
-            lengths, window, arrange, context, width=self.max_tokens, remainder="ragged"
-        )
-        plan.order_key = [self.max_tokens, self.max_length, window, self.seed, lengths.digest]
-        return plan
 
-    def _arrange(
-        self, plan: CensusPlan, window: int, seed: tuple[int, ...], number: int, lengths: Ints
-    ) -> tuple[Ints, Ints]:
-        lengths = np.clip(lengths, 1, self.max_length)
+    def arrange(self, facts: Ints, rng: np.random.RandomState) -> Iterator[Ints]:
+        lengths = np.clip(facts, 1, self.max_length)
         order = np.argsort(-lengths, kind="stable")
-        if lengths[order[0]] > self.max_tokens:
-            raise ValueError(
-                f"{self}: source row {plan.source_row(number * window + int(order[0]))} alone has "
-                f"{lengths[order[0]]} tokens. Raise max_tokens, or give this stage and Collate a "
-                "max_length."
-            )
+        if (longest := lengths[order[0]]) > self.max_tokens:
+            fix = "Raise max_tokens, or give this stage and Collate a max_length."
+            raise UnfitRowError(int(order[0]), f"alone has {longest} tokens. {fix}")
         fitting, edges = (self.max_tokens // lengths[order]).tolist(), [0]
         while edges[-1] < len(order):
             edges.append(min(edges[-1] + fitting[edges[-1]], len(order)))
-        shuffled = generator("batches", *seed, number).permutation(len(edges) - 1)
-        sizes = np.diff(edges)[shuffled]
-        return order[runs(np.array(edges)[shuffled], sizes)], sizes
+        for batch in rng.permutation(len(edges) - 1).tolist():
+            yield order[edges[batch] : edges[batch + 1]]
+
+    @property
+    def reads(self) -> str:
+        return self.column
+
+    def _traits(self, upstream: Traits) -> Traits:
+        return self._counting(upstream).but(batched=self)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        lengths = self._census(
+            upstream, context, self._measured, [self.column], ("tokens", self.column)
+        )
+        plan = arranged(lengths, self, context, width=self.max_tokens)
+        plan.order_key = {
+            "max_tokens": self.max_tokens,
+            "max_length": self.max_length,
+            **(plan.order_key or {}),
+        }
+        return plan
+
+    def _measured(self, rows: Rows) -> pa.Array:
+        values = rows.arrow(self.column, self)
+        refuse_null(values, rows.index, self.column, self)
+        if not (is_list(values.type) or is_numeric(values.type)):
+            raise TypeError(
+                f"{self} needs lists or numbers in column {self.column!r}, not {values.type}."
+            )
+        return super()._measured(rows.holding({self.column: values}))

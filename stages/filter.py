@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -15,14 +14,13 @@ import pyarrow.compute as pc
 from pipeline.data.datatypes import schema_without_views
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan, Fact
+from pipeline.planning.counted import Kept
 from pipeline.planning.plan import Plan
-from pipeline.planning.plans import Selection
-from pipeline.planning.windows import RowCounts
-from pipeline.stage.base import Stage, blame
+from pipeline.stage.base import Stage
+from pipeline.stage.failures import blame
 from pipeline.stage.functions import FORMATS, as_batch, as_rows, require_function
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import ENDLESS, Ints, span
+from pipeline.util.integers import span
 
 _ROW = "__evenfeed_row__"
 
@@ -43,6 +41,7 @@ class Filter(Stage):
     batched: bool = False
     _: dataclasses.KW_ONLY
     format: Literal["python", "numpy", "arrow"] = "python"
+    version: str | int | None = None
 
     def __post_init__(self) -> None:
         self._require_choice("format", FORMATS)
@@ -55,14 +54,18 @@ class Filter(Stage):
         return super()._show(value)
 
     def _traits(self, upstream: Traits) -> Traits:
-        self._require_census(upstream)
-        return upstream if isinstance(self.predicate, pc.Expression) else upstream.but(python=self)
+        traits = self._counting(upstream)
+        if isinstance(self.predicate, pc.Expression):
+            return traits
+        return traits.running(self).but(in_bulk=self if self.batched else traits.in_bulk)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         schema, reads = upstream.layout.schema, None
         if isinstance(self.predicate, pc.Expression) and schema is not None:
             reads = context.once("reads", lambda: self._reads(schema))
-        return _Kept(CensusPlan(upstream, self, context, self._keeps, reads, self), context)
+        return Kept(
+            self._census(upstream, context, self._keeps, reads, self), context, "filtered out"
+        )
 
     def _reads(self, schema: pa.Schema) -> list[str]:
         self._filtered(schema.empty_table())
@@ -115,36 +118,3 @@ class Filter(Stage):
         if together.shape != (len(rows),):
             raise ValueError(f"{self} got {len(rows)} rows, and must return as many booleans.")
         return list(together.tolist())
-
-
-class _Kept(Selection):
-    rowwise = True
-
-    def __init__(self, census: CensusPlan, context: Context) -> None:
-        self._counts, self._keeps = RowCounts(census, context), census.fact
-        super().__init__(census, self._counts.total)
-        self.lost, self.order_key = self._counts.empty_rows, [census.digest]
-
-    def pick(self, items: Ints) -> Ints:
-        return self._counts.find(items)[0]
-
-    def before(self, items: Ints) -> Ints:
-        return self._counts.before(items)
-
-    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
-        measure = functools.partial(_of_kept_rows, self._keeps, fact)
-        return self.upstream.take_census(
-            fact.after(self._keeps.content_key, measure, self._keeps.columns)
-        )
-
-    def notes(self) -> Mapping[str, int | str]:
-        return {"why": "filtered out"} if self.lost else {}
-
-
-def _of_kept_rows(keeps: Fact, fact: Fact, rows: Rows) -> pa.Array:
-    """A fact for the rows that pass and null for the others, which later stages never see."""
-    kept = keeps.measure(rows).to_numpy().astype(bool)
-    if not kept.any():
-        return pa.nulls(len(rows))
-    facts = fact.measure(rows.take(np.flatnonzero(kept)))
-    return facts.take(pa.array(np.cumsum(kept) - 1, mask=~kept))

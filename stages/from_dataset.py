@@ -6,25 +6,25 @@ import dataclasses
 import functools
 import os
 import sys
-import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from pipeline.core import Source
 from pipeline.data.datatypes import struct_fields
-from pipeline.data.rows import columns_of
 from pipeline.planning.context import Context
-from pipeline.planning.layout import Layout
-from pipeline.planning.shards import Pieces, Shards
+from pipeline.planning.layout import piece_rows
+from pipeline.planning.shards import Shards
+from pipeline.stage.source import SourceShards
 from pipeline.stage.traits import Traits
 from pipeline.storage.fingerprint import digest
+from pipeline.util.integers import Ints
+from pipeline.util.memo import lazy
 from stages.from_iterable import IterableShards
 
 _GROUP_ROWS = 1024
-_SHARD_ROWS = 64 * _GROUP_ROWS
+_SHARD_GROUPS = 64
 _SAMPLES = 64
 
 
@@ -54,11 +54,15 @@ class FromDataset(Source):
         return isinstance(self.dataset, getattr(sys.modules.get("datasets"), name, ()))
 
     def _traits(self, upstream: Traits) -> Traits:
-        return upstream if self._is("Dataset") else upstream.but(python=self, sequential=self)
+        return (
+            upstream
+            if self._is("Dataset")
+            else upstream.but(by_row=self, serial=self, sequential=self)
+        )
 
     def _open(self, context: Context) -> Shards:
         if self._is("Dataset"):
-            return _TableShards(self.dataset.with_format("arrow"))
+            return _TableShards(_Table(self.dataset.with_format("arrow")))
         factory = functools.partial(_rows, self.dataset.with_format(None))
         shards = IterableShards(self, factory, self.length, context)
         if features := self.dataset.features:
@@ -72,29 +76,50 @@ def _rows(dataset: Any) -> Iterator[dict[str, Any]]:
         yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
 
-class _TableShards(Shards):
+class _Table(Source):
+    """A `datasets.Dataset` in the Arrow format."""
+
     def __init__(self, dataset: Any) -> None:
-        self._dataset, table, size = dataset, dataset.data, len(dataset)
-        edges = [
-            np.arange(at, min(at + _SHARD_ROWS, size), _GROUP_ROWS)
-            for at in range(0, size, _SHARD_ROWS)
-        ]
-        schema = pa.schema(zip(table.schema.names, table.schema.types, strict=True))
-        layout = Layout(schema, row_bytes=max(table.nbytes // max(table.num_rows, 1), 1))
-        super().__init__(
-            [np.minimum(size - starts, _GROUP_ROWS).tolist() for starts in edges], layout
-        )
+        self.dataset = dataset
+
+    def sizes(self) -> Sequence[int]:
+        size = len(self.dataset)
+        return [min(size - start, _GROUP_ROWS) for start in range(0, size, _GROUP_ROWS)]
+
+    def read(self, block: int, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        step, start = piece_rows(self._row_bytes), block * _GROUP_ROWS
+        for at in range(start, stop := min(start + _GROUP_ROWS, len(self.dataset)), step):
+            yield self.dataset[at : min(at + step, stop)]
+
+    def take(self, rows: Ints) -> pa.Table:
+        return self.dataset[rows.tolist()]
+
+    def describe(self) -> Mapping[str, Any]:
+        schema, blocks = self.dataset.data.schema, len(self.sizes())
+        return {
+            "schema": pa.schema(zip(schema.names, schema.types, strict=True)),
+            "row_bytes": self._row_bytes,
+            "files": [
+                (None, min(blocks - at, _SHARD_GROUPS)) for at in range(0, blocks, _SHARD_GROUPS)
+            ],
+        }
+
+    @lazy
+    def _row_bytes(self) -> int:
+        return int(self.dataset.data.nbytes // max(self.dataset.data.num_rows, 1))
+
+
+class _TableShards(SourceShards):
+    def __init__(self, table: _Table) -> None:
+        super().__init__(table)
+        dataset, size = table.dataset, self.size
         # The dataset's own fingerprint changes when its files move, which a saved state survives.
         samples = dataset[sorted({n * size // _SAMPLES for n in range(_SAMPLES)})] if size else None
-        self.order_key = [size, samples and digest(repr(samples.to_pydict()).encode())]
+        self._sample = [size, samples and digest(repr(samples.to_pydict()).encode())]
+        self.order_key = {"length": size, "sample": self._sample[1] or None}
         files = [os.stat(file["filename"]) for file in dataset.cache_files]
         self._version = [dataset._fingerprint, [[f.st_size, f.st_mtime_ns] for f in files]]
+        self.content_key = None
 
     def identity(self, shard: int) -> Any:
-        return [self._version, self.order_key, shard]
-
-    def decode(self, group: int, names: Collection[str] | None, stop: threading.Event) -> Pieces:
-        start, end = self.group_bounds[group : group + 2].tolist()
-        for at in range(start, end, self.piece_rows):
-            table = self._dataset[at : min(at + self.piece_rows, end)]
-            yield columns_of(table.cast(self.held_schema))
+        return [self._version, self._sample, shard]

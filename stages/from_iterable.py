@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import pickle
-import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -49,7 +48,7 @@ class FromIterable(Source):
             )
 
     def _traits(self, upstream: Traits) -> Traits:
-        return upstream.but(python=self, sequential=self)
+        return upstream.but(by_row=self, serial=self, sequential=self)
 
     def _open(self, context: Context) -> Shards:
         return IterableShards(self, self.factory, self.length, context)
@@ -57,6 +56,8 @@ class FromIterable(Source):
 
 class IterableShards(Shards):
     """An iterable as one shard with one row group."""
+
+    seekable = False
 
     def __init__(
         self, stage: Stage, factory: Factory, length: int | None, context: Context
@@ -70,12 +71,9 @@ class IterableShards(Shards):
         elif length == 0 and any(True for _ in factory()):  # no later reading would find out
             raise self._miscounted(0, "more")
         super().__init__([[length]], Layout())
-        self.piece_rows, self.order_key = _PIECE_ROWS, [length]
+        self.piece_rows, self.order_key = _PIECE_ROWS, {"length": length}
 
-    def cuts(self) -> None:
-        return None
-
-    def decode(self, group: int, names: Collection[str] | None, stop: threading.Event) -> Pieces:
+    def decode(self, group: int, names: Collection[str] | None) -> Pieces:
         rows = iter(self._factory())
         for start in range(0, self.size, _PIECE_ROWS):
             count = min(_PIECE_ROWS, self.size - start)

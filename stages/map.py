@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import numpy as np
@@ -14,12 +15,13 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.columns import ABSENT, Column
-from pipeline.data.rows import Item, Rows, columns_from, columns_of, require_columns
+from pipeline.data.rows import ERROR, Item, Rows, columns_from, columns_of, require_columns
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Batches
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
-from pipeline.stage.base import Stage, blame
+from pipeline.stage.base import Stage
+from pipeline.stage.failures import blame
 from pipeline.stage.functions import (
     FORMATS,
     as_batch,
@@ -30,6 +32,11 @@ from pipeline.stage.functions import (
 )
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import seed_from
+from pipeline.util.memo import Guard
+
+
+class _FailureError(Exception):
+    """Stands for its cause, an error in a function whose rows may fail."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,6 +46,8 @@ class Map(Stage):
     A batched function gets many rows as columns, treats each on its own, and keeps their count.
     `with_rng` also passes a numpy generator (or a list of them) seeded by `seed`, the row and the
     epoch. `seed_globals` seeds `random`, numpy and torch in that way instead, and restores them.
+    `with_index` passes the row's `index` first. `threads` runs a function that releases the GIL on
+    that many threads. With `on_error="filler"`, a row on which `fn` raises becomes filler.
 
     >>> from stages import FromIterable
     >>> words = FromIterable(lambda: [{"word": "even"}])
@@ -54,6 +63,9 @@ class Map(Stage):
     with_rng: bool = False
     seed_globals: bool = False
     seed: int = 0
+    with_index: bool = False
+    threads: int | None = dataclasses.field(default=None, metadata={"key": False})
+    on_error: Literal["raise", "filler"] = "raise"
 
     _follows_collate = True
 
@@ -63,6 +75,10 @@ class Map(Stage):
         self._settle("remove_columns", self.remove_columns or ())
         self._require_names("remove_columns")
         self._require_count("seed", least=0)
+        self._require_count("threads", optional=True)
+        self._require_choice("on_error", ("raise", "filler"))
+        if self.seed_globals and self.threads:
+            raise ValueError("Map cannot seed the global generators on threads. Use with_rng=True.")
         if self.seed_globals and self.batched:
             raise ValueError(
                 "Map cannot seed the global generators for each row of a batched function. "
@@ -70,44 +86,103 @@ class Map(Stage):
             )
 
     def _traits(self, upstream: Traits) -> Traits:
-        drawing = (self,) if self.with_rng or self.seed_globals else ()
-        return upstream.but(python=self, random=upstream.random + drawing)
+        if upstream.collated and self.on_error == "filler":
+            self._refuse(upstream.collated, "only rows can become filler", "before")
+        traits = upstream.running(self, thread_safe=bool(self.threads))
+        if self.on_error == "filler":
+            traits = traits.but(failing=self)
+        if self.batched and not upstream.collated:
+            traits = traits.but(in_bulk=self)
+        return (
+            traits.but(random=(*traits.random, self))
+            if self.with_rng or self.seed_globals
+            else traits
+        )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         # Two random maps in a recipe must not draw the same numbers.
-        earlier = len(Traits.of(context.upstream).random)
-        seed = seed_from("map", self.seed, earlier, context.epoch, *context.passes)
+        earlier = len(self._upstream_traits(context).random)
+        seed = seed_from("map", self.seed, earlier, context.epoch, *context.passes, *context.names)
         if collate := upstream.layout.collate:
             plan = Plan(upstream)
             after = functools.partial(self._after_collate, collate, seed)
             plan.layout = upstream.layout.but(schema=None, collate=after)
             return plan
         upstream.layout.require(self, self.remove_columns)
-        return Mapped(upstream, functools.partial(self._apply, seed), content_key=self)
+        places = context.once("threads", lambda: Guard(self.threads))
+        return Mapped(upstream, functools.partial(self._apply, seed, places), content_key=self)
 
-    def _apply(self, seed: int, rows: Rows) -> Rows:
-        kept = dict(rows.without(self.remove_columns).columns)
-        seeds = [[seed, identity] for identity in rows.identity.tolist()]
-        return (self._on_all if self.batched else self._on_each)(rows, kept, seeds)
+    def _apply(self, seed: int, places: Guard, rows: Rows) -> Rows:
+        if self.batched:
+            with places:
+                outcome = self._attempt(self._on_all, seed, rows)
+                if not isinstance(outcome, str):
+                    return outcome  # type: ignore[no-any-return]
+                singles = (rows[at : at + 1] for at in range(len(rows)))
+                outcomes = [self._attempt(self._on_all, seed, row) for row in singles]
+        else:
+            outcomes = self._on_each(seed, places, rows)
+        errors = [each if isinstance(each, str) else None for each in outcomes]
+        good = np.flatnonzero([error is None for error in errors])
+        if len(good) == len(rows) and not self.batched:
+            return self._updated(rows, outcomes)
+        results = [outcomes[at] for at in good.tolist()]
+        join = Rows.concat if self.batched else functools.partial(self._updated, rows.take(good))
+        return rows.marked(ERROR, errors).with_results(good, join(results) if results else None)
 
-    def _on_all(self, rows: Rows, kept: dict[str, Column], seeds: list[list[int]]) -> Rows:
-        rng = [[np.random.default_rng(each) for each in seeds]] if self.with_rng else []
+    def _attempt(self, call: Callable[..., Any], seed: int, rows: Rows, *more: Any) -> Any:
+        """The result of a call, or if `fn` raises and that may be, a message about the error."""
+        try:
+            return call(seed, rows, *more)
+        except _FailureError as failure:
+            error = failure.__cause__
+            return f"{self} failed on source row {rows.index[0]} with {error!r}."
+
+    def _on_all(self, seed: int, rows: Rows) -> Rows:
         batch = as_batch(rows, self.format, self)
         given = set(batch) if isinstance(batch, dict) else set()
+        more: list[Any] = [rows.index.tolist()] if self.with_index else []
+        if self.with_rng:
+            more.append([np.random.default_rng([seed, each]) for each in rows.identity.tolist()])
         with blame(self, rows.index):
-            result = self._result(batch, self.fn(batch, *rng))
+            result = self._result(batch, self._call(batch, *more))
+        kept = rows.without(self.remove_columns).columns
         kept = {name: c for name, c in kept.items() if name not in given or name in batch}
         return rows.holding(kept | self._columns(result, len(rows)))
 
-    def _on_each(self, rows: Rows, kept: dict[str, Column], seeds: list[list[int]]) -> Rows:
-        results = []
-        with self._globals_restored():
-            for at, row in enumerate(as_rows(rows, self.format, self)):
-                given = set(row) if isinstance(row, dict) else set()
-                with blame(self, rows.index[at : at + 1]):
-                    result = snapshot(self._result(row, self._call(row, seeds[at])))
-                deleted = given and given.difference(row)
-                results.append(dict.fromkeys(deleted, ABSENT) | result if deleted else result)
+    def _on_each(self, seed: int, places: Guard, rows: Rows) -> list[Any]:
+        """For each row, the columns that change or a message."""
+        records, index, identity = as_rows(rows, self.format, self), rows.index, rows.identity
+
+        def one(at: int) -> Any:
+            own = Rows({}, index[at : at + 1], identity[at : at + 1])
+            record, records[at] = records[at], None
+            return self._attempt(self._on_one, seed, own, record)
+
+        def guarded(at: int) -> Any:
+            with places:
+                return one(at)
+
+        if not self.threads:
+            with self._globals_restored():
+                return list(map(one, range(len(rows))))
+        pool = ThreadPoolExecutor(self.threads, "evenfeed-map")
+        try:
+            return list(pool.map(guarded, range(len(rows))))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _on_one(self, seed: int, own: Rows, row: Any) -> dict[str, Any]:
+        given = set(row) if isinstance(row, dict) else set()
+        with blame(self, own.index):
+            more = self._extras(int(own.index[0]), [seed, int(own.identity[0])])
+            result = snapshot(self._result(row, self._call(row, *more)))
+        deleted = given and given.difference(row)
+        return dict.fromkeys(deleted, ABSENT) | result if deleted else result
+
+    def _updated(self, rows: Rows, results: list[Any]) -> Rows:
+        """The rows with what the function returned for each of them."""
+        kept = dict(rows.without(self.remove_columns).columns)
         if self.format == "arrow":
             singles = [
                 rows[at : at + 1].holding(self._columns(r, 1)) for at, r in enumerate(results)
@@ -129,11 +204,23 @@ class Map(Stage):
         require_columns(self, self.remove_columns, batch)
         given = batch.copy()
         with self._globals_restored(), blame(self, rows.index):
-            result = self._result(given, self._call(given, [seed, *rows.identity.tolist()]))
+            result = self._result(
+                given,
+                self._call(given, *self._extras(batch.index, [seed, *rows.identity.tolist()])),
+            )
         kept = {name: value for name, value in given.items() if name not in self.remove_columns}
         return batch.holding(kept | snapshot(result))
 
-    def _call(self, argument: Any, seed: list[int]) -> Any:
+    def _call(self, *arguments: Any) -> Any:
+        if self.on_error == "raise":
+            return self.fn(*arguments)
+        try:
+            return self.fn(*arguments)
+        except Exception as error:
+            raise _FailureError from error
+
+    def _extras(self, index: Any, seed: list[int]) -> list[Any]:
+        """The arguments after the row. This also seeds the global generators, if that is wanted."""
         if self.seed_globals:
             import torch
 
@@ -141,8 +228,7 @@ class Map(Stage):
             random.seed(bits)
             np.random.seed(bits % 2**32)  # noqa: NPY002
             torch.default_generator.manual_seed(bits >> 64)
-        rng = [np.random.default_rng(seed)] if self.with_rng else []
-        return self.fn(argument, *rng)
+        return [index] * self.with_index + ([np.random.default_rng(seed)] if self.with_rng else [])
 
     @contextlib.contextmanager
     def _globals_restored(self) -> Iterator[None]:

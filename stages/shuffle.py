@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.data.rows import Rows
+from pipeline.planning.census_files import total_of
 from pipeline.planning.context import Context
-from pipeline.planning.plan import Plan, Work
-from pipeline.planning.plans import Selection
-from pipeline.planning.scan import RowFetcher
+from pipeline.planning.layout import WINDOW_ROWS
+from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plans import Selection, woven
+from pipeline.planning.shards import Shards
 from pipeline.planning.windows import Windowed, window_items
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import Ints, find, generator, groups, offsets
-from pipeline.util.memo import Recent
+from pipeline.util.integers import ENDLESS, Ints, find, generator, groups, offsets, permuted, span
+from pipeline.util.memo import Recent, lazy
 
 LANES = 16
 _FEWEST_LANES = 4  # a lane that begins inside a row group decodes the rows before it for nothing
@@ -31,7 +32,8 @@ class Shuffle(Stage):
     """A new order in each epoch, or with `reshuffle=False` one order for all of them.
 
     `window` rows are in memory at a time, drawn from up to 16 distant parts of the data. The
-    default is 65,536 rows, or fewer where those would exceed 256 MB.
+    default is 65,536 rows, or fewer where those would exceed 256 MB. `window="all"` gives a uniform
+    order over all rows, for sources from which single rows are cheap to read.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(5))) | Shuffle()
@@ -40,41 +42,95 @@ class Shuffle(Stage):
     """
 
     seed: int = 0
-    window: int | None = None
+    window: int | Literal["all"] | None = None
     reshuffle: bool | None = None
+
+    _is_rowwise = False
 
     def __post_init__(self) -> None:
         self._require_count("seed", least=0)
-        self._require_count("window", optional=True)
+        if self.window != "all":
+            self._require_count("window", optional=True)
+        if self.reshuffle is not None:
+            self._settle("reshuffle", bool(self.reshuffle))
 
     def _traits(self, upstream: Traits) -> Traits:
-        return upstream.but(
+        if self.window == "all" and upstream.endless:
+            self._refuse(upstream.endless, "an endless stream has no order over all rows", "before")
+        return upstream.needing_length(self).but(
             shuffled=self,
             reshuffled=upstream.reshuffled if self.reshuffle is False else self,
             implicit_reshuffle=self if self.reshuffle is None else upstream.implicit_reshuffle,
         )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        fixed = self.reshuffle is False
-        seed = (self.seed,) if fixed else (self.seed, context.epoch, *context.passes)
-        rows = self.window or upstream.layout.window()
-        window = upstream.layout.items_in(rows)
-        if upstream.size > window:
-            several = window * max(_TABLE_ITEMS // window, 1)
-            upstream = _Lanes(upstream, several, seed, context.recent("lanes", 2))
-        plan = _Permuted(
-            Windowed(upstream, window, context), window, seed, context.recent("orders", 4)
+        fixed, layout = self.reshuffle is False, upstream.layout
+        seed: Seed = (
+            (self.seed,) if fixed else (self.seed, context.epoch, *context.passes, *context.names)
         )
-        plan.layout = plan.layout.but(shuffled_rows=rows)
-        plan.order_key = [self.seed, fixed, rows]
+        rows = self.window or layout.window()
+        plan: Plan
+        if isinstance(rows, str):
+            plan = _Everywhere(self._with_any_row(upstream, context), seed)
+        else:
+            window = layout.items_in(rows)
+            lanes = _Lanes(upstream, window, seed, context.recent("lanes", 2))
+            plan = _Permuted(
+                Windowed(lanes, window, context), window, seed, context.recent("orders", 4)
+            )
+            narrowest = layout.but(
+                row_bytes=max(layout.widest_row_bytes, layout.row_bytes)
+            ).window()
+            varies = fixed and not self.window and narrowest < min(WINDOW_ROWS, layout.source_rows)
+            plan.layout = plan.layout.but(shuffled_rows=rows, window_varies=varies)
+        plan.order_key = {"seed": self.seed, "fixed": fixed, "window": rows}
         return plan
+
+    def _with_any_row(self, upstream: Plan, context: Context) -> Plan:
+        """The upstream, such that its rows can be read in any order."""
+        sources = [
+            plan for plan in upstream.ancestry() if isinstance(plan, Shards) and not plan.inputs()
+        ]
+        if all(source.random_access or not source.size for source in sources):
+            return _Picked(upstream)
+        most = upstream.layout.items_in(upstream.layout.window())
+        if upstream.count(most + 1) > most:
+            raise ValueError(
+                f"{self} needs single rows, which {context.upstream[0]} cannot give cheaply, and "
+                "they do not fit in memory. Put a local Cache before Shuffle, or leave window out."
+            )
+        return Windowed(upstream, most, context)
+
+
+class _Picked(Plan):
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        return self.upstream.read(positions, fetcher.anywhere())
+
+
+class _Everywhere(Selection):
+    """A uniform order over all items."""
+
+    def __init__(self, upstream: Plan, seed: Seed) -> None:
+        super().__init__(upstream)
+        self._seed = seed
+
+    def pick(self, items: Ints) -> Ints:
+        return (
+            self._table[items]
+            if self.size <= WINDOW_ROWS
+            else permuted(items, self.size, *self._seed)
+        )
+
+    @lazy
+    def _table(self) -> Ints:
+        return generator("all", *self._seed).permutation(self.size)
 
 
 class _Tabulated(Selection):
     """Another order, which is worked out a window at a time and then looked up."""
 
     def __init__(self, upstream: Plan, window: int, seed: Seed, recent: Recent) -> None:
-        super().__init__(upstream, upstream.size)
+        super().__init__(upstream)
         self._window, self._seed, self._recent = window, seed, recent
 
     def pick(self, items: Ints) -> Ints:
@@ -91,32 +147,72 @@ class _Tabulated(Selection):
 class _Lanes(_Tabulated):
     """The upstream's blocks in a random order, cut into equal lanes, taking from each in turn."""
 
+    def __init__(self, upstream: Plan, window: int, seed: Seed, recent: Recent) -> None:
+        super().__init__(upstream, window * max(_TABLE_ITEMS // window, 1), seed, recent)
+        self._shuffled = window
+        self._block_totals: dict[Any, Any] = {}
+
+    def pick(self, items: Ints) -> Ints:
+        return items if self._blocks is None else super().pick(items)
+
+    def totals(self, key: Any, items: Ints) -> Ints | None:
+        if self._blocks is None or ((items == 0) | (items == self.size)).all():
+            return self.upstream.totals(key, items)
+        starts, bounds = self._blocks
+        if key not in self._block_totals:
+            edges: Any = self.upstream.totals(
+                key, np.concatenate([starts, starts + np.diff(bounds)])
+            )
+            if edges is None:
+                return None
+            first, last = np.split(edges, 2)
+            before = np.cumsum(last - first, axis=0) - (last - first)
+            lanes = self._lane_starts(span(0, self._count))
+            self._block_totals[key] = before - first
+            self._block_totals[key, "lanes"] = self._totals_in_order(key, lanes).sum(axis=0)
+        # Each lane has given a prefix of its rows.
+        lanes = span(0, self._count)
+        reached = (
+            self._lane_starts(lanes) + (items[:, None] - lanes + self._count - 1) // self._count
+        )
+        totals = self._totals_in_order(key, reached.ravel()).reshape(len(items), -1, 2).sum(axis=1)
+        return np.asarray(totals - self._block_totals[key, "lanes"])
+
+    def _totals_in_order(self, key: Any, places: Ints) -> Any:
+        """The totals before some places in the blocks as they are laid end to end."""
+        assert self._blocks is not None
+        starts, bounds = self._blocks
+        block, within = find(bounds[:-1], places)
+        return self._block_totals[key][block] + self.upstream.totals(key, starts[block] + within)
+
+    def _lane_starts(self, lanes: Ints) -> Ints:
+        length, longer = divmod(self.size, self._count)
+        return lanes * length + np.minimum(lanes, longer)
+
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         there = self.locate(positions)
         if self._blocks is None or fetcher.lane(0) is fetcher:
             return self.upstream.read(there, fetcher)
         lanes = list(groups(positions // self.layout.width % self._count))
         work = [self.upstream.read(there[at], fetcher.lane(lane)) for lane, at in lanes]
-        return lambda: Rows.merge([make() for make in work], [at for _, at in lanes])
+        return woven(work, [at for _, at in lanes])
 
     def _table(self, number: int) -> Ints:
         items = window_items(self, self._window, number)
-        if self._blocks is None:
-            return items
+        assert self._blocks is not None
         starts, bounds = self._blocks
         place, lane = np.divmod(items, self._count)
-        length, longer = divmod(self.size, self._count)
-        block, within = find(bounds, lane * length + np.minimum(lane, longer) + place)
+        block, within = find(bounds, self._lane_starts(lane) + place)
         return starts[block] + within
 
     @property
     def _count(self) -> int:
         return min(max(len(self._blocks[0]), _FEWEST_LANES), LANES) if self._blocks else 1
 
-    @functools.cached_property
+    @lazy
     def _blocks(self) -> tuple[Ints, Ints] | None:
-        """Where each block starts upstream, and here. None if the upstream cannot jump."""
-        cuts = self.upstream.cuts()
+        """Where each block starts upstream, and here. None if lanes are of no use."""
+        cuts = self.upstream.cuts() if self._shuffled < self.size < ENDLESS else None
         if cuts is None:
             return None
         order = generator("blocks", *self._seed).permutation(len(cuts) - 1)
@@ -125,6 +221,24 @@ class _Lanes(_Tabulated):
 
 class _Permuted(_Tabulated):
     """Each window in a random order."""
+
+    def totals(self, key: Any, items: Ints) -> Ints | None:
+        ends = items == self.count(int(items.max(initial=0)) + 1)
+        totals = self.upstream.totals(key, np.where(ends, items, items - items % self._window))
+        for at in () if totals is None else np.flatnonzero(~ends & (items % self._window > 0)):
+            item = int(items[at])
+            if (key, item) not in self._partial:  # neighbouring ranks ask about the same item
+                if len(self._partial) > 4096:
+                    self._partial.clear()
+                # The order within the window does not matter for a sum.
+                rows = np.sort(self.pick(span(item - item % self._window, item)))
+                self._partial[key, item] = total_of(self.upstream.facts(key, rows))
+            totals[at] += self._partial[key, item]  # type: ignore[index]
+        return totals
+
+    @lazy
+    def _partial(self) -> dict[Any, tuple[int, int]]:
+        return {}
 
     def notes(self) -> Mapping[str, int | str]:
         return {"window": f"{self._window:,}"}

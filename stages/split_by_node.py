@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeline.planning.context import Context
+from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Selection, Slice
 from pipeline.stage.base import Split
@@ -15,6 +16,7 @@ from pipeline.stage.traits import Traits
 from pipeline.util import distributed
 from pipeline.util.distributed import Topology
 from pipeline.util.integers import ENDLESS, Ints, span
+from pipeline.util.memo import lazy
 from stages.batch.stage import Batch
 
 
@@ -24,7 +26,7 @@ class SplitByNode(Split):
 
     After `Batch` it deals whole batches, or with `split_batches` cuts each across the ranks. Ranks
     take equal steps, by filler if need be, unless `even` is false. The rank is by default that of
-    `group` or torch.distributed, then torchrun's, then 0 of 1.
+    `group` or torch.distributed, then the launcher's, then 0 of 1.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(5)))
@@ -82,20 +84,33 @@ class SplitByNode(Split):
         elif upstream.endless and self.level == "shard":
             why = "an endless stream cannot be cut into runs, though level='sample' can deal it"
             self._refuse(upstream.endless, why, "before")
-        return upstream.but(split=self)
+        in_runs = self.level == "shard" and not self.split_batches and self.world_size != 1
+        return (upstream.but(runs_of=self) if in_runs and upstream.counted else upstream).but(
+            split=self
+        )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
+        plan = self._divide(upstream, context)
+        if isinstance(plan, _Run) and self._upstream_traits(context).quota:
+            plan.needs_census = True
+        return plan
+
+    def _divide(self, upstream: Plan, context: Context) -> Plan:
         rank, world_size = context.rank, context.world_size
         plan: Plan
         if self.split_batches:
             self._require_divisible(upstream.layout.width, world_size)
             plan = _Cut(upstream, rank, world_size)
-        elif self.level == "sample":
+        elif self.level == "sample" or world_size == 1:
             plan = Slice(upstream, rank, ENDLESS, world_size)
         else:
-            plan = Slice(upstream, *(_run_start(upstream, r, world_size) for r in (rank, rank + 1)))
-        plan.lost = -upstream.dropped() if rank else 0  # rank 0 answers for what all have in common
-        plan.order_key = ["batches" if self.split_batches else self.level, self.even]
+            plan = _Run(upstream, rank, world_size)
+        plan.layout = plan.layout.but(split=True)
+        plan.dropped_elsewhere = rank > 0  # rank 0 answers for what all have in common
+        plan.order_key = {
+            "level": "batches" if self.split_batches else self.level,
+            "even": self.even,
+        }
         return plan
 
     def _require_divisible(self, size: int, world_size: int) -> None:
@@ -106,22 +121,46 @@ class SplitByNode(Split):
             )
 
 
-def _run_start(plan: Plan, rank: int, world_size: int) -> int:
-    """The first ranks take the items left over, but a short last batch stays in the last step."""
-    length, longer = divmod(plan.size, world_size)
-    if length and longer and rank < world_size:
-        short = plan.sizes(span(plan.size - 1, plan.size))[0] < plan.layout.width
-        longer -= bool(short)
-    return rank * length + min(rank, longer)
+class _Run(Slice):
+    """One rank's contiguous part."""
+
+    needs_census = False
+
+    def __init__(self, upstream: Plan, rank: int, world_size: int) -> None:
+        super().__init__(upstream, 0)
+        self._rank, self._world_size = rank, world_size
+
+    @lazy
+    def bounds(self) -> tuple[int, int]:
+        # A rank begins in mid-stream, so all that comes before is measured, on all cores.
+        for plan in self.upstream.ancestry() if self.needs_census else ():
+            if isinstance(plan, CensusPlan):
+                plan.about_to_count_all()
+                if not plan.is_stored():
+                    plan.complete()
+        return self._start(self._rank), self._start(self._rank + 1)
+
+    def _start(self, rank: int) -> int:
+        """The first ranks take what is left over. A short last batch stays in the last step."""
+        plan = self.upstream
+        length, longer = divmod(plan.size, self._world_size)
+        if length and longer and rank < self._world_size:
+            short = plan.sizes(span(plan.size - 1, plan.size))[0] < plan.layout.width
+            longer -= bool(short)
+        return rank * length + min(rank, longer)
 
 
 class _Cut(Selection):
     """One rank's rows of every batch."""
 
     def __init__(self, upstream: Plan, rank: int, world_size: int) -> None:
-        super().__init__(upstream, upstream.size)
+        super().__init__(upstream)
         self.layout = upstream.layout.but(width=upstream.layout.width // world_size)
-        self.full, self._rank, self._world_size = upstream.full, rank, world_size
+        self._rank, self._world_size = rank, world_size
+
+    @lazy
+    def full(self) -> int:
+        return self.upstream.full
 
     def sizes(self, items: Ints) -> Ints:
         return np.asarray(self._start(items, self._rank + 1) - self._start(items, self._rank))

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 
 from pipeline.planning.context import Context
-from pipeline.planning.facts import Fact
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Fact, Plan, SourceFact
 from pipeline.planning.plans import Slice
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import ENDLESS
+from pipeline.util.integers import ENDLESS, capped
+from pipeline.util.memo import lazy
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,19 +33,19 @@ class Take(Stage):
     def __post_init__(self) -> None:
         self._require_count("n", least=0)
 
+    def select(self, size: int, epoch: int) -> range:
+        return range(min(self.n, size))
+
     def _traits(self, upstream: Traits) -> Traits:
-        return upstream.but(endless=None)
+        return upstream.but(endless=None, counted=None)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        return _Part(upstream, 0, self.n)
+        return _Part(upstream, self, context)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Skip(Stage):
-    """All but the first `n` rows, or batches after `Batch`. After the split it counts on each rank.
-
-    With `Shuffle(reshuffle=False)` before them, `Take(n)` and `Skip(n)` make a hold-out split.
-    """
+    """All but the first `n` rows, or batches after `Batch`. After the split it counts per rank."""
 
     n: int
 
@@ -52,6 +53,9 @@ class Skip(Stage):
 
     def __post_init__(self) -> None:
         self._require_count("n", least=0)
+
+    def select(self, size: int, epoch: int) -> range:
+        return range(self.n, size)
 
     def _traits(self, upstream: Traits) -> Traits:
         if upstream.implicit_reshuffle:
@@ -63,17 +67,31 @@ class Skip(Stage):
         return upstream
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        return _Part(upstream, self.n, ENDLESS)
+        return _Part(upstream, self, context)
 
 
 class _Part(Slice):
-    def __init__(self, upstream: Plan, start: int, stop: int) -> None:
-        super().__init__(upstream, start, stop)
-        self.order_key = [start, stop]
-        self.lost = 0 if upstream.size == ENDLESS else upstream.rows() - self.rows()
+    """The run that a stage selects. It is asked as if there were no end, so nothing is counted."""
 
-    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
-        return self.upstream.take_census(fact, min(self.start + min(stop, self.size), ENDLESS))
+    def __init__(self, upstream: Plan, stage: Take | Skip, context: Context) -> None:
+        run = stage.select(ENDLESS, context.epoch)
+        super().__init__(upstream, run.start, run.stop)
+        self.order_key = {"skipped": run.start, "until": run.stop}
+        if upstream.layout.window_varies and not upstream.layout.batched:
+            warnings.warn(
+                f"{stage} follows a fixed Shuffle whose default window depends on the columns that "
+                "are read. A hold-out set leaks if its two sides read other columns. Give Shuffle "
+                "a window, or use Holdout.",
+                stacklevel=1,
+            )
+
+    @lazy
+    def lost(self) -> int:
+        return 0 if self.upstream.size == ENDLESS else self.upstream.rows() - self.rows()
+
+    def at_sources(self, fact: Fact) -> list[SourceFact]:
+        stop = capped(self.bounds[0] + min(fact.stop, self.most))
+        return self.upstream.at_sources(fact.but(part=fact.part or self, stop=stop))
 
     def notes(self) -> Mapping[str, int | str]:
-        return {"why": "skipped" if self.start else "not taken"} if self.lost else {}
+        return {"why": "skipped" if self.bounds[0] else "not taken"} if self.lost else {}

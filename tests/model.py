@@ -1,7 +1,8 @@
 """What each stage should do, on plain lists.
 
 A model takes one rank's items and returns its new items and the number of rows that it drops.
-Where a stage is free to choose, the model gets its choice as `seen`, and checks it.
+Where a stage is free to choose, the model gets its choice as `seen`, and checks it. `seen.before`
+is the recipe up to the stage.
 """
 
 import collections
@@ -9,8 +10,10 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import pyarrow as pa
 import pyarrow.compute as pc
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from pipeline import Stage
 from stages import (
@@ -18,12 +21,14 @@ from stages import (
     BatchByTokens,
     Filter,
     FlatMap,
+    Generate,
     Map,
     Pack,
     Repeat,
     Shuffle,
     Skip,
     Take,
+    Tokenize,
 )
 
 
@@ -32,6 +37,10 @@ class Case:
     stage: Stage
     model: Callable
     remainder: str | None = None
+
+
+class Seen(list):
+    before = None
 
 
 def bag(items):
@@ -50,17 +59,90 @@ def key_of(row):
     return {"key": sum(row["input_ids"]) % 5, "other": len(row["input_ids"]) + 3}
 
 
-def mapped(batched):
+def each_row(change, items):
+    return [each_row(change, item) if isinstance(item, list) else change(item) for item in items]
+
+
+def mapped(batched, threads):
+    def one(row):
+        return {"key": (row["key"] + 1) % 5} if "key" in row else key_of(row)
+
     def many(batch):
-        rows = [key_of({"input_ids": ids}) for ids in batch["input_ids"]]
+        rows = [
+            one(dict(zip(batch, row, strict=True))) for row in zip(*batch.values(), strict=True)
+        ]
         return {name: [row[name] for row in rows] for name in rows[0]}
 
-    def update(item):
-        return [update(row) for row in item] if isinstance(item, list) else item | key_of(item)
-
     return Case(
-        Map(many if batched else key_of, batched), lambda items, _: (list(map(update, items)), 0)
+        Map(many if batched else one, batched, threads=threads),
+        lambda items, _: (each_row(lambda row: row | one(row), items), 0),
     )
+
+
+def random_map(seed):
+    def model(items, seen):
+        assert each_row(lambda row: row | {"noise": 0}, items) == each_row(
+            lambda row: row | {"noise": 0}, seen
+        )
+        noise = []
+        each_row(lambda row: noise.append(row["noise"]), seen)
+        assert len(set(noise)) == len(noise)  # also for a row that comes twice
+        return seen, 0
+
+    return Case(Map(lambda _, rng: {"noise": rng.random()}, with_rng=True, seed=seed), model)
+
+
+NUMBERS = Tokenizer(models.WordLevel({str(n): n for n in range(4000)}, unk_token="0"))
+NUMBERS.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+
+
+def tokenized():
+    def change(row):
+        return row | {"input_ids": list(map(int, row["text"].split()))}
+
+    return Case(Tokenize(NUMBERS), lambda rows, _: (each_row(change, rows), 0))
+
+
+@dataclass(frozen=True)
+class Lengths(Stage):
+    declared: bool
+
+    reads = property(lambda self: ["input_ids"] if self.declared else None)
+    writes = property(lambda self: {"length": pa.int32()} if self.declared else None)
+    thread_safe = property(lambda self: self.declared)
+
+    def transform(self, rows):
+        lengths = pc.list_value_length(rows["input_ids"]).cast(pa.int32())
+        return pa.record_batch(
+            {**dict(zip(rows.schema.names, rows.columns, strict=True)), "length": lengths}
+        )
+
+
+def transformed(declared):
+    def change(row):
+        return row | {"length": len(row["input_ids"])}
+
+    return Case(Lengths(declared), lambda items, _: (each_row(change, items), 0))
+
+
+def generated(run):
+    def with_neighbours(rows):
+        for before, row in itertools.pairwise(rows):
+            yield from [row | {"other": before["id"]}] * (row["id"] % 3)
+
+    def model(rows, seen):
+        """Runs are cut from the source's files, which only the rows' numbers tell of."""
+        place = {
+            number: (file, at // run)
+            for file, ids in enumerate(seen.files)
+            for at, number in enumerate(ids)
+        }
+        runs = [list(each) for _, each in itertools.groupby(rows, lambda row: place[row["id"]])]
+        made = [list(with_neighbours(each)) for each in runs]
+        lost = sum(len(each) for each, out in zip(runs, made, strict=True) if not out)
+        return [row for out in made for row in out], lost
+
+    return Case(Generate(with_neighbours, run), model)
 
 
 def filtered(least, expression):
@@ -88,6 +170,12 @@ def flat_mapped(size):
 def shuffled(seed, window, reshuffle):
     def model(items, seen):
         assert bag(seen) == bag(items)
+        assert (
+            seen != items
+            or len(bag(items)) < 9
+            or window in range(1, 9)
+            or isinstance(items[0], list)
+        )
         return seen, 0
 
     return Case(Shuffle(seed, window, reshuffle), model)
@@ -103,10 +191,28 @@ def skipped(n):
 
 def repeated(times):
     def model(items, seen):
-        assert seen[: len(items)] == items  # later passes may be drawn anew, and drop other rows
-        return seen, None
+        traits = seen.before._traits_so_far()
+        if not traits.reshuffled and not traits.random:
+            return items * times, None
+        assert seen[: len(items)] == items
+        if not traits.uneven:
+            assert len(seen) == times * len(items)
+        return seen, None  # later passes are drawn anew, and may hold other rows
 
     return Case(Repeat(times), model)
+
+
+def endless(n):
+    """`Repeat()` alone would not end."""
+
+    def model(items, seen):
+        traits = seen.before._traits_so_far()
+        assert len(seen) == (n if items else 0) and seen[: len(items)] == items[:n]
+        if not traits.reshuffled and not traits.random:
+            assert seen == (items * n)[:n]
+        return seen, None
+
+    return Case(Repeat() | Take(n), model)
 
 
 def documents(pack):
@@ -143,17 +249,51 @@ def batched(size, remainder):
     return Case(Batch(size, remainder), model, remainder)
 
 
-def deduplicated(size, remainder, names, window):
+def deduplicated(size, remainder, names, by, window):
+    by = by if names else "key"
+    by = None if by in (names or ()) else by
+
     def model(rows, seen):
         for batch in seen:
-            keys = [key for row in batch for key in {row[name] for name in names}]
+            keys = [key for row in batch for key in {row[name] for name in names or ()}]
             assert len(keys) == len(set(keys))
+            assert not by or len({row[by] for row in batch}) == 1
             assert len(batch) == size if remainder == "drop" else 0 < len(batch) <= size
         out = bag(row for batch in seen for row in batch)
         assert out <= bag(rows) if remainder == "drop" else out == bag(rows)
+        if not names and not window:
+            counts = collections.Counter(row[by] for row in rows).values()
+            assert len(seen) == sum(
+                n // size if remainder == "drop" else -(-n // size) for n in counts
+            )
         return seen, len(rows) - count_rows(seen)
 
-    return Case(Batch(size, remainder, names, window=window), model, remainder)
+    return Case(Batch(size, remainder, names, window=window, by=by), model, remainder)
+
+
+@dataclass(frozen=True)
+class ByKey(Stage):
+    """The rows of each key but 0 as a batch."""
+
+    window: int
+    reads = "key"
+
+    def measure(self, rows):
+        return rows["key"]
+
+    def arrange(self, facts):
+        for key in range(1, 5):
+            yield [at for at, fact in enumerate(facts) if fact == key]
+
+
+def arranged(window):
+    def model(rows, _):
+        found = (
+            [r for r in each if r["key"] == k] for each in chunks(rows, window) for k in range(1, 5)
+        )
+        return [batch for batch in found if batch], sum(not row["key"] for row in rows)
+
+    return Case(ByKey(window), model, "ragged")
 
 
 def budgeted(budget, window):
@@ -180,12 +320,15 @@ def custom():
 
 sizes, windows = st.integers(1, 5), st.none() | st.integers(1, 12)
 remainders = st.sampled_from(["keep", "pad", "drop"])
-SHUFFLES = st.builds(shuffled, st.integers(0, 3), windows, st.booleans())
-MAPS = st.builds(mapped, st.booleans())
+SHUFFLES = st.builds(shuffled, st.integers(0, 3), windows | st.just("all"), st.booleans())
+MAPS = st.builds(mapped, st.booleans(), st.sampled_from([None, 2]))
+RANDOM_MAPS = st.builds(random_map, st.integers(0, 1))
+GENERATORS = st.builds(generated, st.integers(2, 6))
 
 # To hold a new stage to the laws, add it to one of these lists.
 ROW_WISE = [
     MAPS,
+    st.builds(transformed, st.booleans()),
     st.builds(filtered, st.integers(0, 4), st.booleans()),
     st.builds(flat_mapped, st.integers(2, 4)),
 ]
@@ -195,13 +338,14 @@ ON_ANY_ITEMS = [
     st.builds(taken, st.integers(0, 40)),
     st.builds(skipped, st.integers(0, 4)),
     st.builds(repeated, st.integers(1, 3)),
+    st.builds(endless, st.integers(0, 30)),
     st.builds(custom),
 ]
 PACKS = st.builds(packed, st.integers(1, 9), st.sampled_from(["concat", "best_fit"]))
 PLAIN_BATCHES = st.builds(batched, sizes, remainders)
+KEYS = st.sampled_from([["key"], ["key", "other"], ["other"], None])
 COUNTED_BATCHES = [
-    st.builds(
-        deduplicated, sizes, remainders, st.sampled_from([["key"], ["key", "other"]]), windows
-    ),
+    st.builds(deduplicated, sizes, remainders, KEYS, st.sampled_from([None, "key"]), windows),
     st.builds(budgeted, st.integers(9, 20), windows),
+    st.builds(arranged, st.integers(2, 12)),
 ]

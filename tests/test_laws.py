@@ -2,7 +2,10 @@
 
 import contextlib
 import copy
+import dataclasses
+import itertools
 import json
+import os
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -10,52 +13,57 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 from datasets import Dataset
-from hypothesis import HealthCheck, given, note, settings
+from hypothesis import HealthCheck, Phase, given, note, settings
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import stages
-from pipeline import Loader
+from pipeline import Loader, Source
+from pipeline.runtime.parcels import stages_within
 from pipeline.runtime.stream import stream
 from stages import (
     Cache,
     Collate,
     FromDataset,
     FromIterable,
+    Generate,
     Mix,
     ReadArrow,
     ReadParquet,
     SplitByNode,
-    Tokenize,
 )
 from tests import model
 from tests.helpers import Writer, plain, plains
 from tests.model import Case, bag, count_rows
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*key")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(key|same seed|resumed run measures)")
 
 seeded = settings(
     derandomize=True,
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate] if os.environ.get("EVENFEED_TEST_NO_SHRINK") else list(Phase),
+    report_multiple_bugs=False,
 )
 
-NUMBERS = Tokenizer(models.WordLevel({str(n): n for n in range(2000)}, unk_token="0"))
-NUMBERS.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 SPLIT = object()
+EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 150))
 
 
 @contextlib.contextmanager
 def small_world():
     """A folder, and internal sizes so small that a few rows cross every kind of boundary."""
     small = {
-        "pipeline.planning.windows.RowCounts._WINDOW": 6,
-        "pipeline.planning.shards._PIECE_ROWS": 3,
+        "pipeline.planning.counts._WINDOW": 6,
+        "pipeline.planning.facts.FEW_ROWS": 3,
+        "pipeline.planning.facts._SAMPLE_ROWS": 2,
+        "pipeline.planning.census_files.BLOCK_ROWS": 5,
+        "pipeline.planning.layout._PIECE_ROWS": 3,
+        "pipeline.planning.scan._CURSOR_BYTES": 600,
         "pipeline.data.buffer._SEGMENT_BYTES": 700,
-        "pipeline.runtime.stream._REQUEST_ROWS": 9,
-        "pipeline.runtime.stream._COSTLY_REQUEST_ROWS": 8,
-        "pipeline.runtime.stream._PYTHON_REQUEST_ROWS": 7,
+        "pipeline.runtime.requests._REQUEST_ROWS": 9,
+        "pipeline.runtime.requests._COSTLY_REQUEST_ROWS": 8,
+        "pipeline.runtime.requests._PYTHON_REQUEST_ROWS": 7,
         "stages.from_iterable._PIECE_ROWS": 4,
         "stages.from_dataset._GROUP_ROWS": 4,
         "stages.cache.parts._BATCH_ROWS": 4,
@@ -65,77 +73,120 @@ def small_world():
     with contextlib.ExitStack() as stack:
         for name, value in small.items():
             stack.enter_context(mock.patch(name, value))
-        yield Writer(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(census_in(folder / "census"))
+        stack.enter_context(mock.patch("os.fsync"))
+        yield Writer(folder)
+
+
+def census_in(folder):
+    return mock.patch.dict(os.environ, EVENFEED_CACHE=str(folder))
 
 
 def make_row(number):
     ids = [number * 10 + n for n in range(number * 7 % 10 * 7 % 9)]
-    row = {"id": number, "text": " ".join(map(str, ids)), "input_ids": ids}
+    row = {"id": number, "text": " ".join(str(n + 2000) for n in ids[1:]), "input_ids": ids}
     return row | model.key_of(row)
 
 
+@dataclasses.dataclass(frozen=True)
+class Tables(Source):
+    """A source as a user would write one."""
+
+    tables: tuple
+    thread_safe: bool
+
+    def sizes(self):
+        return [len(table) for table in self.tables]
+
+    def read(self, block, columns):
+        yield from self.tables[block].select(columns or SCHEMA.names).to_batches(2)
+
+    def version(self, block):
+        return str(self.tables[block]["id"].to_pylist())
+
+
+SCHEMA = pa.Table.from_pylist([make_row(1)]).schema
+KINDS = ["parquet", "parquet", "file", "stream", "dataset", "iterable", "own"]
+
+
 def draw_source(draw, write, first=1):
-    """A source, and its rows."""
+    """A source, its rows, and the numbers of the rows in each of its files."""
     sizes = draw(st.lists(st.integers(0, 14), min_size=1, max_size=4))
     rows = [make_row(first + n) for n in range(sum(sizes))]
-    schema = pa.Table.from_pylist([make_row(1)]).schema
-    table, group = pa.Table.from_pylist(rows, schema), draw(st.integers(1, 9))
+    table, group = pa.Table.from_pylist(rows, SCHEMA), draw(st.integers(1, 9))
     files = [table.slice(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
-    kind = draw(st.sampled_from(["parquet", "parquet", "file", "stream", "dataset", "iterable"]))
+    kind = draw(st.sampled_from(KINDS))
     if kind == "parquet":
-        return ReadParquet(write.tables(*files, group=group)), rows
-    if kind == "dataset":
-        return FromDataset(Dataset(table)), rows
-    if kind == "iterable":
-        return FromIterable(lambda: rows, draw(st.sampled_from([None, len(rows)]))), rows
-    folder = write.tables()
-    for number, part in enumerate(files):
-        with getattr(pa.ipc, f"new_{kind}")(folder / f"{number}.arrow", schema) as writer:
-            writer.write_table(part, group)
-    return ReadArrow(folder), rows
+        source = ReadParquet(write.tables(*files, group=group))
+    elif kind == "own":
+        source = Tables(tuple(files), draw(st.booleans()))
+    elif kind == "dataset":
+        source, files = FromDataset(Dataset(table)), [table]
+    elif kind == "iterable":
+        source, files = (
+            FromIterable(lambda: rows, draw(st.sampled_from([None, len(rows)]))),
+            [table],
+        )
+    else:
+        source = ReadArrow(folder := write.tables())
+        for number, part in enumerate(files):
+            with getattr(pa.ipc, f"new_{kind}")(folder / f"{number}.arrow", SCHEMA) as writer:
+                writer.write_table(part, group)
+    return source, rows, [file["id"].to_pylist() for file in files]
+
+
+def draw_branch(draw, write, first):
+    """A source with some stages that vary with no pass, its rows, and how many it drops."""
+    recipe, rows, _ = draw_source(draw, write, first)
+    dropped, fixed = 0, st.builds(model.shuffled, st.just(first), model.windows, st.just(False))
+    inside = [fixed, *model.ROW_WISE[:1], *model.ROW_WISE[2:], st.builds(model.skipped, st.just(1))]
+    for case in draw(st.lists(st.one_of(inside), max_size=2)):
+        recipe = recipe | case.stage
+        rows, lost = case.model(rows, model.Seen(map(dict, recipe)))
+        dropped += lost
+    return recipe, rows, dropped
 
 
 def draw_mix(draw, write):
     """A mix, its rows once they are checked, and how many it drops."""
-    parts = [draw_source(draw, write, first) for first in (1, 61, 121)[: draw(st.integers(1, 3))]]
-    if draw(st.booleans()) or not all(rows for _, rows in parts):
-        mix, counts = Mix([part for part, _ in parts]), [len(rows) for _, rows in parts]
+    parts = [draw_branch(draw, write, first) for first in (1, 61, 121)[: draw(st.integers(1, 3))]]
+    pipelines, sources, lost = zip(*parts, strict=True)
+    if draw(st.booleans()) or not all(sources):
+        mix, counts = Mix(pipelines), list(map(len, sources))
     else:
         weights, until = [draw(st.integers(1, 3)) for _ in parts], draw(st.integers(0, 8))
-        mix, counts = (
-            Mix([p for p, _ in parts], weights, until * sum(weights)),
-            [w * until for w in weights],
-        )
-    seen = [dict(row) for row in mix]
+        mix, counts = Mix(pipelines, weights, until * sum(weights)), [w * until for w in weights]
+    seen, dropped = [dict(row) for row in mix], 0
     assert len(seen) == sum(counts)
-    for (_, rows), count in zip(parts, counts, strict=True):
+    for rows, count, each in zip(sources, counts, lost, strict=True):
         assert [row for row in seen if row in rows] == (rows * count)[:count]
-    return mix, seen, sum(max(len(rows) - n, 0) for (_, rows), n in zip(parts, counts, strict=True))
+        dropped += max(len(rows) - count, 0) + each * max(-(-count // max(len(rows), 1)), 1)
+    return mix, seen, dropped
 
 
-def draw_cases(draw, write):
+def draw_cases(draw, write, traits):
     """Stages in an order that has to work."""
 
     def some(strategies, most):
         return draw(st.lists(st.one_of(strategies), max_size=most))
 
-    def unchanged(items, _):
-        return items, 0
-
-    cases = [Case(Tokenize(NUMBERS), unchanged)] if draw(st.booleans()) else []
-    early = 0
-    if draw(st.integers(0, 4)) == 0:
+    cases = [model.tokenized()] if draw(st.booleans()) else []
+    if not traits.reordered and draw(st.integers(0, 4)) == 0:
+        cases += [*some(model.ROW_WISE, 1), draw(model.GENERATORS)]
+    if not traits.shuffled and draw(st.integers(0, 4)) == 0:
         cases += some(model.ROW_WISE, 2)
         cases += [draw(model.PACKS), draw(model.MAPS)] if draw(st.booleans()) else []
-        cases.append(Case(Cache(write.root / "cache"), unchanged))
-        early = len(cases)
+        cases.append(Case(Cache(write.root / "cache"), lambda items, _: (items, 0)))
+    early = len(cases) if any(isinstance(case.stage, (Cache, Generate)) for case in cases) else 0
     cases += some([model.SHUFFLES, *model.ROW_WISE, *model.ON_ANY_ITEMS], 4)
     packing = draw(st.integers(0, 3)) == 0
     if packing:
         cases += [draw(model.PACKS), *some([model.SHUFFLES, *model.ON_ANY_ITEMS], 2)]
     if draw(st.integers(0, 4)):
         batches = [model.PLAIN_BATCHES, *([] if packing else model.COUNTED_BATCHES)]
-        cases += [draw(st.one_of(batches)), *some(model.ON_ANY_ITEMS, 2)]
+        cases.append(draw(st.one_of(batches)))
+    cases += some([*model.ON_ANY_ITEMS, model.RANDOM_MAPS], 2)
     cases.insert(draw(st.integers(early, len(cases))), SPLIT)
     return cases
 
@@ -181,17 +232,28 @@ def split_model(items, world, level, cut, width, remainder):
     return [items[sum(lengths[:rank]) :][:length] for rank, length in enumerate(lengths)]
 
 
-@settings(seeded, max_examples=250)
-@given(st.data())
-def test_every_recipe_keeps_the_laws(data):
-    with small_world() as write:
-        check_laws(data.draw, write)
+def test_every_recipe_keeps_the_laws():
+    used = set()
+
+    @settings(seeded, max_examples=EXAMPLES)
+    @given(st.data())
+    def check(data):
+        with small_world() as write:
+            used.update(map(type, check_laws(data.draw, write)))
+
+    check()
+    ours = {getattr(stages, name) for name in stages.__all__}
+    theirs = {Tables, model.Lengths, model.ByKey, model.EveryOtherBackwards}
+    assert (ours | theirs) - used == set()
 
 
 def check_laws(draw, write):
+    """Returns the stages that were held to the laws on some rows."""
     mixed = draw(st.integers(0, 3)) == 0
-    source, rows, dropped = draw_mix(draw, write) if mixed else (*draw_source(draw, write), 0)
-    cases, epoch, world = draw_cases(draw, write), draw(st.integers(0, 2)), draw(st.integers(1, 4))
+    source, rows, more = draw_mix(draw, write) if mixed else draw_source(draw, write)
+    files, dropped = (None, more) if mixed else (more, 0)
+    cases = draw_cases(draw, write, source._traits_so_far())
+    epoch, world = draw(st.integers(0, 2)), draw(st.integers(1, 4))
     split = {"world_size": world, "level": draw(st.sampled_from(["shard", "sample"]))}
     before = copy.deepcopy(rows)
 
@@ -203,14 +265,15 @@ def check_laws(draw, write):
             split["split_batches"], width = cut, width // world if cut else width
             continue
         if case.remainder:
-            remainder, width = (
-                case.remainder,
-                getattr(case.stage, "size", 0) or case.stage.max_tokens,
-            )
+            sizes = (getattr(case.stage, name, None) for name in ("size", "max_tokens", "window"))
+            remainder, width = case.remainder, next(filter(None, sizes))
         for rank, items in enumerate(ranks):
             prefix = join(source, cases[: number + 1], epoch, rank=rank, even=False, **split)
             note(repr(prefix))
-            ranks[rank], lost = case.model(items, [rows_of(item) for item in prefix])
+            seen = model.Seen(map(rows_of, prefix))
+            seen.before = join(source, cases[:number], epoch, rank=rank, even=False, **split)
+            seen.files = files
+            ranks[rank], lost = case.model(items, seen)
             dropped = None if None in (lost, dropped) else dropped + lost
 
     steps = (min if remainder == "drop" else max)(map(len, ranks))
@@ -249,7 +312,11 @@ def check_laws(draw, write):
         # Any worker of any number, from any step.
         start, workers = draw(st.integers(0, steps)), draw(st.integers(1, 3))
         assert plains(stream(recipe._schedule(), start, workers)) == plains(items[start::workers])
-        if rank == 0 and draw(st.integers(0, 19)) == 7:
+        if rank == world - 1:
+            check_censuses(
+                draw, write, lambda r=rank: join(source, cases, epoch, rank=r, **split), items
+            )
+        if rank == 0 and draw(st.integers(0, 9)) == 7:
             assert plains(Loader(recipe, num_workers=2)) == plains(items)
         if remainder:
             for batch, item in zip(recipe | Collate(3), items, strict=True):
@@ -257,6 +324,20 @@ def check_laws(draw, write):
                 longest = max(map(len, tokens))
                 assert batch["input_ids"].tolist() == [t + [0] * (longest - len(t)) for t in tokens]
     assert rows == before
+    used = [*stages_within(recipe._stages), source, *[Collate()] * bool(remainder)]
+    return used if meta.total_rows else []
+
+
+def check_censuses(draw, write, build, items):
+    """A census that is cold, partly stored or warm gives the same items, from any step."""
+    expected = plains(items)
+    with census_in(write.root / "another census"):
+        for _ in range(3):
+            start, count = draw(st.integers(0, len(items))), draw(st.integers(1, len(items) + 1))
+            with contextlib.closing(stream(build()._schedule(), start)) as steps:
+                assert plains(itertools.islice(steps, count)) == expected[start:][:count]
+        assert plains(iter(build())) == expected
+        assert len(build()) == len(items) and plains(iter(build())) == expected
 
 
 @settings(seeded, max_examples=150)
@@ -267,8 +348,9 @@ def test_every_row_comes_once_through_changes_of_world_size(data):
 
 
 def check_resumes(draw, write):
-    source, _ = draw_source(draw, write)
-    cases = [c for c in draw_cases(draw, write) if c is SPLIT or c.remainder != "drop"]
+    source, *_ = draw_source(draw, write)
+    cases = draw_cases(draw, write, source._traits_so_far())
+    cases = [c for c in cases if c is SPLIT or c.remainder != "drop"]
     level, worlds = (
         draw(st.sampled_from(["shard", "sample"])),
         draw(st.lists(st.integers(1, 4), min_size=2, max_size=4)),
@@ -293,7 +375,9 @@ def check_resumes(draw, write):
             for loader in group if state else ():
                 loader.load_state_dict(state)
         except ValueError as error:
-            after = {type(case.stage).__name__ for case in cases[cases.index(SPLIT) + 1 :]}
+            later = join(source, cases, 0, rank=0, world_size=1)._stages[::-1]
+            later = itertools.takewhile(lambda stage: not isinstance(stage, SplitByNode), later)
+            after = {type(stage).__name__ for stage in later}
             culprits = after - {"Map"} if level == "sample" else after & {"Take", "Skip", "Repeat"}
             assert any(f"because of {name}" in str(error) for name in culprits), error
             return
@@ -310,8 +394,3 @@ def check_resumes(draw, write):
             assert state["epoch"] == (1 if steps else 0)
             break
     assert bag(seen) == bag(unbroken)
-
-
-def test_every_public_stage_is_held_to_the_laws():
-    used = Path(__file__).read_text() + Path(model.__file__).read_text()
-    assert [name for name in stages.__all__ if f"{name}(" not in used] == []

@@ -19,8 +19,8 @@ from pipeline.core import Pipeline
 from pipeline.epoch.display import Explanation, printable
 from pipeline.epoch.explain import explain
 from pipeline.epoch.schedule import Schedule
+from pipeline.runtime.requests import is_measuring
 from pipeline.util import distributed
-from pipeline.util.integers import ENDLESS
 
 _CENSUS_TIMEOUT = datetime.timedelta(days=1)  # for which a rank may wait for the slowest
 
@@ -50,13 +50,13 @@ def _explain(pipeline: Pipeline, options: argparse.Namespace) -> None:
     data = explain(whole).data
     for line in data["ranks"]:
         schedule = Schedule(whole.stages, whole.context.but(rank=line["rank"]), whole.chain)
-        if options.decode and schedule.steps != ENDLESS:
-            line.update(decoded(schedule, options.workers))
+        if options.decode and "rows" in line and not is_measuring(schedule):
+            line.update(decoded(schedule))
     print(json.dumps(data, indent=2) if options.json else Explanation(data))
 
 
 def _census(pipeline: Pipeline, options: argparse.Namespace) -> None:
-    meta = pipeline.prepare().meta
+    meta = pipeline._prepare(None, everything=True).meta
     if meta.rank == 0:
         rows = meta.total_rows
         print("Ready." if rows is None else f"Ready: {rows:,} rows in an epoch.")
@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
     added = command("explain", _explain, "show each stage's rows, and each rank's steps and filler")
     added.add_argument(
-        "--workers", type=_count, default=0, help="count what this many workers decode"
+        "--workers", type=_count, default=0, help="has no effect: a rank decodes the same with any"
     )
     added.add_argument(
         "--no-decode",

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import pyarrow as pa
 
+from pipeline.data.rows import Rows
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.scan import Scan
 from pipeline.planning.shards import Cursor, Pieces, Shards
-from pipeline.runtime.stream import requests
+from pipeline.runtime.requests import requests
+from pipeline.util.integers import Ints
 
 
-def decoded(schedule: Schedule, workers: int) -> dict[str, int]:
-    """The source rows that one rank's workers decode in an epoch, and about how many bytes."""
-    rows = size = 0
-    for worker in range(max(workers, 1)):
-        scan = _Rehearsal()
-        for _ in requests(schedule, worker, max(workers, 1), scan.fetcher()):
-            pass
-        rows, size = rows + scan.rows, size + scan.bytes
-    return {"rows_decoded": rows, "bytes_decoded": size}
+def decoded(schedule: Schedule) -> dict[str, int]:
+    """The source rows that one rank decodes in an epoch, and about how many bytes."""
+    scan = _Rehearsal()
+    for _ in requests(schedule, 0, 1, scan):
+        pass
+    return {"rows_decoded": scan.rows, "bytes_decoded": scan.bytes}
 
 
 class _Rehearsal(Scan):
@@ -27,6 +26,11 @@ class _Rehearsal(Scan):
     def open(self, source: Shards, group: int) -> Cursor:
         start, end = source.group_bounds[group : group + 2].tolist()
         return Cursor(self._blanks(source, end - start), start, end, self.stop)
+
+    def pick(self, source: Shards, positions: Ints) -> Rows:
+        self.rows += len(positions)
+        self.bytes += len(positions) * source.layout.row_bytes
+        return Rows.at(positions, {})
 
     def _blanks(self, source: Shards, rows: int) -> Pieces:
         for start in range(0, rows, source.piece_rows):

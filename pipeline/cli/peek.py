@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from pipeline.cli.target import on_rank
+from pipeline.cli.target import first_steps, on_rank
 from pipeline.core import Pipeline
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.data.rows import Item
 from pipeline.epoch.display import printable
+from pipeline.runtime.parcels import stages_within
 
 _BINS, _BAR, _MOST_CHARACTERS = 10, 40, 400
 
@@ -23,7 +24,7 @@ _BINS, _BAR, _MOST_CHARACTERS = 10, 40, 400
 def peek(pipeline: Pipeline, options: argparse.Namespace) -> None:
     """Print the first batches, then the lengths in a larger sample."""
     pipeline = on_rank(pipeline, options.rank, options.world_size)
-    items = list(itertools.islice(pipeline, max(options.sample, options.batches)))
+    items = list(itertools.islice(first_steps(pipeline), max(options.sample, options.batches)))
     tokenizer = _tokenizer(pipeline, options.tokenizer)
     lines = [
         line
@@ -40,8 +41,8 @@ def _tokenizer(pipeline: Pipeline, name: str | None) -> Any:
     if name:
         load = Tokenizer.from_file if os.path.isfile(name) else Tokenizer.from_pretrained
         return load(name)
-    encoders = [value for (_, kind), value in pipeline._memory.items() if kind == "encoder"]
-    return encoders[-1].backend if encoders else None
+    stages = reversed(list(stages_within(pipeline._stages)))
+    return next((s._encoder.backend for s in stages if hasattr(s, "_encoder")), None)
 
 
 def _as_batch(item: Item) -> Item:
@@ -86,7 +87,7 @@ def _statistics(pipeline: Pipeline, items: list[Item]) -> Iterator[str]:
     uncut = items
     if collate:
         before = pipeline._head(next(n for n, stage in enumerate(stages) if stage is collate))
-        uncut = list(itertools.islice(before, len(items)))
+        uncut = list(itertools.islice(first_steps(before), len(items)))
     for name in [name for name in (uncut[0] if uncut else ()) if name.endswith(IDS)]:
         lengths = [np.array([len(ids) for ids in b[name]])[b.valid] for b in map(_as_batch, uncut)]
         every = np.concatenate(lengths)

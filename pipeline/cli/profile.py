@@ -12,13 +12,14 @@ from typing import Any
 
 from tabulate import tabulate
 
-from pipeline.cli.target import on_rank
+from pipeline.cli.target import first_steps, for_a_look, on_rank
 from pipeline.core import Pipeline
 from pipeline.epoch.display import printable
 from pipeline.epoch.schedule import Schedule, bind_ranks
 from pipeline.planning.plan import Plan
 from pipeline.planning.scan import Scan
-from pipeline.planning.shards import Shards, SourcePlan
+from pipeline.planning.shards import Shards
+from pipeline.planning.source_plan import SourcePlan
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
 
@@ -29,12 +30,13 @@ def profile(pipeline: Pipeline, options: argparse.Namespace) -> None:
     """Run some steps on one thread, and print each stage's own time."""
     pipeline, began = on_rank(pipeline, 0, options.world_size), time.perf_counter()
     context = pipeline._schedule().context
+    for_a_look(pipeline._schedule()).steps_before(1)
     print(f"Planning, with any census: {time.perf_counter() - began:.2f} s")
-    next(iter(pipeline), None)  # imports, and whatever a function sets up on its first call
+    next(first_steps(pipeline), None)  # imports, and whatever a function sets up on its first call
     scan = _TimedScan()
     context = context.but(observe=scan.observe)
     schedule = Schedule(pipeline._stages, context, bind_ranks(pipeline._stages, context))
-    steps = itertools.islice(stream(schedule, scan=scan), options.steps)
+    steps = itertools.islice(stream(for_a_look(schedule), scan=scan), options.steps)
     rows = scan.timed(_OUTPUT, lambda: sum(getattr(item.valid, "size", 1) for item in steps))
     total = sum(scan.seconds.values())
     table = [(printable(name), f"{s:.3f}", f"{s / total:.0%}") for name, s in scan.seconds.items()]

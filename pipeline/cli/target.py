@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import cloudpickle
 
 from pipeline.core import Pipeline
+from pipeline.data.rows import Item
+from pipeline.epoch.schedule import Schedule
+from pipeline.planning.layout import WINDOW_ROWS
+from pipeline.runtime.requests import is_measuring
+from pipeline.runtime.stream import stream
 from pipeline.util.distributed import Topology
 
 _MODULE = "__evenfeed_recipe__"
@@ -46,3 +52,20 @@ def on_rank(pipeline: Pipeline, rank: int, world_size: int | None) -> Pipeline:
     if rank >= world_size:
         raise ValueError(f"Rank {rank} is outside a world of size {world_size}.")
     return pipeline._variant(pipeline._epoch, Topology(rank, world_size))
+
+
+def for_a_look(schedule: Schedule) -> Schedule:
+    """A schedule whose first steps come without a count of the other ranks' steps.
+
+    It lacks the filler that the ranks' counts would call for.
+    """
+    if not is_measuring(schedule) or schedule.layout.source_rows <= WINDOW_ROWS:
+        return schedule
+    alone = Schedule(schedule.stages, schedule.context, schedule.chain)
+    alone._alone = True
+    return alone
+
+
+def first_steps(pipeline: Pipeline) -> Iterator[Item]:
+    """A pipeline's items, `for_a_look`."""
+    return stream(for_a_look(pipeline._schedule()))

@@ -20,6 +20,7 @@ from pipeline.planning.facts import CensusMismatchError
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
 from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
+from pipeline.storage.pinned import REMEMBERED
 from pipeline.util.integers import ENDLESS
 
 _ENDLESS_STEPS = 100
@@ -112,6 +113,8 @@ def _check_conserved(pipeline: Pipeline, runs: list[list[_Step]]) -> None:
         n for step in steps for n in itertools.compress(step.rows, step.valid)
     )
     meta, schedule = pipeline.meta, pipeline._schedule()
+    if schedule.traits.failing:  # rows that fail are filler, though they were planned
+        return
     if seen.total() != meta.total_rows:
         raise _BrokenError(
             "Conserved", f"{seen.total()} real rows come out, not {meta.total_rows}."
@@ -162,9 +165,9 @@ def _fingerprint(value: Any) -> str | None:
 def _states(pipeline: Pipeline) -> Iterator[tuple[Stage, str | None]]:
     """A hash of each stage that runs a user's code, with all that the code can reach."""
     for stage in pipeline._stages:
-        if hasattr(stage, "pipelines"):
-            for inner in stage.pipelines:
+        if hasattr(stage, "_inner"):
+            for inner in stage._inner:
                 yield from _states(inner)
         else:
-            fields = {k: v for k, v in vars(stage).items() if k not in ("_memory", "_schedules")}
+            fields = {k: v for k, v in vars(stage).items() if k not in REMEMBERED}
             yield stage, _fingerprint([type(stage), fields])

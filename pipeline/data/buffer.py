@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numpy as np
-import pyarrow as pa
 
 from pipeline.data.rows import Rows
 from pipeline.data.spans import Scattered
@@ -22,7 +21,7 @@ class RowBuffer:
 
     def __init__(self, pieces: list[Rows]) -> None:
         self._names = dict.fromkeys(name for piece in pieces for name in piece.columns)
-        self._scattered = {}
+        self._scattered, self.weight = {}, sum(piece.weight() for piece in pieces)
         for name in self._names if len(pieces) <= _MOST_SCATTERED_PIECES else ():
             if Scattered.can_hold(parts := [piece.columns.get(name) for piece in pieces]):
                 self._scattered[name] = Scattered(parts)
@@ -66,13 +65,8 @@ def _joined(stack: list[Rows]) -> list[Rows]:
     segments = []
     while stack:
         joined = [stack.pop()]
-        size = _weight(joined[0])
-        while stack and (size := size + _weight(stack[-1])) <= _SEGMENT_BYTES:
+        size = joined[0].weight()
+        while stack and (size := size + stack[-1].weight()) <= _SEGMENT_BYTES:
             joined.append(stack.pop())
         segments.append(Rows.concat(joined))
     return segments
-
-
-def _weight(rows: Rows) -> int:
-    arrays = [column for column in rows.columns.values() if isinstance(column, pa.Array)]
-    return sum(array.get_total_buffer_size() for array in arrays)

@@ -173,6 +173,15 @@ def _is_rounded(array: np.ndarray, values: list[Any]) -> bool:
     return bool(exact[large].tolist() != array[large].tolist())
 
 
+def weight(column: Column) -> int:
+    """About how many bytes a column holds. Python objects are judged by the first of them."""
+    if not isinstance(column, list):
+        return int(column.get_total_buffer_size())
+    return (
+        len(column) * (getattr(column[0], "nbytes", 0) or sys.getsizeof(column[0])) if column else 0
+    )
+
+
 def unchunked(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One contiguous array."""
     if not isinstance(array, pa.ChunkedArray):

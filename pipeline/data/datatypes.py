@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable
 
 import pyarrow as pa
 
+OBJECTS = pa.opaque(pa.large_binary(), "objects", "evenfeed")
+"""In a file's schema, the type of a column whose values come as Python objects."""
+
 
 class SchemaConflictError(ValueError):
     """No one type holds the values of two others unchanged."""

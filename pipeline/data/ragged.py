@@ -103,8 +103,3 @@ def refuse_null(array: pa.Array, index: Ints, name: str, stage: object) -> None:
         elements, bounds = columns.flatten(array)
         if elements.null_count or is_list(elements.type):
             refuse_null(elements, index[find(bounds, span(0, len(elements)))[0]], name, stage)
-
-
-def token_counts(name: str, stage: object, rows: Rows) -> pa.Array:
-    """The census fact of stages that count tokens."""
-    return pa.array(Ragged.of(rows, name, stage).lengths.astype(np.int32))

@@ -12,9 +12,15 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.columns import ABSENT, Column, to_python
-from pipeline.util.integers import Hashes, Ints, groups, inverse, scramble
+from pipeline.util.integers import Hashes, Ints, groups, inverse, scramble, span
 
 T = TypeVar("T")
+
+ERROR = "error"
+"""The mark of a row on which a function has failed. It holds the message."""
+
+SOURCE = "source"
+"""The mark of a row of a named mix. It holds its source's name."""
 
 _UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)  # codec errors included
 
@@ -22,10 +28,13 @@ _UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)  # codec erro
 class Item(dict[str, Any]):
     """A row or a batch.
 
-    `index` is the position in the source and `valid` is false for filler. They are attributes, not
-    keys, so that `model(**batch)` works.
+    `index` is the position in the source and `valid` is false for filler. In a named mix, `source`
+    is the source's name. They are attributes, not keys, so that `model(**batch)` works.
     """
 
+    source: Any = None
+    _errors: Any = None  # each planned row's `ERROR`, if any has one
+    _empty = False  # whether all of them have one
     _row_tokens: Any = None  # in a flattened batch, how many of the tokens each row has
 
     def __init__(self, fields: Any = (), index: Any = None, valid: Any = None) -> None:
@@ -81,12 +90,15 @@ class Rows:
     """Columns of equal length, and where each row came from.
 
     `index` is the position in the source. `identity` also tells apart the rows that share one: the
-    chunks of a document, or a row in two passes. Random maps are seeded by it.
+    chunks of a document, or a row in two passes. Random maps are seeded by it. `marks` has an
+    array of objects for each of `ERROR` and `SOURCE` that some row has; the other rows have None.
     """
 
     columns: Mapping[str, Column]
     index: Ints
     identity: Hashes
+    marks: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    _results: dict[Any, Any] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def at(cls, positions: Ints, fields: Mapping[str, Column]) -> Rows:
@@ -103,6 +115,10 @@ class Rows:
             {name: columns.concat([part._or_absent(name) for part in parts]) for name in names},
             np.concatenate([part.index for part in parts]),
             np.concatenate([part.identity for part in parts]),
+            {
+                name: np.concatenate([part.marks.get(name, [None] * len(part)) for part in parts])
+                for name in {name for part in parts for name in part.marks}
+            },
         )
 
     @classmethod
@@ -122,16 +138,62 @@ class Rows:
 
     def __getitem__(self, run: slice) -> Rows:
         fields = {name: column[run] for name, column in self.columns.items()}
-        return Rows(fields, self.index[run], self.identity[run])
+        return Rows(fields, self.index[run], self.identity[run], self._marks_at(run))
 
     def take(self, rows: Ints) -> Rows:
         """These rows, in this order."""
         fields = {name: columns.take(column, rows) for name, column in self.columns.items()}
-        return Rows(fields, self.index[rows], self.identity[rows])
+        return Rows(fields, self.index[rows], self.identity[rows], self._marks_at(rows))
 
     def holding(self, fields: Mapping[str, Column]) -> Rows:
         """The same rows with other columns."""
-        return Rows(fields, self.index, self.identity)
+        return Rows(fields, self.index, self.identity, self.marks)
+
+    def but(self, **changes: Any) -> Rows:
+        """A copy with these changes."""
+        return dataclasses.replace(self, **changes)
+
+    def marked(self, name: str, values: Any) -> Rows:
+        """The same rows with a mark, which is one value for all or a list of them."""
+        return self.but(
+            marks={
+                **self.marks,
+                name: np.array(np.broadcast_to(np.array(values, object), len(self))),
+            }
+        )
+
+    def failed(self) -> np.ndarray:
+        """Which rows a function has failed on. Their columns mean nothing."""
+        return self.marks[ERROR].astype(bool) if ERROR in self.marks else np.zeros(len(self), bool)
+
+    def changed_by(self, change: Callable[[Rows], Rows]) -> Rows:
+        """What a row-wise change makes of these rows. It does not see those that have failed."""
+        if ERROR not in self.marks or not (failed := self.failed()).any():
+            return change(self)
+        good = np.flatnonzero(~failed)
+        return self.with_results(good, change(self.take(good)) if len(good) else None)
+
+    def with_results(self, places: Ints, results: Rows | None) -> Rows:
+        """These rows, with others at some places. The rest keep only their marks."""
+        if results is None:
+            return self.holding({})
+        rest = np.setdiff1d(span(0, len(self)), places)
+        # Copies stand in for the missing values, so that the columns keep their types.
+        copies = self.holding({}).take(rest).holding(results.take(rest * 0).columns)
+        return Rows.merge([results, copies], [places, rest])
+
+    def derived(self, compute: Callable[[Rows], T]) -> T:
+        """`compute(self)`, which is remembered, so that several facts can share a stage's work."""
+        if compute not in self._results:
+            self._results[compute] = compute(self)
+        return self._results[compute]  # type: ignore[no-any-return]
+
+    def weight(self) -> int:
+        """About how many bytes the columns hold."""
+        return sum(map(columns.weight, self.columns.values()))
+
+    def _marks_at(self, rows: Any) -> dict[str, np.ndarray]:
+        return {name: values[rows] for name, values in self.marks.items()}
 
     def without(self, names: Container[str]) -> Rows:
         """The same rows without these columns."""
@@ -139,7 +201,7 @@ class Rows:
 
     def salted(self, salt: Ints | int) -> Rows:
         """The same rows under new identities."""
-        return Rows(self.columns, self.index, scramble(self.identity, salt))
+        return Rows(self.columns, self.index, scramble(self.identity, salt), self.marks)
 
     def converted(self, name: str, convert: Callable[[Column], T], stage: object) -> T:
         """`convert` of a column that a stage needs. An error names the row with the bad value."""

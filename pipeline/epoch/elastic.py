@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from pipeline.epoch.schedule import bind_ranks, split_place
+import numpy as np
+
+from pipeline.epoch.schedule import Chain, bind_ranks, on_rank, split_place
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Junction, Slice
 from pipeline.stage.base import Batching, Split, Stage
-from pipeline.util.integers import Ints, find, offsets
-
-Chain = Callable[[int], list[Plan]]
+from pipeline.util.integers import ENDLESS, Ints, find, offsets
 
 
 class Leg(NamedTuple):
@@ -74,7 +74,7 @@ class _Rest:
         )
         common[-1] = Slice(common[-1], consumed)
         common[-1].order_key = self.order_keys[len(common) - 1]
-        return lambda rank: self.context.but(rank=rank).bind(self.stages, common)
+        return lambda rank: on_rank(self.context, rank).bind(self.stages, common)
 
     def dealt(self) -> Chain:
         """Each rank has consumed a prefix of its own order: join their tails, and split those."""
@@ -88,16 +88,20 @@ class _Rest:
                 )
         in_rows = self.batch > self.place and self.batch == self.ordering[-1]
         head = self.stages[: self.batch] if in_rows else self.stages
-        first = bind_ranks(head, self.context.but(world_size=self.legs[0].world_size))
-        plans = [first(rank)[-1] for rank in range(self.legs[0].world_size)]
+        first = bind_ranks(head, self.context.but(world_size=self.legs[0].world_size, peer=True))
+        plans: list[Any] = [first(rank)[-1] for rank in range(self.legs[0].world_size)]
         later = [*(leg.world_size for leg in self.legs[1:]), self.context.world_size]
+        runs = [[(rank, 0, plan.size)] for rank, plan in enumerate(plans)]
+        origins = plans
         for leg, world_size in zip(self.legs, later, strict=True):
-            tails = _Joined([Slice(plan, self.items(leg, in_rows)) for plan in plans])
+            taken = self.items(leg, in_rows)
+            tails = _Joined(origins, [run for own in runs for run in _cut(own, taken, ENDLESS)])
             contexts = (self.context.but(rank=r, world_size=world_size) for r in range(world_size))
-            plans = [self.split._plan(tails, context) for context in contexts]
+            plans = [self.split._divide(tails, context) for context in contexts]
+            runs = [_cut(tails.runs, *plan.bounds) for plan in plans]
         done = first(0)[:-1]
         plans[0].order_key = self.order_keys[len(done)]
-        return lambda rank: self.context.but(rank=rank).bind(self.stages, [*done, plans[rank]])
+        return lambda rank: on_rank(self.context, rank).bind(self.stages, [*done, plans[rank]])
 
     def items(self, leg: Leg, in_rows: bool) -> int:
         """How much a leg consumed of one stream."""
@@ -119,14 +123,35 @@ class _Rest:
         )
 
 
+_Run = tuple[int, int, int]  # a rank of the first leg, and the items from and to of its plan
+
+
+def _cut(runs: list[_Run], start: int, stop: int) -> list[_Run]:
+    """The part of some runs, laid end to end, that lies between two places.
+
+    >>> _cut([(0, 5, 8), (1, 0, 4)], 2, 5)
+    [(0, 7, 8), (1, 0, 2)]
+    """
+    part, at = [], 0
+    for rank, first, last in runs:
+        low, high = max(start - at, 0), min(stop - at, last - first)
+        part += [(rank, first + low, first + high)] * (low < high)
+        at += last - first
+    return part
+
+
 class _Joined(Junction):
-    def __init__(self, plans: Sequence[Plan]) -> None:
-        self._plans, self._bounds = plans, offsets([plan.size for plan in plans])
+    """Runs of the first leg's plans, end to end. However many legs follow, it stays this flat."""
+
+    def __init__(self, plans: Sequence[Plan], runs: list[_Run]) -> None:
+        self._plans, self.runs = plans, runs
+        self._ranks, self._starts, stops = np.array(runs, np.int64).reshape(-1, 3).T
+        self._bounds = offsets(stops - self._starts)
         super().__init__(int(self._bounds[-1]), plans[0].layout)
-        self.full = self.size if all(plan.full == plan.size for plan in plans) else 0
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
-        return find(self._bounds, items)
+        run, within = find(self._bounds, items)
+        return self._ranks[run], self._starts[run] + within
 
     def branch(self, number: int) -> Plan:
         return self._plans[number]

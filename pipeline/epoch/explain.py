@@ -2,78 +2,127 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from pipeline.epoch.display import Explanation
 from pipeline.epoch.schedule import Schedule, bind_ranks, split_place
-from pipeline.planning.context import WorkNeededError
+from pipeline.planning.context import Context, WorkNeededError
+from pipeline.planning.layout import WINDOW_ROWS
 from pipeline.planning.plan import Plan
 from pipeline.util.integers import ENDLESS
-
-if TYPE_CHECKING:
-    from pipeline.core import Pipeline
 
 _HEAVY_FILLER = 0.1
 
 
 def explain(schedule: Schedule) -> Explanation:
-    """Each stage's rows over all ranks, then each rank's steps and filler."""
-    meta, ranks = schedule.meta, range(schedule.context.world_size)
-    common = split_place(schedule.stages)
+    """Each stage's rows over all ranks, then each rank's steps and filler.
+
+    A recipe that starts at once on a large corpus is not counted for this: what is unknown is
+    blank.
+    """
+    large = schedule.layout.source_rows > WINDOW_ROWS
+    open_ended = any(plan.endless for plan in schedule.plan.ancestry())
+    if large and open_ended and not _waits(schedule) and schedule.context.may_read:
+        _ = schedule.steps
+        context = schedule.context.but(may_read=False)
+        return _table(
+            Schedule(schedule.stages, context, bind_ranks(schedule.stages, context)), schedule
+        )
+    return _table(schedule, schedule)
+
+
+def _table(schedule: Schedule, reading: Schedule) -> Explanation:
+    ranks, common = range(schedule.context.world_size), split_place(schedule.stages)
     lines: list[dict[str, Any]] = []
-    dropped_before = 0
+    dropped_before: Any = 0
     for place, stage in enumerate(schedule.stages):
         plans = [schedule.chain(rank)[place] for rank in (ranks if place >= common else [0])]
-        dropped = sum(plan.dropped() for plan in plans)
         rows_in = lines[-1]["rows_out"] if lines else None
-        rows_out = _total(plan.rows() for plan in plans)
-        lines.append(
-            _line(stage, rows_in, rows_out, max(dropped - dropped_before, 0), _notes(plans))
-        )
+        rows_out = _known(lambda: _total(plan.rows() for plan in plans))  # noqa: B023
+        dropped = _known(lambda: sum(plan.dropped() for plan in plans))  # noqa: B023
+        here = None if None in (dropped, dropped_before) else max(dropped - dropped_before, 0)
+        lines.append(_line(stage, rows_in, rows_out, here, _known(lambda: _notes(plans)) or {}))  # noqa: B023
         dropped_before = dropped
-    per_rank: list[dict[str, Any]] = [{"rank": rank, "steps": "endless"} for rank in ranks]
-    if meta.dropped is not None:
-        for rank in ranks:
-            rows, filler = schedule.counts(rank)
-            per_rank[rank].update(steps=schedule.steps_of(rank), rows=rows, filler=filler)
-        filler, uneven = sum(rank["filler"] for rank in per_rank), meta.dropped - dropped_before
-        if filler or uneven:
+    names = ("epoch", "world_size", "total_rows", "dropped", "global_batch_size", "remainder")
+    totals = {name: _known(functools.partial(getattr, schedule.meta, name)) for name in names}
+    per_rank = [_known(functools.partial(_rank, schedule, rank)) for rank in ranks]
+    if None in per_rank:
+        steps = _known(lambda: _total([reading.steps]))
+        per_rank = [{"rank": rank, "steps": steps} for rank in ranks] if steps is not None else []
+    if totals["dropped"] is not None and dropped_before is not None:
+        filler = sum(rank.get("filler", 0) for rank in per_rank)
+        if (uneven := totals["dropped"] - dropped_before) or filler:
             notes = {"filler": filler} if filler else {"why": "not every rank has such a step"}
-            lines.append(_line("(evening)", lines[-1]["rows_out"], meta.total_rows, uneven, notes))
-    totals = ("epoch", "world_size", "total_rows", "dropped", "global_batch_size", "remainder")
-    return Explanation(
-        {
-            "stages": lines,
-            "ranks": per_rank,
-            "totals": {name: getattr(meta, name) for name in totals},
-            "advice": _advice(schedule, per_rank),
-        }
-    )
+            lines.append(
+                _line("(evening)", lines[-1]["rows_out"], totals["total_rows"], uneven, notes)
+            )
+    advice = [*_advice(schedule, per_rank), *_start(schedule)]
+    return Explanation({"stages": lines, "ranks": per_rank, "totals": totals, "advice": advice})
 
 
-def preview(pipeline: Pipeline) -> Explanation:
+def _rank(schedule: Schedule, rank: int) -> dict[str, Any]:
+    if schedule.meta.total_rows is None:
+        return {"rank": rank, "steps": "endless"}
+    rows, filler = schedule.counts(rank)
+    return {"rank": rank, "steps": schedule.steps_of(rank), "rows": rows, "filler": filler}
+
+
+def _known(count: Callable[[], Any]) -> Any:
+    """A count, or None if it would take a census that is not allowed."""
+    try:
+        return count()
+    except WorkNeededError:
+        return None
+
+
+def preview(stages: Sequence[Any], context: Context | None) -> Explanation:
     """As much of the table as can be known without reading a row."""
-    stages = pipeline._stages
     data: dict[str, Any] = {"stages": [], "ranks": [], "totals": {}, "advice": []}
-    known = len(stages) if stages[0]._is_source else 0
-    while known:
-        context = pipeline._context().but(may_read=False)
+    known = len(stages) if context else 0
+    while known and context:
+        context = context.but(may_read=False)
         if split_place(stages) >= known:
             context = context.but(rank=0, world_size=1)
         try:
-            whole = explain(Schedule(stages[:known], context, bind_ranks(stages[:known], context)))
+            schedule = Schedule(stages[:known], context, bind_ranks(stages[:known], context))
         except WorkNeededError:
             known -= 1
             continue
-        if known == len(stages):
-            return whole
-        data["stages"] = whole.data["stages"][:known]
+        table = _table(schedule, schedule).data
+        data = table if known == len(stages) else {**data, "stages": table["stages"][:known]}
         break
-    data["stages"] = [*data["stages"], *(_line(s, None, None, None, {}) for s in stages[known:])]
-    if stages[0]._is_source:
-        data["advice"] = [f"{stages[known]} has to read the rows first: call explain() to do so."]
+    data["stages"] += [_line(stage, None, None, None, {}) for stage in stages[known:]]
+    unknown = [line["stage"] for line in data["stages"] if line["rows_out"] is None]
+    if context and unknown:
+        data["advice"] = [f"{unknown[0]} has to read the rows first: call explain() to do so."]
     return Explanation(data)
+
+
+def _waits(schedule: Schedule) -> str | None:
+    """Why the first step has to wait for a whole census, if it has."""
+    traits = schedule.traits
+    if traits.runs_of and not traits.waits and schedule.context.world_size > 1:
+        return f"{traits.runs_of} needs the count of the stages before it. Put it before them"
+    if traits.waits or not traits.counted or traits.quota or schedule.context.world_size == 1:
+        return traits.waits
+    name = type(traits.counted).__name__
+    return f"ranks keep step by the count of {name}. Put Repeat() before {name}, and Take last"
+
+
+def _start(schedule: Schedule) -> list[str]:
+    if not schedule.censuses and not schedule.traits.waits:
+        return []
+    if why := _waits(schedule):
+        return [f"It starts after a whole census, unless that is stored: {why} to start at once."]
+    common = next((census for census in schedule.censuses if census.common), None)
+    if common and schedule.context.world_size > 1:
+        return [
+            f"It starts at once, but {type(common.stage).__name__} is before the split, so each "
+            "rank measures all ranks' rows. Use prepare(), a shared census or a Cache."
+        ]
+    return ["It starts at once: rows are measured as they are needed."]
 
 
 def _line(stage: object, rows_in: Any, rows_out: Any, dropped: Any, notes: Any) -> dict[str, Any]:

@@ -1,24 +1,37 @@
-"""One epoch on all ranks. This is the one place where ranks are evened."""
+"""One epoch on all ranks. This is the one place where ranks are evened.
+
+Every rank can plan for every other, so the steps and the filler follow without any communication.
+Other ranks are looked at only as far as an answer depends on them.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.planning.context import Context
+from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS, Ints, span
+from pipeline.util.memo import lazy
+
+Chain = Callable[[int], list[Plan]]
+"""Gives a rank's plans, one for each stage."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Meta:
-    """Exactly what a pipeline will yield. The counts of an endless one are None."""
+    """Exactly what a pipeline will yield. The counts of an endless one are None.
+
+    A field is worked out when it is read.
+    """
 
     length: int | None
     """Items that this rank yields."""
@@ -40,6 +53,15 @@ class Meta:
     world_size: int
     epoch: int
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(self).get("_counts", ()):
+            raise AttributeError(f"Meta has no field {name!r}")
+        value = vars(self)[name] = self._counts[name]()
+        return value
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
 
 def split_place(stages: Sequence[Stage]) -> int:
     """The number of leading stages that all ranks have in common."""
@@ -47,57 +69,77 @@ def split_place(stages: Sequence[Stage]) -> int:
     return next((place for place in places if Traits.of(stages[: place + 1]).split), len(stages))
 
 
-def bind_ranks(stages: Sequence[Stage], context: Context) -> Callable[[int], list[Plan]]:
+def on_rank(context: Context, rank: int) -> Context:
+    """The context in which to plan for some rank of the same job."""
+    return context.but(rank=rank, peer=context.peer or rank != context.rank)
+
+
+def bind_ranks(stages: Sequence[Stage], context: Context) -> Chain:
     """A function that plans the stages for any rank. What precedes the split is planned once."""
     common = context.bind(stages[: split_place(stages)])
-    return lambda rank: context.but(rank=rank).bind(stages, common)
+    return lambda rank: on_rank(context, rank).bind(stages, common)
 
 
 class Schedule:
     """Knows every rank's items, and so how many steps there are and where filler goes."""
 
-    def __init__(
-        self, stages: Sequence[Stage], context: Context, chain: Callable[[int], list[Plan]]
-    ) -> None:
+    def __init__(self, stages: Sequence[Stage], context: Context, chain: Chain) -> None:
         self.stages, self.context = stages, context
         self.traits = Traits.of(stages)
         self.even = self.traits.split is None or self.traits.split.even
         self.chain = functools.cache(chain)
         self.plan = self.chain(context.rank)[-1]
         self.layout = self.plan.layout
-        self.steps = self.steps_of(context.rank)
+        self._alone = not self.even or context.world_size == 1
 
-    @functools.cached_property
+    @lazy
     def plans(self) -> list[Plan]:
         """Each rank's last plan."""
         return [self.chain(rank)[-1] for rank in range(self.context.world_size)]
 
+    @lazy
+    def censuses(self) -> list[CensusPlan]:
+        """This rank's plans that have a census, upstream ones first."""
+        return [plan for plan in self.plan.ancestry() if isinstance(plan, CensusPlan)]
+
+    @lazy
+    def steps(self) -> int:
+        """The number of items that this rank yields."""
+        with self.context.activity.waited_for():
+            own, dropping = self.plan.size, self.layout.remainder == "drop"
+            if self._alone or own == (0 if dropping else self.plan.most):
+                return own
+            return (min if dropping else max)(plan.size for plan in self.plans)
+
+    def steps_before(self, limit: int) -> int:
+        """`steps`, or `limit` if there are that many. A rank on its own counts no further."""
+        return self.plan.count(limit) if self._alone else min(self.steps, limit)
+
     def steps_of(self, rank: int) -> int:
-        """The number of items that a rank yields."""
-        return self._common_steps if self.even else self.chain(rank)[-1].size
+        """The number of items that any rank yields."""
+        return self.steps if self.even else self.chain(rank)[-1].size
 
     def real(self, plan: Plan, steps: Ints) -> Ints:
         """The number of real rows that a rank's plan has for each step."""
-        counts, present = np.zeros_like(steps), steps < plan.size
-        counts[present] = plan.sizes(steps[present])
+        counts, present = np.zeros_like(steps), steps < plan.count(int(steps.max(initial=-1)) + 1)
+        if present.any():
+            counts[present] = plan.sizes(steps[present])
         return counts
 
-    def heights(self, plan: Plan, steps: Ints) -> Ints:
-        """The number of rows, filler included, that a rank yields at each step."""
-        heights = np.full_like(steps, self.layout.width)
-        if self.layout.remainder == "ragged":
-            return np.maximum(self.real(plan, steps), 1)
-        if self.layout.remainder == "keep":
-            short = steps >= self._full_steps(plan)
-            if short.any():
-                peers = self.plans if self.even else [plan]
-                counts = (self.real(peer, steps[short]) for peer in peers)
-                heights[short] = np.maximum(functools.reduce(np.maximum, counts), 1)
+    def heights(self, steps: Ints, real: Ints) -> Ints:
+        """The number of rows, filler included, that a rank with so many real ones yields."""
+        if self.layout.remainder not in ("keep", "ragged"):
+            return np.full_like(steps, self.layout.width)
+        heights, short = np.maximum(real, 1), real < self.layout.width
+        for peer in () if self._alone or self.layout.remainder == "ragged" else self._peers(short):
+            heights[short] = np.maximum(heights[short], self.real(peer, steps[short]))
+            short &= heights < self.layout.width
         return heights
 
     def filler_source(self) -> tuple[Plan, Ints]:
         """The row to copy in a step with no real one: this rank's last, else another rank's."""
-        for plan in (self.plan, *self.plans):
+        for rank in (self.context.rank, *range(self.context.world_size)):
+            plan = self.chain(rank)[-1]
             for item in (plan.size - 1, plan.size - 2, 0):
                 exists = 0 <= item < min(plan.size, ENDLESS - 2)
                 if exists and len(positions := plan.positions(span(item, item + 1))):
@@ -106,54 +148,61 @@ class Schedule:
 
     def counts(self, rank: int) -> tuple[int, int]:
         """A rank's real rows and filler rows."""
-        plan, steps = self.plans[rank], self.steps_of(rank)
-        rows = plan.rows(0, steps)
-        whole = min(self._full_steps(plan), steps)
-        yielded = whole * self.layout.width + int(self.heights(plan, span(whole, steps)).sum())
-        return rows, yielded - rows
+        plan, steps = self.chain(rank)[-1], self.steps_of(rank)
+        whole = min(plan.size if self.layout.uniform else plan.full, steps)
+        rest = span(whole, steps)
+        real = self.real(plan, rest)
+        return whole * self.layout.width + int(real.sum()), int(
+            (self.heights(rest, real) - real).sum()
+        )
 
-    @functools.cached_property
+    @lazy
     def meta(self) -> Meta:
         """The counts for this rank and for all."""
-        context, layout = self.context, self.layout
-        in_a_step = layout.width * context.world_size
-        fixed = layout.remainder not in (None, "ragged")
-        meta = Meta(
-            *(None,) * 5,
-            global_batch_size=in_a_step if fixed else None,
-            remainder=None,
-            schema=layout.schema,
+        context, fixed = self.context, self.layout.remainder not in (None, "ragged")
+        counts = {
+            "rows": lambda: self.counts(context.rank)[0],
+            "padding": lambda: self.counts(context.rank)[1],
+            "total_rows": lambda: self._total_rows,
+            "dropped": self._dropped,
+            "remainder": self._remainder,
+        }
+        meta = object.__new__(Meta)
+        vars(meta).update(
+            global_batch_size=self.layout.width * context.world_size if fixed else None,
+            schema=self.layout.schema,
             rank=context.rank,
             world_size=context.world_size,
             epoch=context.epoch,
+            _counts={
+                name: functools.partial(self._if_finite, count) for name, count in counts.items()
+            },
         )
-        steps = [self.steps_of(rank) for rank in range(context.world_size)]
-        if ENDLESS in steps:
-            return meta
-        total = sum(plan.rows(0, count) for plan, count in zip(self.plans, steps, strict=True))
-        last = span(max(max(steps) - 1, 0), max(steps))
-        ends = [int(self.real(plan, last).sum()) for plan in self.plans]
-        full = all(ends) if layout.remainder == "ragged" else sum(ends) == in_a_step
-        rows, padding = self.counts(context.rank)
+        vars(meta)["_counts"]["length"] = lambda: None if self.steps == ENDLESS else self.steps
+        return meta
+
+    def _peers(self, short: np.ndarray) -> Any:
+        """The ranks' plans, for as long as some step is still short."""
+        return (self.chain(rank)[-1] for rank in range(self.context.world_size) if short.any())
+
+    def _if_finite(self, count: Callable[[], int]) -> int | None:
+        ranks = range(self.context.world_size if self.plan.endless and not self.even else 1)
+        if any(self.steps_of(rank) == ENDLESS for rank in ranks):
+            return None
+        with self.context.activity.waited_for():
+            return count()
+
+    @lazy
+    def _total_rows(self) -> int:
+        return sum(plan.rows(0, self.steps_of(rank)) for rank, plan in enumerate(self.plans))
+
+    def _dropped(self) -> int:
         finite = [plan for plan in self.plans if plan.size != ENDLESS]
-        return dataclasses.replace(
-            meta,
-            length=self.steps,
-            rows=rows,
-            padding=padding,
-            total_rows=total,
-            dropped=sum(plan.dropped() + plan.rows() for plan in finite) - total,
-            remainder=0 if full else sum(ends),
-        )
+        return sum(plan.dropped() + plan.rows() for plan in finite) - self._total_rows
 
-    @functools.cached_property
-    def _common_steps(self) -> int:
-        return (min if self.layout.remainder == "drop" else max)(p.size for p in self.plans)
-
-    @functools.cached_property
-    def _most_full(self) -> int:
-        return max(plan.full for plan in self.plans)
-
-    def _full_steps(self, plan: Plan) -> int:
-        """How many leading steps are certain to have the full height."""
-        return self._most_full if self.even and self.layout.remainder != "ragged" else plan.full
+    def _remainder(self) -> int:
+        steps = max(map(self.steps_of, range(self.context.world_size)))
+        ends = [int(self.real(plan, span(max(steps - 1, 0), steps)).sum()) for plan in self.plans]
+        if self.layout.remainder == "ragged":
+            return 0 if all(ends) else sum(ends)
+        return sum(ends) % (self.layout.width * len(ends))

@@ -1,195 +1,325 @@
-"""Gathering a fact about every row of a source, once, and storing it per shard."""
+"""What is known of one fact about the rows of one source: in memory, and in the census folder."""
 
 from __future__ import annotations
 
-import functools
-import itertools
+import collections
+import contextlib
 import threading
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.data import columns
-from pipeline.data.datatypes import is_list
-from pipeline.planning.context import Context
-from pipeline.planning.facts import Fact
+from pipeline.planning import census_files
+from pipeline.planning.census_files import CensusFiles, Header, encode, total_of
+from pipeline.planning.plan import Fact
+from pipeline.planning.shards import Shards
 from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
-from pipeline.storage.folder import Folder, census_folder
 from pipeline.util import jobs
-from pipeline.util.integers import Ints, find, groups, span
+from pipeline.util.integers import Ints, distinct, find, groups, offsets, span
+from pipeline.util.memo import Guard
 
-if TYPE_CHECKING:
-    from pipeline.planning.shards import Shards
+_MOST_BLOCKS = 1024  # in memory, of complete shards
+_MOST_PARTIAL_SHARDS = 64
 
-FORMAT = 1
-_EXCHANGE_ROWS = 2**24  # the facts that travel between ranks at a time
-_TASK_ROWS = 8192  # a shard is divided among the cores in parts of at least this many
+
+class DamagedShardError(Exception):
+    """Stored facts turned out to be damaged or gone when they were read. They are now unknown."""
+
+    def __init__(self, shard: int) -> None:
+        self.shard = shard
+
+
+class _Partial:
+    """The facts of some of a shard's rows."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.count = size, 0
+        self.stored: dict[str, Ints] = {}  # the rows in each piece
+        self.unsaved: list[Ints] = []
+        self._blocks: dict[int, tuple[np.ndarray, pa.Array]] = {}  # each row's place, or -1
+
+    def add(self, rows: Ints, facts: pa.Array) -> None:
+        width = census_files.BLOCK_ROWS
+        for number, at in groups(rows // width):
+            empty = np.full(min(width, self.size - number * width), -1, np.int32), facts[:0]
+            places, known = self._blocks.get(number, empty)
+            self.count -= int(np.count_nonzero(places >= 0))
+            places[rows[at] - number * width] = len(known) + span(0, len(at))
+            self.count += int(np.count_nonzero(places >= 0))
+            self._blocks[number] = places, columns.concat([known, columns.take(facts, at)])
+
+    def at(self, number: int, within: Ints) -> pa.Array:
+        if number not in self._blocks:
+            return pa.nulls(len(within))
+        places, known = self._blocks[number]
+        return known.take(pa.array(places[within], mask=places[within] < 0))
+
+    def known(self) -> np.ndarray:
+        mask = np.zeros(self.size, bool)
+        for number, (places, _) in self._blocks.items():
+            mask[number * census_files.BLOCK_ROWS :][: len(places)] = places >= 0
+        return mask
 
 
 class Census:
-    """One fact about the rows of one source."""
+    """Facts by source position. A fact that is not known yet reads as null."""
 
     def __init__(self, source: Shards, fact: Fact) -> None:
-        self._bounds = source.shard_bounds
-        self._facts: dict[int, pa.Array] = {}
-        self._digests: dict[int, str] = {}
-        self._names: dict[int, str] = {}  # of the shards whose facts are on disk
-        self._taken: dict[int, str] = {}
-        self._folder: Folder | None = None
-        if source.size and source.identity(0) is not None:
-            try:
-                self._folder = census_folder() / f"census-v{FORMAT}" / fingerprint(fact.content_key)
-            except FingerprintError as error:
-                warnings.warn(
-                    f"The census for {fact.stage} is kept in memory only, and so is taken again "
-                    f"in every run: {error}",
-                    stacklevel=1,
-                )
+        self._source, self._bounds, self._guard = source, source.shard_bounds, Guard()
+        self._suspect = None if fact.python else fact.suspect
+        self._sizes = np.diff(self._bounds)
+        self._first_blocks = offsets(-(-self._sizes // census_files.BLOCK_ROWS))
+        self._names: dict[int, str] = {}
+        self._headers: dict[int, Header | None] = {}
+        self._partial: dict[int, _Partial] = {}  # the most recently used last
+        self._blocks: collections.OrderedDict[int, pa.Array] = collections.OrderedDict()
+        self._index: tuple[Ints, Ints] | None = None
+        self.shards: list[int] = np.flatnonzero(self._sizes).tolist()
+        self._files = CensusFiles(self._key(fact))
 
-    def take(self, source: Shards, fact: Fact, stop: int, context: Context) -> str:
-        """Learn the facts of the shards that begin before `stop`, and return their digest."""
-        if stop not in self._taken:
-            starts = self._bounds[:-1]
-            shards = np.flatnonzero((starts < stop) & (starts < self._bounds[1:])).tolist()
-            names = {shard: f"{digest(source.identity(shard))}.arrow" for shard in shards}
-            self._complete(source, fact, names, context)
-            self._taken[stop] = digest([self._digests[shard] for shard in shards])
-        return self._taken[stop]
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_blocks": collections.OrderedDict()}
 
     def at(self, positions: Ints) -> pa.Array:
         """The facts of these rows."""
         shards, rows = find(self._bounds, positions)
-        found = list(groups(shards))
-        parts = [columns.take(self._of(shard), rows[at]) for shard, at in found]
-        return columns.merge(parts, [at for _, at in found])
+        numbers, within = np.divmod(rows, census_files.BLOCK_ROWS)
+        parts, places = [], []
+        with self._guard:
+            for _, at in groups(self._first_blocks[shards] + numbers):
+                shard, number = int(shards[at[0]]), int(numbers[at[0]])
+                partial = None if self._header(shard) else self._part(shard)
+                if partial is None:
+                    parts.append(self._block(shard, number).take(within[at]))
+                else:
+                    parts.append(partial.at(number, within[at]))
+                places.append(at)
+        return columns.merge(parts, places)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Another process maps the stored facts for itself."""
-        unsaved = {shard: facts for shard, facts in self._facts.items() if shard not in self._names}
-        return {**vars(self), "_facts": unsaved}
+    def add(self, positions: Ints, facts: pa.Array) -> None:
+        """Learn the facts of these rows. They stay in memory until `save`."""
+        shards, rows = find(self._bounds, positions)
+        with self._guard:
+            for shard, at in groups(shards):
+                if not self._header(shard) and (partial := self._part(shard)):
+                    partial.add(rows[at], columns.take(facts, at))
+                    partial.unsaved.append(rows[at])
 
-    def _complete(
-        self, source: Shards, fact: Fact, names: dict[int, str], context: Context
-    ) -> None:
-        team = context.team
-        with team.together():
-            jobs.concurrently(
-                lambda shard: self._load(shard, names[shard]),
-                [shard for shard in names if shard not in self._digests],
-                threads=self._folder is not None and self._folder.remote,
-            )
-        held = team.share(set(self._digests))
-        nobody = [shard for shard in names if not any(shard in known for known in held)]
-        mine = team.divide(nobody, np.diff(self._bounds)[nobody].tolist())
-        with team.together():
-            if mine:
-                context.about_to_read()
-                self._scan(source, fact, {shard: names[shard] for shard in mine})
-        if team.size > 1:
-            self._exchange(names, context)
+    def add_whole(self, shard: int, facts: pa.Array) -> None:
+        """Learn and store the facts of all of a shard's rows."""
+        source, name = self._source, self._name(shard)
+        first, last = source.first_groups[shard : shard + 2]
+        with self._guard:
+            starts = source.group_bounds[first:last] - self._bounds[shard]
+            self._files.write_whole(name, facts, starts)
+            self._partial.pop(shard, None)
+            self._headers[shard] = self._files.header(name)
 
-    def _scan(self, source: Shards, fact: Fact, names: dict[int, str]) -> None:
-        seekable = source.cuts() is not None
-        parts: dict[int, dict[int, pa.Array | None]] = {}
-        tasks = []
-        for shard in names:
-            start, stop = self._bounds[shard : shard + 2].tolist()
-            count = min(jobs.cores() // len(names), (stop - start) // _TASK_ROWS) if seekable else 1
-            edges = np.linspace(start, stop, max(count, 1) + 1).astype(np.int64).tolist()
-            parts[shard] = dict.fromkeys(edges[:-1])
-            tasks += [(shard, a, b) for a, b in itertools.pairwise(edges)]
+    def save(self) -> None:
+        """Store the facts that are only in memory."""
+        with self._guard:
+            for shard, partial in list(self._partial.items()):
+                if partial.unsaved and not self._completed(shard, partial):
+                    self._save_piece(shard, partial)
 
-        def finish(task: tuple[int, int, int], facts: pa.Array) -> None:
-            shard, start, _ = task
-            parts[shard][start] = facts
-            if all(part is not None for part in parts[shard].values()):
-                self._keep(shard, names[shard], _encode(list(parts.pop(shard).values())))
+    def missing(self, shard: int, gaps: bool = False) -> np.ndarray | None:
+        """Which rows of a shard have no fact yet. None if the shard is stored as a whole.
 
-        measure = functools.partial(_measure, source, fact)
-        rows = [stop - start for _, start, stop in tasks]
-        jobs.run(measure, tasks, finish, rows, f"Census for {fact.stage}", fact.python)
+        A row that turns into several has a list of facts. With `gaps`, a null in it counts too.
+        """
+        with self._guard:
+            partial = None if self._header(shard) else self._part(shard)
+            if partial is None:
+                return None
+            missing = ~partial.known()
+            if gaps and partial.count:
+                rows = np.flatnonzero(~missing)
+                missing[rows] = _has_gaps(self.at(rows + self._bounds[shard]))
+            return missing
 
-    def _exchange(self, names: dict[int, str], context: Context) -> None:
-        held = context.team.share(set(self._digests))
-        lacking = np.array([s for s in names if not all(s in known for known in held)], np.int64)
-        for _, at in groups(np.cumsum(np.diff(self._bounds)[lacking]) // _EXCHANGE_ROWS):
-            mine = {
-                shard: _encode([self._of(shard)])
-                for shard in lacking[at].tolist()
-                if [shard in known for known in held].index(True) == context.team.rank
-            }
-            for sent in context.team.share(mine):
-                for shard, content in sent.items():
-                    if shard not in self._digests and not self._load(shard, names[shard]):
-                        self._keep(shard, names[shard], content)
+    def unknown(self, positions: Ints) -> np.ndarray:
+        """Which of these rows have no fact yet. A null may also be known: the row is dropped."""
+        shards, rows = find(self._bounds, positions)
+        unknown = np.zeros(len(positions), bool)
+        for shard, at in groups(shards):
+            missing = self.missing(shard)
+            unknown[at] = False if missing is None else missing[rows[at]]
+        return unknown
 
-    def _of(self, shard: int) -> pa.Array:
-        if shard not in self._facts and not self._load(shard, self._names[shard]):
-            raise FileNotFoundError(f"The census in {self._folder} was deleted while in use.")
-        return self._facts[shard]
+    def show(self, shard: int) -> str:
+        """Where a shard's facts are stored, for a message."""
+        return self._files.show(self._name(shard))
 
-    def _load(self, shard: int, name: str) -> bool:
-        content = None if self._folder is None else self._folder.map(name)
-        if content is None or not self._adopt(shard, content):
-            return False
-        self._names[shard] = name
-        return True
+    def refresh(self) -> None:
+        """Look for what other processes have stored meanwhile."""
+        with self._guard:
+            self.save()
+            self._files.refresh()
+            self._headers = {shard: found for shard, found in self._headers.items() if found}
+            self._partial = {shard: each for shard, each in self._partial.items() if each.unsaved}
+            self._load_headers()
 
-    def _keep(self, shard: int, name: str, content: bytes) -> None:
+    def digest(self, shards: list[int]) -> str:
+        """A hash of all the facts of some shards, which are known."""
+        return digest([self._digest(shard) for shard in shards])
+
+    def is_complete(self) -> bool:
+        """Whether every row's fact is known, so that `totals` can answer."""
+        with self._guard:
+            if self._index is None and self.shards and self._header(self.shards[-1]):
+                self._load_headers()
+                headers: list[Any] = [self._headers[shard] for shard in self.shards]
+                if all(headers):
+                    before = np.cumsum([[0, 0], *(h.totals[-1] for h in headers[:-1])], axis=0)
+                    starts = self._bounds[self.shards]
+                    self._index = (
+                        np.concatenate(
+                            [h.edges + at for h, at in zip(headers, starts, strict=True)]
+                        ),
+                        np.concatenate(
+                            [h.totals + at for h, at in zip(headers, before, strict=True)]
+                        ),
+                    )
+            return self._index is not None
+
+    def totals(self, positions: Ints) -> Ints:
+        """`running_totals` before these rows of a complete census."""
+        assert self._index is not None
+        edges, totals = self._index
+        edge, beyond = find(edges, positions)
+        found: Ints = totals[edge]
+        inside = np.flatnonzero(beyond)
+        shards, rows = find(self._bounds, positions[inside])
+        for at, shard, row in zip(inside.tolist(), shards.tolist(), rows.tolist(), strict=True):
+            number, stop = divmod(row, census_files.BLOCK_ROWS)
+            with self._guard:
+                facts = self._block(shard, number)[stop - beyond[at] : stop]
+            found[at] += total_of(facts)
+        return found
+
+    def _key(self, fact: Fact) -> str | None:
+        if not self.shards or self._source.identity(self.shards[0]) is None:
+            return None
         try:
-            if self._folder is not None:
-                self._folder.write(name, content)
-        except OSError as error:
+            return fingerprint(fact.content_key)
+        except FingerprintError as error:
             warnings.warn(
-                f"The census is kept in memory only, since {census_folder()} cannot be written "
-                f"({error.strerror or type(error).__name__}). Set EVENFEED_CACHE to another place.",
+                f"The census for {fact.stage} is kept in memory only, and so is taken again in "
+                f"every run: {error}",
                 stacklevel=1,
             )
-        if not self._load(shard, name):
-            self._adopt(shard, pa.py_buffer(content))
+            return None
 
-    def _adopt(self, shard: int, content: pa.Buffer) -> bool:
-        """Use a stored census, unless it is damaged."""
-        try:
-            batch = pa.ipc.open_file(content).get_batch(0)
-        except (pa.ArrowException, OSError):
+    def _name(self, shard: int) -> str:
+        if shard not in self._names:
+            identity = self._source.identity(shard)
+            self._names[shard] = digest([shard] if identity is None else identity)
+        return self._names[shard]
+
+    def _load_headers(self) -> None:
+        unseen = [shard for shard in self.shards if shard not in self._headers]
+        read = jobs.concurrently(
+            self._files.header, list(map(self._name, unseen)), self._files.remote
+        )
+        for shard, header in zip(unseen, read, strict=True):
+            self._headers[shard] = header
+            if header is None:
+                self._migrate(shard)
+
+    def _header(self, shard: int) -> Header | None:
+        if shard not in self._headers:
+            self._headers[shard] = self._files.header(self._name(shard))
+            if self._headers[shard] is None:
+                self._migrate(shard)
+        return self._headers[shard]
+
+    def _migrate(self, shard: int) -> None:
+        """Take over a shard's facts from a census of format 1, if there is a sound one."""
+        name = self._files.former_names and digest(self._source.former_identity(shard))
+        if name and f"{name}.arrow" in self._files.former_names:
+            facts = self._files.former(name, int(self._sizes[shard]))
+            if facts is not None and not self._is_suspect(shard):
+                self.add_whole(shard, facts)
+
+    def _is_suspect(self, shard: int) -> bool:
+        if self._suspect is None:
             return False
-        self._digests[shard] = batch.schema.metadata[b"digest"].decode()
-        self._facts[shard] = batch.column(0)
+        name, pattern = self._suspect
+        wanted = span(*self._bounds[shard : shard + 2].tolist())
+        with contextlib.closing(self._source.pieces(wanted, {name}, threading.Event())) as pieces:
+            texts = (rows.arrow(name, "Tokenize").cast(pa.large_string()) for rows in pieces)
+            return any(pc.any(pc.match_substring_regex(each, pattern)).as_py() for each in texts)
+
+    def _part(self, shard: int) -> _Partial | None:
+        """What is known of a shard without a header. None if its pieces turn out to be all."""
+        partial = self._partial.pop(shard, None)
+        if partial is None:
+            partial = _Partial(int(self._sizes[shard]))
+            for name, piece in self._files.pieces(self._name(shard)).items():
+                partial.stored[name] = piece["row"].to_numpy()
+                partial.add(partial.stored[name], piece["fact"])
+            saved = [other for other, each in self._partial.items() if not each.unsaved]
+            for other in saved[: max(len(self._partial) - _MOST_PARTIAL_SHARDS, 0)]:
+                del self._partial[other]
+            self._partial[shard] = partial
+            return None if self._completed(shard, partial) else partial
+        self._partial[shard] = partial
+        return partial
+
+    def _completed(self, shard: int, partial: _Partial) -> bool:
+        """Store a shard as a whole if all its facts are known."""
+        if partial.count < partial.size:
+            return False
+        facts = self.at(span(*self._bounds[shard : shard + 2].tolist()))
+        if _has_gaps(facts).any():
+            return False
+        self.add_whole(shard, facts)
         return True
 
+    def _save_piece(self, shard: int, partial: _Partial) -> None:
+        """Store the new facts along with those of pieces no larger, so that pieces stay few."""
+        rows, replaced = np.concatenate(partial.unsaved), []
+        for name in sorted(partial.stored, key=lambda name: len(partial.stored[name])):
+            if len(partial.stored[name]) <= 2 * len(rows):
+                rows = np.concatenate([rows, partial.stored[name]])
+                replaced.append(name)
+        if self._files.writable:
+            rows = distinct(rows)
+            content = encode(row=pa.array(rows), fact=self.at(rows + self._bounds[shard]))
+            if written := self._files.write_piece(self._name(shard), content, replaced):
+                kept = {name: each for name, each in partial.stored.items() if name not in replaced}
+                partial.stored, partial.unsaved = {**kept, written: rows}, []
 
-def _measure(source: Shards, fact: Fact, task: tuple[int, int, int]) -> pa.Array:
-    _, start, stop = task
-    first, last = find(source.group_bounds, np.array([start, stop - 1]))[0].tolist()
-    parts = []
-    for group in range(first, last + 1):
-        low, high = np.clip(source.group_bounds[group : group + 2], start, stop).tolist()
-        cursor = source.cursor(group, threading.Event(), fact.columns)
-        try:
-            for at in range(low, high, source.piece_rows):
-                pieces = cursor.read(span(at, min(at + source.piece_rows, high)))
-                parts += [fact.measure(source.as_declared(rows)) for rows in pieces]
-        finally:
-            cursor.close()
-    return columns.concat(parts)
+    def _digest(self, shard: int) -> str:
+        with self._guard:
+            header = self._header(shard)
+        assert header is not None
+        return header.digest
+
+    def _block(self, shard: int, number: int) -> pa.Array:
+        key, header = int(self._first_blocks[shard]) + number, self._headers.get(shard)
+        facts = self._blocks.pop(key, None)
+        if facts is None and header is not None:
+            facts = self._files.block(self._name(shard), header, number)
+        if facts is None:
+            self._files.discard_whole(self._name(shard))
+            self._headers[shard] = None
+            raise DamagedShardError(shard)
+        self._blocks[key] = facts
+        if len(self._blocks) > _MOST_BLOCKS:
+            self._blocks.popitem(last=False)
+        return facts
 
 
-def _encode(parts: list[pa.Array]) -> bytes:
-    facts = columns.concat(parts)
-    batch = pa.record_batch({"fact": facts}, metadata={"digest": _digest_values(facts)})
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_file(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return bytes(sink.getvalue())
-
-
-def _digest_values(facts: pa.Array) -> str:
-    """A hash of the values alone: the bytes of an Arrow file vary with the library's version."""
-    facts = facts.drop_null()
-    if is_list(facts.type):
+def _has_gaps(facts: pa.Array) -> np.ndarray:
+    """Which facts are lists that hold a null."""
+    gaps = np.zeros(len(facts), bool)
+    if isinstance(facts, pa.ListArray):
         elements, bounds = columns.flatten(facts)
-        return digest([digest(bounds.astype("<i8").tobytes()), _digest_values(elements)])
-    return digest(facts.to_numpy(zero_copy_only=False).astype("<u8").tobytes())
+        unknown = elements.is_null().to_numpy(zero_copy_only=False) | _has_gaps(elements)
+        gaps[find(bounds, np.flatnonzero(unknown))[0]] = True
+    return gaps

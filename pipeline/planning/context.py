@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, Root
+from pipeline.util import jobs
 from pipeline.util.distributed import Team
 from pipeline.util.memo import Recent
-
-if TYPE_CHECKING:
-    from pipeline.stage.base import Stage
 
 T = TypeVar("T")
 
@@ -21,24 +21,66 @@ class WorkNeededError(Exception):
     """Planning would have to read rows, which the context forbids."""
 
 
+class CallingThreadNeededError(Exception):
+    """Planning in the background would have to run a user's function."""
+
+
+class Activity:
+    """The measuring that goes on for one rank's epoch. `plans` are the `CensusPlan`s at it."""
+
+    def __init__(self) -> None:
+        self.plans: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.progress: jobs.Progress | None = None
+        self.resuming = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Activity, ()
+
+    @contextlib.contextmanager
+    def waited_for(self, resuming: bool = False) -> Iterator[None]:
+        """A block that a user waits for. It shows progress, and stores what was measured."""
+        if self.progress is not None:
+            yield
+            return
+        self.progress = jobs.Progress(desc="Census", unit=" rows", delay=jobs.PATIENCE)
+        self.resuming = resuming
+        try:
+            yield
+        finally:
+            self.progress.close()
+            self.progress, self.resuming = None, False
+            for plan in list(self.plans):
+                plan.save()
+
+    def close(self) -> None:
+        """Store what was measured, and let go of files and rows."""
+        for plan in list(self.plans):
+            plan.close()
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Context:
     """The circumstances of one stage's plan."""
 
-    memory: dict[Any, Any]  # outlives epochs: footers, censuses, tokenizers
+    memory: dict[Any, Any]  # outlives epochs: sources' sizes, censuses
     epoch: int = 0
     passes: tuple[int, ...] = ()  # which pass of each Repeat or Mix downstream this is
+    names: tuple[str, ...] = ()  # which source of each named Mix downstream this is
     rank: int = 0
     world_size: int = 1
+    peer: bool = False  # whether this is another rank's plan, which is only counted
     team: Team = dataclasses.field(default_factory=Team)
     may_read: bool = True
-    observe: Callable[[Stage, Plan], None] | None = None
-    path: tuple[int, ...] = ()  # the stage's place in the recipe, through any Mix
-    upstream: tuple[Stage, ...] = ()
+    observe: Callable[[Any, Plan], None] | None = None
+    activity: Activity = dataclasses.field(default_factory=Activity)
+    path: tuple[Any, ...] = ()  # the stage's place in the recipe, through any Mix
+    upstream: tuple[Any, ...] = ()  # the stages before it
 
     def but(self, **changes: Any) -> Context:
         """A copy with these changes."""
-        return dataclasses.replace(self, **changes)
+        copy = object.__new__(Context)
+        vars(copy).update(vars(self), **changes)
+        return copy
 
     def once(self, name: Any, make: Callable[[], T]) -> T:
         """Something that this stage needs to make only once, for all epochs and ranks."""
@@ -51,15 +93,14 @@ class Context:
         """A small cache that this stage shares among its ranks and passes."""
         return self.once(name, lambda: Recent(most))
 
-    def bind(self, stages: Sequence[Stage], done: Sequence[Plan] = ()) -> list[Plan]:
+    def bind(self, stages: Sequence[Any], done: Sequence[Plan] = ()) -> list[Plan]:
         """A plan for each stage. `done` holds those of the first stages, if they are known."""
         plans = list(done)
         for place in range(len(plans), len(stages)):
             here = self.but(path=(*self.path, place), upstream=tuple(stages[:place]))
-            plan = stages[place]._plan(plans[-1] if plans else Root(0, Layout()), here)
-            plans.append(plan)
+            plans.append(stages[place]._plan(plans[-1] if plans else Root(0, Layout()), here))
             if self.observe:
-                self.observe(stages[place], plan)
+                self.observe(stages[place], plans[-1])
         return plans
 
     def another_pass(self, number: int) -> Plan:
@@ -67,7 +108,9 @@ class Context:
         again = self.but(path=self.path[:-1], passes=(*self.passes, len(self.upstream), number))
         return again.bind(self.upstream)[-1]
 
-    def about_to_read(self) -> None:
-        """Called before planning reads any row."""
+    def about_to_read(self, python: bool = False) -> None:
+        """Called before planning reads any row. `python` says that a user's code will run."""
         if not self.may_read:
             raise WorkNeededError
+        if python and jobs.in_background():
+            raise CallingThreadNeededError

@@ -1,14 +1,17 @@
-"""One small fact per source row.
+"""The plan of a stage that needs a fact about each row, such as whether a filter keeps it.
 
-Where a count depends on the data, plans are made from these facts and not from the rows.
+Where a count depends on the data, plans are made from these facts and not from the rows. A fact is
+looked up in the census. If it is not there, its row is read and measured, and the row is kept until
+it is delivered, so that the work of making it is done once.
 """
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
+import warnings
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,57 +19,37 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.plan import Plan, Work
-from pipeline.planning.scan import RowFetcher, Scan
+from pipeline.planning.kept import KeptRows
+from pipeline.planning.order import Mark
+from pipeline.planning.plan import Fact, Plan, RowFetcher, Work
+from pipeline.planning.plans import woven
+from pipeline.planning.scan import Scan, source_positions
 from pipeline.storage.folder import census_folder
-from pipeline.util.integers import Ints, span
+from pipeline.util import jobs
+from pipeline.util.integers import Ints, distinct, find, groups, span
+from pipeline.util.memo import Guard
 
-if TYPE_CHECKING:
-    from pipeline.stage.base import Stage
+FEW_ROWS = 256
+"""How many rows are measured at a time."""
+
+_FEW_ROWS_BYTES = 4 * 2**20
+_SAMPLE_ROWS = 64
+_PLANNED_ROWS = 2**20  # at a time, to find which source rows get to a stage
 
 
 class CensusMismatchError(RuntimeError):
     """A row is not as the census found it."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Fact:
-    """Something to know about every row."""
-
-    key: Any  # the place of the stage that asks
-    stage: str
-    measure: Callable[[Rows], pa.Array]
-    columns: frozenset[str] | None  # what `measure` reads; None for everything
-    content_key: tuple[Any, ...]
-    python: bool  # whether measuring runs a user's function
-
-    def after(
-        self,
-        content_key: Any,
-        measure: Callable[[Rows], pa.Array],
-        reads: Iterable[str] | None,
-        writes: Iterable[str] = (),
-    ) -> Fact:
-        """This fact, measured on the rows that go into a row-wise stage."""
-        known = self.columns is not None and reads is not None
-        needed = frozenset(self.columns or ()).difference(writes).union(reads or ())
-        return dataclasses.replace(
-            self,
-            measure=measure,
-            columns=needed if known else None,
-            content_key=(content_key, *self.content_key),
-        )
-
-
 class CensusPlan(Plan):
-    """Rows with a fact known about each. Those that stream by are checked against it."""
+    """Rows with a fact about each. Those that stream by are checked against it."""
 
     rowwise = True
 
     def __init__(
         self,
         upstream: Plan,
-        stage: Stage,
+        stage: Any,
         context: Context,
         measure: Callable[[Rows], pa.Array],
         reads: Iterable[str] | None,
@@ -74,37 +57,192 @@ class CensusPlan(Plan):
     ) -> None:
         super().__init__(upstream)
         upstream.layout.require(stage, reads or ())
-        self.stage, self.content_key, self._upstream_stages = stage, content_key, context.upstream
-        needed = None if reads is None else frozenset(reads)
+        version = getattr(stage, "version", None)
+        self.content_key = content_key if version is None else (content_key, version)
+        self.stage, self._context, self._guard = stage, context, Guard()
+        traits = stage._traits_within(context)
+        self.common = not traits.split  # every rank needs the same facts
         self.fact = Fact(
-            context.path, str(stage), measure, needed, (content_key,), stage._runs_python(context)
+            context.path,
+            context.once("name", stage.__str__),
+            measure,
+            None if reads is None else frozenset(reads),
+            (self.content_key,),
+            python=bool(traits.python or traits.sequential or upstream.layout.python),
+            endless=upstream.endless,
         )
-        self.digest = upstream.take_census(self.fact)
+        self._sources = upstream.at_sources(self.fact)
+        self._scan: Scan | None = None
+        self._window = upstream.layout.shuffled_rows or upstream.layout.window()
+        self._kept, self._unsaved, self.is_complete = KeptRows(), 0, False
+        self.few = max(min(FEW_ROWS, _FEW_ROWS_BYTES // upstream.layout.row_bytes), 1)
+
+    @property
+    def mark(self) -> Mark:
+        """Stands for these facts in a saved state."""
+        return Mark(self._whole_digest, self._sample_digest, lambda _: "other rows to order")
+
+    def known(self, positions: Ints) -> Any:
+        """The facts of as many of the first of these rows as are in the census."""
+        facts = self.upstream.facts(self.fact.key, positions)
+        if facts.null_count:
+            facts = facts[: int(np.argmax(facts.is_null().to_numpy(zero_copy_only=False)))]
+        return columns.to_numpy(facts) if len(facts) else np.zeros(0, np.int64)
 
     def values(self, positions: Ints) -> Any:
-        """The facts of these rows, as a numpy array."""
+        """The facts of these rows, as a numpy array. Those that are not known are measured."""
         if not len(positions):
             return np.zeros(0, np.int64)
-        return columns.to_numpy(self.upstream.facts(self.fact.key, positions))
+        facts = self.upstream.facts(self.fact.key, positions)
+        if facts.null_count:
+            unknown = facts.is_null().to_numpy(zero_copy_only=False)
+            wanted = distinct(positions[unknown])
+            with self._guard:
+                found = self._measure(wanted).take(np.searchsorted(wanted, positions[unknown]))
+            places = [np.flatnonzero(~unknown), np.flatnonzero(unknown)]
+            facts = columns.merge([facts.drop_null(), found], places)
+        return columns.to_numpy(facts)
+
+    def is_stored(self) -> bool:
+        """Whether every row's fact is in the census."""
+        censuses = (source.census(self.fact.key) for source, _ in self._sources)
+        return self.is_complete or all(census.is_complete() for census in censuses)
+
+    def has_totals(self) -> bool:
+        """Whether the census is complete, and sums of its facts come without a look at each."""
+        complete = all(source.census(self.fact.key).is_complete() for source, _ in self._sources)
+        return complete and self.upstream.totals(self.fact.key, span(0, 1)) is not None
+
+    def is_void(self) -> bool:
+        """Whether the census is complete, and the fact is 0 for every row."""
+        ends = [s.totals(self.fact.key, span(s.size, s.size + 1)) for s, _ in self._sources]
+        return all(end is not None and not end.any() for end in ends) and self.has_totals()
+
+    def complete(self) -> None:
+        """Compute or load the facts of all rows at once, which is quicker than a few at a time."""
+        if self.is_complete:
+            return
+        for source, fact in self._sources:
+            source.take(fact, None if fact.part is None else self._reaching(source, fact.part))
+        self.is_complete = True
+
+    def about_to_count_all(self) -> None:
+        """Ranks that work together must all take the census now, whatever each of them has."""
+        if self._context.team.size > 1:
+            self.complete()
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        work = self.upstream.read(positions, fetcher)
-        return lambda: self._checked(work(), positions)
+        if fetcher.rehearsing:
+            return self.upstream.read(positions, fetcher)
+        facts = self.values(positions)
+        with self._guard:
+            parts, places, others = self._kept.take(positions)
+        if len(others):
+            work = self.upstream.read(positions[others], fetcher)
+            stages = (*self._context.upstream[1:], self.stage)  # a source does not travel
+            parts.append(partial(_checked, work, self.fact.measure, facts[others], stages))
+            places.append(others)
+        return woven(parts, places)
 
     def source_row(self, position: int) -> int:
         """Where a row came from. This reads the row, so it is for error messages only."""
+        self._context.about_to_read(self.fact.python)
         with contextlib.closing(Scan()) as scan:
-            return int(self.read(span(position, position + 1), scan.fetcher())().index[0])
+            return int(self.upstream.read(span(position, position + 1), scan.fetcher())().index[0])
 
-    def _checked(self, rows: Rows, positions: Ints) -> Rows:
-        now, then = columns.to_numpy(self.fact.measure(rows)), self.values(positions)
-        differs = (now != then).reshape(len(rows), -1).any(axis=1)
-        if differs.any():
-            chain = " | ".join(map(str, (*self._upstream_stages, self.stage)))
-            raise CensusMismatchError(
-                f"{self.stage} planned with other facts about source row "
-                f"{rows.index[differs][0]} than it sees on this second reading. A function in "
-                f"{chain} is not deterministic, or what it reads has changed since the census. "
-                f"Move random maps after {self.stage}; after a change, delete {census_folder()}."
+    def save(self) -> None:
+        """Store the facts that are only in memory."""
+        self._unsaved = 0
+        for source, _ in self._sources:
+            source.census(self.fact.key).save()
+
+    def close(self) -> None:
+        """Store the facts, close the files, and let the rows go."""
+        with self._guard:
+            self.save()
+            if self._scan:
+                self._scan.close()
+            self._scan, self._kept = None, KeptRows()
+
+    def _measure(self, positions: Ints) -> pa.Array:
+        context = self._context
+        context.about_to_read(self.fact.python)
+        context.activity.plans.add(self)
+        if context.activity.resuming and positions[0] < FEW_ROWS:
+            warnings.warn(
+                f"To find its place, the resumed run measures the rows that {self.stage} has had "
+                "already. An EVENFEED_CACHE shared with the earlier run would have spared that.",
+                stacklevel=1,
             )
-        return rows
+        self._scan = self._scan or Scan(jobs.spread if not self.fact.python else map)
+        fetcher, found = self._scan.fetcher(), []
+        runs = np.split(positions, range(self.few, len(positions), self.few))
+        works = (self.upstream.read(run, fetcher) for run in runs)
+        made = (map if self.fact.python else jobs.overlapped)(self._made, works)
+        for run, (rows, facts) in zip(runs, made, strict=True):
+            self.upstream.record(self.fact.key, run, facts)
+            found.append(facts)
+            if not context.peer:
+                self._kept.add(run, rows, facts, 2 * max(self._window, len(positions)))
+            if context.activity.progress is not None:
+                context.activity.progress.update(len(run))
+            self._unsaved += len(run)
+            if self._unsaved >= self._window:
+                self.save()
+        if context.peer:
+            self.close()
+        return columns.concat(found)
+
+    def _made(self, work: Work) -> tuple[Rows, pa.Array]:
+        rows = work()
+        return rows, self.fact.measure(rows)
+
+    def _reaching(self, source: Any, part: Plan) -> dict[int, np.ndarray]:
+        """For each shard of a source, which of its rows are among those of a `Take` or `Skip`."""
+        bounds, masks = source.shards.shard_bounds, {}
+        finite = next(plan for plan in list(part.ancestry())[::-1] if not plan.endless)
+        for start in range(0, finite.size, _PLANNED_ROWS):
+            items = span(start, min(start + _PLANNED_ROWS, finite.size))
+            shards, rows = find(
+                bounds, source_positions(finite, items).get(source.shards, items[:0])
+            )
+            for shard, at in groups(shards):
+                if shard not in masks:
+                    masks[shard] = np.zeros(bounds[shard + 1] - bounds[shard], bool)
+                masks[shard][rows[at]] = True
+        return masks
+
+    def _sample_digest(self) -> str | None:
+        """A hash of the facts of a few rows, which are the same rows on all ranks."""
+        key = ("sample", self._context.epoch if self._sources[0].fact.part else None)
+        return self._context.once(key, self._measure_sample)
+
+    def _measure_sample(self) -> str | None:
+        for source, fact in self._sources:
+            if fact.part is not None and fact.part.layout.split:
+                continue
+            plan = fact.part or source.shards
+            positions = span(0, plan.count(min(_SAMPLE_ROWS, source.shards.sample_rows)))
+            if fact.part is not None and len(positions):
+                positions = source_positions(plan, positions).get(source.shards, positions[:0])
+            if len(positions):
+                return str(source.sample_digest(fact, distinct(positions))[:8])
+        return None
+
+    def _whole_digest(self) -> str:
+        return "".join(source.whole_digest(fact) for source, fact in self._sources)
+
+
+def _checked(
+    work: Work, measure: Callable[[Rows], pa.Array], then: Any, stages: tuple[Any, ...]
+) -> Rows:
+    rows = work()
+    differs = (columns.to_numpy(measure(rows)) != then).reshape(len(rows), -1).any(axis=1)
+    if differs.any():
+        raise CensusMismatchError(
+            f"{stages[-1]} planned with other facts about source row {rows.index[differs][0]} than "
+            f"it sees on this second reading. A function in {' | '.join(map(str, stages))} is not "
+            "deterministic, or what it reads has changed since the census. Move random maps after "
+            f"{stages[-1]}; after a change, give it a new version or delete {census_folder()}."
+        )
+    return rows

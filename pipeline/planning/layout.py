@@ -15,6 +15,13 @@ Batches = Callable[[slice, Any], Item]
 
 WINDOW_ROWS = 65_536
 WINDOW_BYTES = 256 * 2**20
+_PIECE_ROWS = 4096
+_PIECE_BYTES = 4 * 2**20
+
+
+def piece_rows(row_bytes: int) -> int:
+    """How many rows of this size to decode at a time."""
+    return min(max(_PIECE_BYTES // max(row_bytes, 1), 1), _PIECE_ROWS)
 
 
 class Padding(NamedTuple):
@@ -32,17 +39,32 @@ class Layout:
     schema: pa.Schema | None = None
     source_rows: int = 0
     row_bytes: int = 1  # of source data that has to be held for one row
+    widest_row_bytes: int = 0  # if all of the files' columns were read
+    window_varies: bool = False  # whether a fixed shuffle's order depends on which are
     shuffled_rows: int = 0  # the window of the last shuffle
     remote: bool = False
+    python: bool = False  # whether a built-in stage does slow work in Python for these rows
+    split: bool = False  # whether ranks have other rows
     padding: Padding | None = None  # of the tokenizer upstream
     struct_fields: frozenset[str] = frozenset()  # the keys that Arrow may have added as nulls
     width: int = 1
     remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None for rows
+    usual_rows: int | None = None  # in an item, where the width is only a bound
     collate: Callable[[Rows], Batches] | None = None
 
     def but(self, **changes: Any) -> Layout:
         """A copy with these changes."""
         return dataclasses.replace(self, **changes)
+
+    @property
+    def batched(self) -> bool:
+        """Whether the items are batches."""
+        return self.remainder is not None
+
+    @property
+    def uniform(self) -> bool:
+        """Whether every item fills its width."""
+        return self.remainder in (None, "drop")
 
     def require(self, stage: object, names: Iterable[str]) -> None:
         """Raise if the schema is known and lacks one of these columns."""
@@ -51,7 +73,7 @@ class Layout:
 
     def items_in(self, rows: int) -> int:
         """How many items fit in so many rows, and at least one."""
-        return max(rows // self.width, 1)
+        return max(rows // (self.usual_rows or self.width), 1)
 
     def window(self, most: int = WINDOW_ROWS) -> int:
         """How many rows to hold at once: a power of two, so that rough sizes give one answer."""

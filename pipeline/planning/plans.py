@@ -2,29 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.rows import Rows
-from pipeline.planning.plan import Plan, Root, Work
-from pipeline.util.integers import ENDLESS, Ints, groups
+from pipeline.planning.plan import Fact, Plan, Root, RowFetcher, SourceFact, Work
+from pipeline.util.integers import ENDLESS, Ints, capped, groups
+from pipeline.util.memo import lazy
 
-if TYPE_CHECKING:
-    from pipeline.planning.facts import Fact
-    from pipeline.planning.scan import RowFetcher
+
+def then(work: Work, change: Callable[[Rows], Rows]) -> Work:
+    """Work that changes the rows which other work makes. Rows that have failed are left alone."""
+    return partial(_changed, work, change)
+
+
+def _changed(work: Work, change: Callable[[Rows], Rows]) -> Rows:
+    return work().changed_by(change)
+
+
+def woven(parts: Sequence[Work], places: Sequence[Ints]) -> Work:
+    """Work that does several, and puts each one's rows at the places given for them."""
+    return parts[0] if len(parts) == 1 else partial(_woven, parts, places)
+
+
+def _woven(parts: Sequence[Work], places: Sequence[Ints]) -> Rows:
+    return Rows.merge([make() for make in parts], places)
+
+
+def done(rows: Rows) -> Work:
+    """Work whose rows are made already."""
+    return partial(Rows.concat, [rows])
 
 
 class Selection(Plan):
     """Yields upstream items, chosen and ordered by `pick`."""
-
-    def __init__(self, upstream: Plan, size: int) -> None:
-        super().__init__(upstream)
-        self.size = size
-        self.full = size if upstream.full == upstream.size else 0
 
     def pick(self, items: Ints) -> Ints:
         """The upstream item that each of these is."""
@@ -37,19 +53,29 @@ class Selection(Plan):
             return self.pick(positions)
         return self.pick(positions // width) * width + positions % width
 
+    @lazy
+    def full(self) -> int:
+        return self.size if self.layout.uniform or self.upstream.full == self.upstream.size else 0
+
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         return self.upstream.read(self.locate(positions), fetcher)
 
     def sizes(self, items: Ints) -> Ints:
-        if self.full == self.size:
+        if self.layout.uniform:
             return np.full_like(items, self.layout.width)
         return self.upstream.sizes(self.pick(items))
 
-    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
-        return self.upstream.take_census(fact)
+    def at_sources(self, fact: Fact) -> list[SourceFact]:
+        return self.upstream.at_sources(fact.but(stop=ENDLESS))
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         return self.upstream.facts(key, self.locate(positions))
+
+    def record(self, key: Any, positions: Ints, facts: pa.Array) -> None:
+        self.upstream.record(key, self.locate(positions), facts)
+
+    def totals(self, key: Any, items: Ints) -> Ints | None:
+        return None
 
     def before(self, items: Ints) -> Ints | None:
         return None
@@ -59,22 +85,47 @@ class Slice(Selection):
     """`upstream[start:stop:step]`."""
 
     def __init__(self, upstream: Plan, start: int, stop: int = ENDLESS, step: int = 1) -> None:
-        def count(end: int) -> int:
-            return ENDLESS if end == ENDLESS else len(range(start, end, step))
+        super().__init__(upstream)
+        self._bounds, self.step = (start, stop), step
+        self.endless = upstream.endless and stop == ENDLESS
+        self.most = ENDLESS if stop == ENDLESS else len(range(start, stop, step))
 
-        super().__init__(upstream, count(min(stop, upstream.size)))
-        self.full = count(min(stop, upstream.full))
-        self.start, self.step = start, step
+    @lazy
+    def bounds(self) -> tuple[int, int]:
+        """Where it starts and stops upstream."""
+        return self._bounds
+
+    def count(self, limit: int) -> int:
+        start, stop = self.bounds
+        last = capped(start + (limit - 1) * self.step + 1) if limit < ENDLESS else ENDLESS
+        return self._among(self.upstream.count(min(stop, last))) if limit and start < stop else 0
+
+    @lazy
+    def full(self) -> int:
+        if self.most < ENDLESS and not self.upstream.endless:
+            return 0  # or `Take` would have all of its upstream counted
+        return self._among(min(self.bounds[1], self.upstream.full))
 
     def pick(self, items: Ints) -> Ints:
-        return self.start + items * self.step
+        return self.bounds[0] + items * self.step
+
+    def totals(self, key: Any, items: Ints) -> Ints | None:
+        ends = self.pick(np.append(0, items))
+        totals = self.upstream.totals(key, ends) if self.step == 1 and self.count(1) else None
+        return None if totals is None else totals[1:] - totals[0]
 
     def before(self, items: Ints) -> Ints:
-        return np.clip(-((self.start - items) // self.step), 0, self.size)
+        return np.clip(-((self.bounds[0] - items) // self.step), 0, self.size)
+
+    def _among(self, first_items: int) -> int:
+        """How many of the upstream's first items are in the slice."""
+        if first_items == ENDLESS:
+            return ENDLESS
+        return len(range(self.bounds[0], first_items, self.step))
 
 
 class Junction(Root):
-    """Yields the items of several plans, routed by `route`."""
+    """Yields the items of several plans, which are called its branches."""
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
         """The number of the branch that each item comes from, and which item it is there."""
@@ -84,30 +135,33 @@ class Junction(Root):
         """One of the plans."""
         raise NotImplementedError
 
-    def label(self, rows: Rows, number: int) -> Rows:
-        """Mark rows as coming from a branch."""
-        return rows
+    def labelled(self, work: Work, number: int) -> Work:
+        """Work whose rows are marked as coming from a branch."""
+        return work
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         routes = self._routes(positions, self.layout.width)
-        work = [(number, self.branch(number).read(there, fetcher)) for number, there, _ in routes]
-        places = [at for _, _, at in routes]
-        return lambda: Rows.merge([self.label(make(), number) for number, make in work], places)
+        parts = [self.labelled(self.branch(n).read(there, fetcher), n) for n, there, _ in routes]
+        return woven(parts, [at for _, _, at in routes])
 
     def sizes(self, items: Ints) -> Ints:
         sizes = np.full_like(items, self.layout.width)
-        if self.full != self.size:
-            for number, there, at in self._routes(items, 1):
-                sizes[at] = self.branch(number).sizes(there)
+        for number, there, at in () if self.layout.uniform else self._routes(items, 1):
+            sizes[at] = self.branch(number).sizes(there)
         return sizes
 
-    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
-        return "".join(plan.take_census(fact) for plan in self.inputs())
+    def at_sources(self, fact: Fact) -> list[SourceFact]:
+        anywhere = fact.but(stop=ENDLESS)
+        return [found for plan in self.inputs() for found in plan.at_sources(anywhere)]
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         routes = self._routes(positions, 1)
         parts = [self.branch(number).facts(key, there) for number, there, _ in routes]
         return columns.merge(parts, [at for _, _, at in routes])
+
+    def record(self, key: Any, positions: Ints, facts: pa.Array) -> None:
+        for number, there, at in self._routes(positions, 1):
+            self.branch(number).record(key, there, columns.take(facts, at))
 
     def _routes(self, positions: Ints, width: int) -> list[tuple[int, Ints, Ints]]:
         numbers, items = self.route(positions // width)
@@ -119,6 +173,8 @@ class Mapped(Plan):
     """Changes each row on its own. `reads` and `writes` name its columns, where they are known."""
 
     rowwise = True
+    suspect: tuple[str, str] | None = None  # see `Fact.suspect`
+    is_faulty: Callable[[pa.RecordBatch], bool] | None = None  # of rows in a Cache of version 1
 
     def __init__(
         self,
@@ -131,20 +187,26 @@ class Mapped(Plan):
         writes: Iterable[str] | None = None,
     ) -> None:
         super().__init__(upstream)
-        self.change, self.content_key, self.reads, self.writes = change, content_key, reads, writes
+        self.content_key, self.reads, self.writes = content_key, reads, writes
         self.layout = upstream.layout.but(schema=schema)
+        self.change_by(change)
+
+    def change_by(self, change: Callable[[Rows], Rows]) -> None:
+        """Set the function that changes the rows."""
+        self.change, self._of_good_rows = change, partial(Rows.changed_by, change=change)
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        work = self.upstream.read(positions, fetcher)
-        return lambda: self.change(work())
+        return then(self.upstream.read(positions, fetcher), self.change)
 
-    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
+    def at_sources(self, fact: Fact) -> list[SourceFact]:
         if fact.columns is None or self.writes is None or fact.columns.intersection(self.writes):
-            measure = fact.measure
-            fact = fact.after(
-                self.content_key,
-                lambda rows: measure(self.change(rows)),
-                self.reads,
-                self.writes or (),
-            )
-        return self.upstream.take_census(fact, stop)
+            measure = partial(_measure_changed, self._of_good_rows, fact.measure)
+            fact = fact.before(self.content_key, measure, self.reads, self.writes or ())
+            fact = fact.but(suspect=self.suspect or fact.suspect)
+        return self.upstream.at_sources(fact)
+
+
+def _measure_changed(
+    change: Callable[[Rows], Rows], measure: Callable[[Rows], pa.Array], rows: Rows
+) -> pa.Array:
+    return rows.derived(change).derived(measure)

@@ -1,8 +1,9 @@
 """Where source rows come from during one iteration: open cursors, or a window in memory.
 
-Plans pass a `RowFetcher` upstream with each request. A window is loaded by asking for all of it
-through a fetcher that records the source rows wanted, and throwing the pending maps away. A window
-thus holds source rows only, and a map runs on just the rows that are later taken out of it.
+Plans pass a `RowFetcher` upstream with each request. A window is loaded by asking for all of its
+rows through a fetcher that only notes which source rows those are, and by throwing the resulting
+work away. A window thus holds source rows only, and a map runs on just the rows that are later
+taken out of it.
 """
 
 from __future__ import annotations
@@ -10,41 +11,21 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pipeline.data.buffer import RowBuffer
 from pipeline.data.rows import Rows
-from pipeline.planning.plan import Plan, Work
+from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plans import done, woven
+from pipeline.planning.shards import Cursor, Shards
 from pipeline.util.integers import Ints, distinct, find, groups
 from pipeline.util.memo import Once
 
-if TYPE_CHECKING:
-    from pipeline.planning.shards import Cursor, Shards
-    from pipeline.planning.windows import Windowed
+_CURSOR_BYTES = 160 * 2**20  # for all sources together, unless their windows hold more
 
 _Made = dict[int, tuple[Work, int]]  # position -> the work that makes it, and its row there
-
-
-class RowFetcher:
-    """Gives plans the rows of their sources."""
-
-    def fetch(self, source: Shards, positions: Ints) -> Rows:
-        """The rows at these positions of a source."""
-        raise NotImplementedError
-
-    def window(self, windowed: Windowed, number: int) -> RowFetcher:
-        """A fetcher that can give the rows of a window in any order."""
-        return self
-
-    def lane(self, number: int) -> RowFetcher:
-        """A fetcher with cursors of its own."""
-        return self
-
-    def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
-        """Read rows that feed several outputs. Those marked `again` are kept for next time."""
-        return plan.read(positions, self)
 
 
 class Scan:
@@ -52,9 +33,14 @@ class Scan:
 
     def __init__(self, spread: Callable[..., Iterable[Any]] = map) -> None:
         self.stop = threading.Event()
+        self.fetched = 0  # bytes that have been handed to plans
         self._spread = spread
         self._cursors: dict[tuple[Shards, int], dict[int, Cursor]] = defaultdict(dict)
         self._slots: dict[Any, tuple[Any, Any]] = {}
+        self._cursor_bytes = 0  # never less than the truth
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scan, ()
 
     def fetcher(self) -> RowFetcher:
         """The fetcher that reads through this scan's cursors."""
@@ -72,6 +58,10 @@ class Scan:
         """A cursor at the start of a row group."""
         return source.cursor(group, self.stop)
 
+    def pick(self, source: Shards, positions: Ints) -> Rows:
+        """Single rows of a source that has random access, at ascending positions."""
+        return source.rows_at(positions)
+
     def decode(self, wanted: dict[tuple[Shards, int], Ints]) -> dict[Shards, list[Rows]]:
         """The rows that each lane wants of each source, in ascending pieces."""
         tasks = []
@@ -88,6 +78,9 @@ class Scan:
         spread = self._spread if len(tasks) > 1 else map
         for task, pieces in zip(tasks, spread(lambda task: self._read(*task), tasks), strict=True):
             decoded[task[0]] += pieces
+            self._cursor_bytes += task[1][task[2]].weight if task[4] else 0
+        if self._cursor_bytes > _CURSOR_BYTES:
+            self._keep_budget()
         return decoded
 
     def slot(self, key: Any, owner: Any, make: Callable[[], Any]) -> Any:
@@ -100,7 +93,7 @@ class Scan:
     def _read(
         self, source: Shards, cursors: dict[int, Cursor], group: int, run: Ints, keep: bool
     ) -> list[Rows]:
-        if group in cursors and cursors[group].start > run[0]:
+        if group in cursors and not cursors[group].can_read(run):
             cursors.pop(group).close()
         if group not in cursors:
             cursors[group] = self.open(source, group)
@@ -108,6 +101,41 @@ class Scan:
         if not keep:
             cursors.pop(group).close()
         return pieces
+
+    def _keep_budget(self) -> None:
+        """Shrink the cursors that are cheapest to open again, until all fit the budget."""
+        lanes = (each for (source, _), each in self._cursors.items() if source.seekable)
+        cursors = sorted((c for each in lanes for c in each.values()), key=lambda c: c.passed)
+        windows = sum(getattr(held, "weight", 0) for _, held in self._slots.values())
+        budget, total = max(_CURSOR_BYTES, windows), sum(cursor.weight for cursor in cursors)
+        share = budget // 2 // max(len(cursors), 1)
+        for cursor in cursors if total > budget else ():
+            if total > budget * 3 // 4 and cursor.weight > share:
+                total -= cursor.weight
+                cursor.shrink(share)
+                total += cursor.weight
+        self._cursor_bytes = total
+
+
+def source_positions(plan: Plan, positions: Ints) -> dict[Shards, Ints]:
+    """The rows of each source that some rows of a plan are made of. Nothing is read."""
+    noting = _Noting()
+    plan.read(positions, noting)
+    return {source: np.concatenate(parts) for source, parts in noting.wanted.items()}
+
+
+class _Noting(RowFetcher):
+    rehearsing = True
+
+    def __init__(self) -> None:
+        self.wanted: dict[Shards, list[Ints]] = defaultdict(list)
+
+    def fetch(self, source: Shards, positions: Ints) -> Rows:
+        self.note(source, positions)
+        return Rows.at(positions, {})
+
+    def note(self, source: Shards, positions: Ints) -> None:
+        self.wanted[source].append(positions)
 
 
 class _Streaming(RowFetcher):
@@ -117,25 +145,35 @@ class _Streaming(RowFetcher):
         self.scan, self.number = scan, lane
 
     def fetch(self, source: Shards, positions: Ints) -> Rows:
-        rows = Rows.concat(self.scan.decode({(source, self.number): positions})[source])
-        if np.array_equal(rows.index, positions):
-            return rows
-        return rows.take(np.searchsorted(rows.index, positions))
+        rows = Rows.concat(self._pieces(source, positions))
+        if not np.array_equal(rows.index, positions):
+            rows = rows.take(np.searchsorted(rows.index, positions))
+        self.scan.fetched += rows.weight()
+        return rows
 
-    def window(self, windowed: Windowed, number: int) -> RowFetcher:
+    def _pieces(self, source: Shards, positions: Ints) -> list[Rows]:
+        return self.scan.decode({(source, self.number): positions})[source]
+
+    def window(self, windowed: Any, number: int) -> RowFetcher:
         def load() -> RowFetcher:
             wanted: dict[tuple[Shards, int], list[Ints]] = defaultdict(list)
             copied: dict[Shards, list[Rows]] = defaultdict(list)
+            fetched = self.scan.fetched
             windowed.load(number, _Recording(self, wanted, copied))
             pieces = self.scan.decode({key: np.concatenate(at) for key, at in wanted.items()})
             for source in list(copied):
                 pieces[source] += copied.pop(source)
-            return _Window({source: RowBuffer(pieces[source]) for source in pieces})
+            self.scan.fetched = fetched
+            return _Window(self.scan, {source: RowBuffer(pieces[source]) for source in pieces})
 
-        return self.scan.slot((windowed.key, self.number), (windowed, number), load)  # type: ignore[no-any-return]
+        owner = (windowed.key, None) if windowed.holds_all else (windowed, number)
+        return self.scan.slot((windowed.key, self.number), owner, load)  # type: ignore[no-any-return]
 
     def lane(self, number: int) -> RowFetcher:
         return _Streaming(self.scan, number)
+
+    def anywhere(self) -> RowFetcher:
+        return _Picking(self.scan, self.number)
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
         made: _Made = self.scan.slot((key, "shared"), plan, dict)
@@ -145,8 +183,23 @@ class _Streaming(RowFetcher):
         return work
 
 
+class _Picking(_Streaming):
+    """Takes single rows straight from their sources, and needs no window for that."""
+
+    def _pieces(self, source: Shards, positions: Ints) -> list[Rows]:
+        return [self.scan.pick(source, distinct(positions))]
+
+    def window(self, windowed: Any, number: int) -> RowFetcher:
+        return self
+
+    def lane(self, number: int) -> RowFetcher:
+        return self
+
+
 class _Recording(RowFetcher):
     """Notes what is fetched while a window loads. What it returns is never looked at."""
+
+    rehearsing = True
 
     def __init__(
         self,
@@ -157,47 +210,66 @@ class _Recording(RowFetcher):
         self._inner, self._wanted, self._copied = inner, wanted, copied
 
     def fetch(self, source: Shards, positions: Ints) -> Rows:
-        if isinstance(self._inner, _Streaming):  # later, and all lanes at once
+        if type(self._inner) is _Streaming:  # later, and all lanes at once
             self._wanted[source, self._inner.number].append(positions)
         else:  # now, before the window upstream makes way for its next
             for _, at in groups(np.arange(len(positions)) // source.piece_rows):
                 self._copied[source].append(self._inner.fetch(source, positions[at]))
         return Rows.at(positions, {})
 
-    def window(self, windowed: Windowed, number: int) -> RowFetcher:
+    def window(self, windowed: Any, number: int) -> RowFetcher:
         return _Recording(self._inner.window(windowed, number), self._wanted, self._copied)
 
     def lane(self, number: int) -> RowFetcher:
         return _Recording(self._inner.lane(number), self._wanted, self._copied)
 
+    def anywhere(self) -> RowFetcher:
+        return _Recording(self._inner.anywhere(), self._wanted, self._copied)
+
 
 class _Window(RowFetcher):
     """Source rows in memory."""
 
-    def __init__(self, buffers: dict[Shards, RowBuffer]) -> None:
-        self._buffers = buffers
+    def __init__(self, scan: Scan, buffers: dict[Shards, RowBuffer]) -> None:
+        self._scan, self._buffers = scan, buffers
         self._made: dict[Plan, _Made] = defaultdict(dict)
+        self.weight = sum(buffer.weight for buffer in buffers.values())
 
     def fetch(self, source: Shards, positions: Ints) -> Rows:
-        return self._buffers[source].take(positions)
+        rows = self._buffers[source].take(positions)
+        self._scan.fetched += rows.weight()
+        return rows
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
+        if plan not in self._made and len(self._made) > 64:  # an endless stream's earlier passes
+            del self._made[next(iter(self._made))]
         return _read_once(plan, positions, again, self._made[plan], self)
 
 
 def _read_once(plan: Plan, positions: Ints, again: Any, made: _Made, fetcher: RowFetcher) -> Work:
     """Read the rows that no earlier request has, and take the others from those requests."""
     seen = np.array([position in made for position in positions.tolist()])
-    numbers: dict[Work, int] = {}
-    which, rows = np.zeros_like(positions), np.cumsum(~seen) - 1
-    if not seen.all():
-        work: Work = Once(plan.read(positions[~seen], fetcher))
-        numbers[work] = 0
-        for at in np.flatnonzero(again & ~seen):
-            made[int(positions[at])] = work, int(rows[at])
-        if not seen.any():
-            return work
-    for at in np.flatnonzero(seen):
-        earlier, rows[at] = made[int(positions[at])]
-        which[at] = numbers.setdefault(earlier, len(numbers))
-    return lambda: Rows.gather([make() for make in numbers], which, rows)
+    if (first := positions[again & ~seen]).size:
+        work: Work = Once(plan.read(first, fetcher))
+        made.update((position, (work, row)) for row, position in enumerate(first.tolist()))
+    own, shared = np.flatnonzero(~again & ~seen), np.flatnonzero(again | seen)
+    parts: list[Work] = [plan.read(positions[own], fetcher)] if len(own) else []
+    if len(shared):
+        parts.append(_Shared([made[position] for position in positions[shared].tolist()]))
+    return woven(parts, [places for places in (own, shared) if len(places)])
+
+
+class _Shared:
+    """Rows that several requests need. They are made here, once, even for requests to workers."""
+
+    def __init__(self, rows: list[tuple[Work, int]]) -> None:
+        self._rows = rows
+
+    def __call__(self) -> Rows:
+        numbers: dict[Work, int] = {}
+        which = [numbers.setdefault(work, len(numbers)) for work, _ in self._rows]
+        rows = np.array([row for _, row in self._rows])
+        return Rows.gather([make() for make in numbers], np.array(which), rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return done, (self(),)

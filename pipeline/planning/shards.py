@@ -1,61 +1,83 @@
-"""The plan of a source: rows in row groups, and row groups in shards."""
+"""A source's rows as the planner sees them: in row groups, and the row groups in shards.
+
+A row group (or block) can be read forward from its start. A shard is a file, or whatever else is
+replaced as a whole, and a census is stored per shard.
+"""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.data.columns import Column
-from pipeline.data.datatypes import schema_without_views, struct_fields, without_views
+from pipeline.data.datatypes import struct_fields, without_views
 from pipeline.data.rows import Rows
-from pipeline.planning.census import Census
-from pipeline.planning.context import Context
-from pipeline.planning.facts import Fact
-from pipeline.planning.layout import Layout
-from pipeline.planning.plan import Plan, Root, Work
-from pipeline.planning.scan import RowFetcher
-from pipeline.util.integers import ENDLESS, Ints, distinct, offsets, span
+from pipeline.planning.layout import Layout, piece_rows
+from pipeline.planning.plan import Root, RowFetcher, Work
+from pipeline.planning.plans import done, then
+from pipeline.util import jobs
+from pipeline.util.integers import Ints, distinct, find, groups, offsets, span
 
 Pieces = Generator[Mapping[str, Column], None, None]
 
-_PIECE_ROWS = 4096
-_PIECE_BYTES = 4 * 2**20
 _WORTH_KEEPING = 0.25  # the share of a piece that is in use
+_OPEN_FILE_BYTES = 2 * 2**20  # about a page and a dictionary
 
 
 class Shards(Root):
-    """Rows that can be read forward from the start of any row group.
+    """It is made once for a pipeline, and serves all its epochs and ranks."""
 
-    It is made once for a pipeline and serves all its epochs and ranks.
-    """
+    seekable = True
+    """Whether a row group can be read without those before it."""
+
+    random_access = False
+    """Whether `rows_at` works."""
+
+    sample_rows = 2**20
+    """How many rows are cheap to read for a look."""
 
     def __init__(self, shards: Sequence[Sequence[int]], layout: Layout) -> None:
         """`shards` lists the sizes of each shard's row groups."""
-        self.group_bounds = offsets(
-            np.concatenate([np.zeros(0, np.int64), *shards]).astype(np.int64)
-        )
+        sizes = np.concatenate([np.zeros(0, np.int64), *shards]).astype(np.int64)
+        self.group_bounds = offsets(sizes)
         self.first_groups = offsets([len(sizes) for sizes in shards])
         self.shard_bounds = self.group_bounds[self.first_groups]
-        size = int(self.group_bounds[-1])
-        fields = layout.struct_fields | struct_fields(layout.schema or ())
+        self.first_rows = self.shard_bounds  # the `index` of each shard's first row
+        size, declared = int(self.group_bounds[-1]), list(layout.schema or ())
+        fields = layout.struct_fields | struct_fields(declared)
         super().__init__(size, layout.but(source_rows=size, struct_fields=fields))
-        self.piece_rows = min(max(_PIECE_BYTES // layout.row_bytes, 1), _PIECE_ROWS)
+        self.piece_rows = piece_rows(layout.row_bytes)
         # Rows cannot be taken from view types, so those are decoded to plain ones and cast back.
-        declared = list(layout.schema or ())
-        self.held_schema = schema_without_views(declared)
-        self._views = [field for field in declared if without_views(field.type) != field.type]
+        views = [field for field in declared if without_views(field.type) != field.type]
+        self.finish: Callable[[Rows], Rows] | None = partial(_cast, views) if views else None
 
-    def decode(self, group: int, names: Collection[str] | None, stop: threading.Event) -> Pieces:
-        """A row group in pieces of about `piece_rows`, with at least the named columns."""
+    def decode(self, group: int, names: Collection[str] | None) -> Pieces:
+        """A row group in pieces of a few megabytes, with at least the named columns."""
         raise NotImplementedError
+
+    def rows_at(self, positions: Ints) -> Rows:
+        """The rows at these ascending positions, without decoding the others."""
+        raise NotImplementedError
+
+    def before_census(self) -> None:
+        """Do whatever the helpers in a census would else each do for themselves."""
 
     def identity(self, shard: int) -> Any:
         """Something that changes whenever a shard's rows do; None if there is no such thing."""
+        return None
+
+    def former_identity(self, shard: int) -> Any:
+        """The identity under which version 1 stored a shard's census and cache."""
+        return self.identity(shard)
+
+    def name(self, shard: int) -> str | None:
+        """The file that a shard is, if it is one."""
         return None
 
     def cursor(
@@ -63,38 +85,51 @@ class Shards(Root):
     ) -> Cursor:
         """A cursor at the start of a row group."""
         start, end = self.group_bounds[group : group + 2].tolist()
-        return Cursor(self.decode(group, names, stop), start, end, stop)
+        return Cursor(self.decode(group, names), start, end, stop)
+
+    def pieces(
+        self, positions: Ints, names: Collection[str] | None, stop: threading.Event
+    ) -> Generator[Rows, None, None]:
+        """The rows at ascending positions, a few at a time and in their declared types."""
+        for group, at in groups(find(self.group_bounds, positions)[0]):
+            cursor = self.cursor(group, stop, names)
+            try:
+                for rows in cursor.read(positions[at]):
+                    yield self.finish(rows) if self.finish else rows
+            finally:
+                cursor.close()
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        rows = fetcher.fetch(self, positions)
-        return lambda: self.as_declared(rows)
+        work = done(fetcher.fetch(self, positions))
+        return then(work, self.finish) if self.finish else work
 
     def cuts(self) -> Ints | None:
-        return distinct(self.group_bounds)
+        return distinct(self.group_bounds) if self.seekable else None
 
-    def shard_of(self, group: int) -> tuple[int, int]:
-        """The shard that a row group is in, and its number there."""
-        shard = int(np.searchsorted(self.first_groups, group, side="right")) - 1
-        return shard, group - int(self.first_groups[shard])
 
-    def as_declared(self, rows: Rows) -> Rows:
-        """Decoded rows with the types that the schema promises."""
-        if not self._views:
-            return rows
-        fields: dict[str, Any] = dict(rows.columns)
-        for field in self._views:
-            if field.name in fields:
-                fields[field.name] = fields[field.name].cast(field.type)
-        return rows.holding(fields)
+def _cast(fields: list[pa.Field], rows: Rows) -> Rows:
+    present = [field for field in fields if field.name in rows.columns]
+    cast = {field.name: rows.arrow(field.name, "The source").cast(field.type) for field in present}
+    return rows.holding({**rows.columns, **cast})
 
 
 class Cursor:
     """Moves forward through one row group, and keeps the piece that it decoded last."""
 
     def __init__(self, pieces: Pieces, start: int, end: int, stop: threading.Event) -> None:
-        self._pieces, self._group_end, self._stop = pieces, end, stop
-        self._piece = Rows.at(span(start, start), {})
-        self.start = self._end = start
+        self._pieces, self._group, self._stop = pieces, (start, end), stop
+        self._piece, self._open = Rows.at(span(start, start), {}), True
+        self._start = self._end = self._next = start
+        self.weight = 0  # about how many bytes it holds
+
+    @property
+    def passed(self) -> int:
+        """How many rows a new cursor would have to decode to get here."""
+        return self._next - self._group[0]
+
+    def can_read(self, positions: Ints) -> bool:
+        """Whether the rows at these ascending positions are still ahead."""
+        return bool(self._start <= positions[0] and (self._open or positions[-1] < self._end))
 
     def read(self, positions: Ints) -> Iterator[Rows]:
         """The rows at these ascending positions, piece by piece."""
@@ -103,43 +138,39 @@ class Cursor:
                 self._advance()
             count = int(positions.searchsorted(self._end))
             here, positions = positions[:count], positions[count:]
-            first, stop = int(here[0]) - self.start, int(here[-1]) + 1 - self.start
+            first, stop = int(here[0]) - self._start, int(here[-1]) + 1 - self._start
+            self._next = self._start + stop
             # A slice keeps the whole piece in memory, so a few rows of it are copied.
             if stop - first == count and count >= _WORTH_KEEPING * len(self._piece):
                 yield self._piece[first:stop]
             else:
-                yield self._piece.take(here - self.start)
+                yield self._piece.take(here - self._start)
+
+    def shrink(self, most_bytes: int) -> None:
+        """Close the file, and keep only as many of the next rows as fit in so many bytes."""
+        self.close()
+        fitting = most_bytes * len(self._piece) // max(self._piece.weight(), 1)
+        kept = span(self._next, min(self._next + fitting, self._end))
+        self._piece = self._piece.take(kept - self._start)
+        self._start, self._end, self.weight = (
+            self._next,
+            self._next + len(kept),
+            self._piece.weight(),
+        )
 
     def close(self) -> None:
         """Close the file."""
+        self._open = False
         self._pieces.close()
 
     def _advance(self) -> None:
         if self._stop.is_set():
             raise CancelledError
-        fields = next(self._pieces)
-        self.start, self._end = self._end, self._end + len(next(iter(fields.values())))
-        self._piece = Rows.at(span(self.start, self._end), fields)
-        if self._end == self._group_end:
-            next(self._pieces, None)  # lets the source make its last checks, and close
-
-
-class SourcePlan(Plan):
-    """A source within one context, which is what a census needs."""
-
-    def __init__(self, shards: Shards, context: Context) -> None:
-        super().__init__(shards)
-        self.shards, self._context = shards, context
-        self.order_key = shards.order_key
-        self._censuses: dict[Any, Census] = context.once("censuses", dict)
-
-    def take_census(self, fact: Fact, stop: int = ENDLESS) -> str:
-        if fact.key not in self._censuses:
-            self._censuses[fact.key] = Census(self.shards, fact)
-        return self._censuses[fact.key].take(self.shards, fact, stop, self._context)
-
-    def facts(self, key: Any, positions: Ints) -> pa.Array:
-        return self._censuses[key].at(positions)
-
-    def notes(self) -> Mapping[str, int | str]:
-        return self.shards.notes()
+        with jobs.stopped_by(self._stop):
+            fields = next(self._pieces)
+            self._start, self._end = self._end, self._end + len(next(iter(fields.values())))
+            self._piece = Rows.at(span(self._start, self._end), fields)
+            if self._end == self._group[1]:
+                next(self._pieces, None)  # lets the source make its last checks, and close
+                self._open = False
+        self.weight = self._piece.weight() + _OPEN_FILE_BYTES * self._open

@@ -1,81 +1,114 @@
-"""Turning a schedule into items.
+"""Turning a schedule into items, with threads that work ahead of the loop.
 
-One thread fetches source rows ahead of use, others decode for it, and a few tokenize and pack.
-All of them work in long calls that release the GIL. Collating is many short calls, which would make
-threads fight for it, so it happens on the calling thread, a batch at a time. So does everything
-from a user's function on: that may rely on global state, such as torch's random numbers.
+One thread plans and fetches source rows, others decode for it, and a few tokenize and pack. All of
+them work in long calls that release the GIL. Collating is many short calls, which would make
+threads fight for it, so it happens on the calling thread, a batch at a time. So do a user's
+functions, unless they are declared safe on threads: they may rely on global state, such as torch's
+random numbers.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import sys
-import threading
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from pipeline.data.rows import Item, Rows
+from pipeline.data.rows import Item
 from pipeline.epoch.schedule import Schedule
-from pipeline.planning.plan import Plan, Work
-from pipeline.planning.scan import RowFetcher, Scan
-from pipeline.planning.windows import Windowed
+from pipeline.planning.context import CallingThreadNeededError
+from pipeline.planning.scan import Scan, source_positions
+from pipeline.runtime.items import ItemMaker, Mender
+from pipeline.runtime.requests import Request, is_measuring, request_size, requests
 from pipeline.util import jobs
-from pipeline.util.integers import Ints, offsets, runs, span
-from pipeline.util.memo import Once
+from pipeline.util.integers import span
 
-_REQUEST_ROWS = 16_384  # enough for Python's cost per request to vanish
-_COSTLY_REQUEST_ROWS = 1024  # where each row is tokenized, or becomes a dict
-_PYTHON_REQUEST_ROWS = 128  # few enough for a slow function to deliver smoothly
-_REQUEST_BYTES = 16 * 2**20
 _MOST_REQUESTS_AHEAD = 64
 _MAKERS = 2  # so that one has work in hand while the other holds the GIL
 _LANES = 16
-_THREAD = "evenfeed-stream"
-
-
-class Request(NamedTuple):
-    """Some steps whose source rows are in memory."""
-
-    work: Work  # makes their rows, with the filler
-    real: Ints  # each step's number of real rows
-    heights: Ints  # and of all rows
 
 
 def stream(
     schedule: Schedule, start: int = 0, stride: int = 1, scan: Scan | None = None
 ) -> Generator[Item, None, None]:
     """The items of steps `start`, `start + stride` and so on. Given a scan, it uses no threads."""
-    traits, layout = schedule.traits, schedule.layout
-    if scan is not None or traits.sequential or schedule.steps <= start + stride:
+    with contextlib.closing(stream_with_ends(schedule, start, stride, scan)) as items:
+        for item, _ in items:
+            yield item
+
+
+def stream_with_ends(
+    schedule: Schedule, start: int = 0, stride: int = 1, scan: Scan | None = None
+) -> Generator[tuple[Item, bool], None, None]:
+    """The same, each item with whether it is the last."""
+    maker, mender = ItemMaker.of(schedule), Mender(schedule)
+    with contextlib.closing(fetched(schedule, start, stride, scan)) as pending:
+        for request in pending:
+            steps = request.steps.tolist()
+            for step, item in zip(steps, maker.items(request.work(), request.heights), strict=True):
+                mended = mender.mended(item, step)
+                yield item if mended is None else mended, request.ends and step == steps[-1]
+
+
+def fetched(
+    schedule: Schedule, start: int, stride: int, scan: Scan | None = None, workers: int = 0
+) -> Generator[Request, None, None]:
+    """The requests for some steps. Those for `workers` are left unmade."""
+    # A pass may be left unfinished until the interpreter exits, when this module's names are gone.
+    activity, is_finalizing, unthreaded = (
+        schedule.context.activity,
+        sys.is_finalizing,
+        CallingThreadNeededError,
+    )
+    try:
+        _find_place(schedule, start, resuming=start >= stride)
+        if scan is None and not schedule.traits.sequential:
+            try:
+                with contextlib.closing(_ahead(schedule, start, stride, workers)) as pending:
+                    for request in pending:
+                        start = int(request.steps[-1]) + stride
+                        yield request
+                return
+            except unthreaded:  # from here on, planning runs a user's function
+                pass
         with contextlib.closing(scan or Scan()) as scan:
-            for request in requests(schedule, start, stride, scan.fetcher()):
-                yield from _items(request, schedule)
-        return
-    # To hide the loading of a window, stay a window ahead.
+            yield from requests(schedule, start, stride, scan, workers)
+    finally:
+        if not is_finalizing() and not jobs.in_background():
+            activity.close()
+
+
+def _find_place(schedule: Schedule, start: int, resuming: bool) -> None:
+    """Count what comes before the first step here, where progress can be shown."""
+    if schedule.censuses:
+        with schedule.context.activity.waited_for(resuming):
+            step = span(start, schedule.steps_before(start + 1))
+            if schedule.real(schedule.plan, step).any():
+                source_positions(schedule.plan, schedule.plan.positions(step))
+
+
+def _ahead(
+    schedule: Schedule, start: int, stride: int, workers: int
+) -> Generator[Request, None, None]:
+    traits, layout = schedule.traits, schedule.layout
+    # To hide the loading of a window from a remote source, stay a window ahead. A local one loads
+    # quickly, so half of that is enough. Rows that are yet to be measured may never be needed.
     window = (layout.shuffled_rows or layout.window() * layout.remote) // stride
-    ahead = min(max(window // request_rows(schedule), _MAKERS + 2), _MOST_REQUESTS_AHEAD)
+    rows = window if layout.remote or layout.row_bytes < 4096 else window // 4
+    ahead = min(max(rows // request_size(schedule)[0], _MAKERS + 2), _MOST_REQUESTS_AHEAD)
+    makers = max(_MAKERS, getattr(traits.in_bulk, "threads", None) or 0)
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
-    with _threads(decoders) as (fetcher, reader, makers):
-        pending = requests(schedule, start, stride, fetcher)
-        futures = _early((reader.submit(next, pending, None) for _ in itertools.count()), ahead)
-        if not traits.python:
-            futures = _early((makers.submit(_made, read) for read in futures), _MAKERS + 1)
+    with _threads(makers, decoders) as (scan, reader, making):
+        pending = requests(schedule, start, stride, scan, workers)
+        reads = (reader.submit(next, pending, None) for _ in itertools.count())
+        futures = _early(reads, 2 if is_measuring(schedule) else ahead)
+        if not (traits.serial or workers or (is_measuring(schedule) and not traits.python)):
+            futures = _early((making.submit(_made, read) for read in futures), makers + 1)
         while (request := next(futures).result()) is not None:
-            yield from _items(request, schedule)
-
-
-def request_rows(schedule: Schedule) -> int:
-    """How many rows to fetch and make at a time."""
-    traits = schedule.traits
-    most = _REQUEST_ROWS if traits.batched and not traits.tokenizing else _COSTLY_REQUEST_ROWS
-    most = _PYTHON_REQUEST_ROWS if traits.python else most
-    return max(min(most, _REQUEST_BYTES // schedule.layout.row_bytes), 1)
+            yield request
 
 
 def _made(read: Future[Request | None]) -> Request | None:
@@ -97,12 +130,13 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 
 
 @contextlib.contextmanager
-def _threads(decoders: int) -> Iterator[tuple[RowFetcher, ThreadPoolExecutor, ThreadPoolExecutor]]:
-    counts = (1, _MAKERS, decoders)
-    pools = [ThreadPoolExecutor(count, _THREAD) for count in counts]
+def _threads(
+    makers: int, decoders: int
+) -> Iterator[tuple[Scan, ThreadPoolExecutor, ThreadPoolExecutor]]:
+    pools = [ThreadPoolExecutor(count, jobs.BACKGROUND) for count in (1, makers, decoders)]
     scan, is_finalizing = Scan(pools[2].map), sys.is_finalizing
     try:
-        yield scan.fetcher(), pools[0], pools[1]
+        yield scan, pools[0], pools[1]
     finally:
         if not is_finalizing():  # by then the threads have ended, and the modules may be gone
             _stop(scan, pools)
@@ -111,55 +145,10 @@ def _threads(decoders: int) -> Iterator[tuple[RowFetcher, ThreadPoolExecutor, Th
 def _stop(scan: Scan, pools: list[ThreadPoolExecutor]) -> None:
     scan.stop.set()
     # The garbage collector may end an abandoned iteration on one of its own threads.
-    outside = not threading.current_thread().name.startswith(_THREAD)
+    outside = not jobs.in_background()
     for pool in pools:
-        pool.shutdown(wait=outside, cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
+    for pool in pools if outside else ():
+        pool.shutdown()
     if outside:
         scan.close()
-
-
-def requests(schedule: Schedule, start: int, stride: int, fetcher: RowFetcher) -> Iterator[Request]:
-    """Fetch the source rows of a few steps at a time. The first requests are small."""
-    plan: Plan = schedule.plan
-    if plan.layout.remote and not schedule.traits.shuffled:
-        # Asked for a window at a time, a source fetches many row groups at once.
-        plan = Windowed(plan, plan.layout.items_in(plan.layout.window()), schedule.context)
-    filler: Work | None = None
-    count, most_rows = 1, request_rows(schedule)
-    while start < schedule.steps:
-        steps = span(start, min(start + count * stride, schedule.steps), stride)
-        real = schedule.real(plan, steps)
-        fitting = most_rows * len(steps) // int(np.maximum(real, 1).sum())
-        start, count = start + count * stride, max(min(count * 4, fitting), 1)
-        work = plan.read(plan.positions(steps[real > 0]), fetcher) if real.any() else None
-        if filler is None and not real.all():
-            donor, position = schedule.filler_source()
-            filler = Once(donor.read(position, fetcher))
-        heights = schedule.heights(plan, steps)
-        yield Request(Once(functools.partial(_evened, work, filler, real, heights)), real, heights)
-
-
-def _evened(work: Work | None, filler: Work | None, real: Ints, heights: Ints) -> Rows:
-    """The rows of some steps, each step brought to its height by copies."""
-    rows = Rows.concat([make() for make in (work, None if real.all() else filler) if make])
-    if np.array_equal(real, heights):
-        return rows
-    starts = np.where(real > 0, offsets(real)[:-1], len(rows) - 1)
-    copied = runs(0, heights) % np.repeat(np.maximum(real, 1), heights)
-    return rows.take(np.repeat(starts, heights) + copied)
-
-
-def _items(request: Request, schedule: Schedule) -> Iterator[Item]:
-    layout, last = schedule.layout, schedule.stages[-1]
-    rows, real, heights = request.work(), request.real, request.heights
-    valid = runs(0, heights) < np.repeat(real, heights)
-    if layout.remainder is None:
-        yield from map(Item, rows.to_dicts(last), rows.index.tolist(), valid.tolist())
-        return
-    batches = layout.collate(rows) if layout.collate else functools.partial(_lists, last, rows)
-    for start, stop in itertools.pairwise(offsets(heights).tolist()):
-        yield batches(slice(start, stop), valid[start:stop].copy())
-
-
-def _lists(stage: object, rows: Rows, run: slice, valid: Any) -> Item:
-    return Item(rows[run].to_columns(stage), rows.index[run].copy(), valid)

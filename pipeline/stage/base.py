@@ -1,32 +1,48 @@
-"""The stage protocol."""
+"""`Stage`: what a user may define, and what the built-in stages have in common."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
-import numpy as np
 import pyarrow as pa
 
 from pipeline.data.rows import Rows, columns_of
 from pipeline.planning.context import Context
+from pipeline.planning.facts import CensusPlan
+from pipeline.planning.order import fields_mark
 from pipeline.planning.plan import Plan
-from pipeline.planning.plans import Mapped, Selection
-from pipeline.planning.windows import Windowed
-from pipeline.stage.options import Options, brief
+from pipeline.planning.plans import Mapped
+from pipeline.stage.arranging import arranged, chosen, integers
+from pipeline.stage.failures import blame, without_failures
+from pipeline.stage.options import Options
 from pipeline.stage.traits import Traits
 from pipeline.util.distributed import Topology
-from pipeline.util.integers import Ints, distinct
+from pipeline.util.integers import Ints
 
-if TYPE_CHECKING:
-    from pipeline.core import Pipeline
+
+class _for_users:
+    """A method for users to override. A built-in stage that is not written on it has none."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, stage: Any, kind: Any) -> Any:
+        if kind._plan is not vars(Stage)["_plan"]:
+            raise AttributeError(f"{kind.__name__} has no {self._method.__name__}")
+        return self._method.__get__(stage, kind)
 
 
 class Stage(Options):
-    """A step in a recipe. Subclass it as a frozen dataclass, and define one method or both.
+    """A step in a recipe. Subclass it as a frozen dataclass, and define what it does:
 
-    Lengths, splitting, workers and resuming then work with no more code.
+    - `transform` changes rows,
+    - `select` chooses and orders items,
+    - `measure` with `arrange` makes batches.
+
+    Lengths, splitting, workers and resuming then work with no more code. A stage runs quicker if it
+    names the columns that it `reads` and `writes`, and if it is `thread_safe`.
 
     >>> from dataclasses import dataclass
     >>> from stages import Batch, FromIterable
@@ -42,49 +58,104 @@ class Stage(Options):
     _is_source: ClassVar[bool] = False
     _counts_per_rank: ClassVar[bool] = False
 
-    def select(self, size: int, epoch: int) -> Iterable[int]:
-        """Which of the `size` upstream items to yield, in order. The others count as dropped."""
-        return range(size)
-
+    @_for_users
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """These rows with other columns. Each row must be treated on its own."""
         return rows
 
-    def __or__(self, other: Stage | Pipeline) -> Pipeline:
+    @_for_users
+    def select(self, size: int, epoch: int) -> Iterable[int]:
+        """Which of the `size` upstream items to yield, in order. The others count as dropped."""
+        return range(size)
+
+    @_for_users
+    def measure(self, rows: pa.RecordBatch) -> Any:
+        """An integer for each row. They are taken once, and kept in a census."""
+        raise NotImplementedError(f"{self} defines arrange, so it needs measure too.")
+
+    @_for_users
+    def arrange(self, facts: Ints) -> Iterable[Sequence[int]]:
+        """Given the integers of one window of rows, yield each batch as a list of places in it.
+
+        A row that is in no batch counts as dropped. If the method takes `rng`, that is a
+        `numpy.random.RandomState` for this window and epoch.
+        """
+        raise NotImplementedError(f"{self} defines measure, so it needs arrange too.")
+
+    def __or__(self, other: Any) -> Any:
         from pipeline.core import Pipeline
 
         return Pipeline((self,)) | other
 
+    # What follows is how a stage plans. The built-in stages override some of it.
+
+    @property
+    def _is_rowwise(self) -> bool:
+        """Whether rows stay in their order, and what comes of each depends on that row alone."""
+        return not self._defines("select") and not self._defines("arrange")
+
     def _traits(self, upstream: Traits) -> Traits:
         """The traits after this stage. Raises if it cannot follow such an upstream."""
+        safe = getattr(self, "thread_safe", False)
         if self._defines("select"):
             if upstream.endless:
                 self._refuse(upstream.endless, "it selects from a finite stream", "before")
-            upstream = upstream.but(shuffled=self, reshuffled=self, multiplied=self)
-        return upstream.but(python=self) if self._defines("transform") else upstream
+            upstream = upstream.needing_length(self)
+            upstream = upstream.but(shuffled=self, reshuffled=self, multiplied=self, uneven=self)
+        if self._defines("transform"):
+            upstream = upstream.running(self, safe, by_row=self._declared("reads") is None)
+        if self._defines("arrange"):
+            upstream = self._counting(upstream).running(self, safe, by_row=False).but(batched=self)
+        return upstream
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         """This stage bound to its upstream."""
-        if not self._defines("select") and not self._defines("transform"):
-            warnings.warn(f"{self} does nothing: define select or transform.", stacklevel=1)
         plan = upstream
         if self._defines("select"):
-            plan = _Chosen(plan, self, context.epoch)
-            plan = Windowed(plan, plan.layout.items_in(plan.layout.window()), context)
+            plan = chosen(plan, self, context)
         if self._defines("transform"):
-            plan = Mapped(plan, self._transformed, content_key=self)
-        if self._defines("select"):
-            plan.order_key = [str(self)]
+            plan = self._transforming(plan, self)
+        if self._defines("arrange"):
+            census = self._census(plan, context, self._measured, self._declared("reads"), self)
+            plan = arranged(census, self, context)
+            plan.order_key = {"fields": fields_mark(self), **(plan.order_key or {})}
+        elif self._defines("select"):
+            plan.order_key = {"fields": fields_mark(self)}
+        if plan is upstream:
+            methods = "select, transform, or measure and arrange"
+            warnings.warn(f"{self} does nothing: define {methods}.", stacklevel=1)
         return plan
 
-    def _runs_python(self, context: Context) -> bool:
-        return bool(Traits.of((*context.upstream, self)).python)
-
     def _defines(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(Stage, method)
+        owners = (kind for kind in type(self).__mro__ if method in vars(kind))
+        return next(owners) is not Stage
+
+    def _declared(self, name: str) -> list[str] | None:
+        """The columns in `reads` or `writes`, if the stage has that."""
+        names = getattr(self, name, None)
+        return None if names is None else [names] if isinstance(names, str) else list(names)
+
+    def _transforming(self, upstream: Plan, content_key: Any) -> Mapped:
+        reads, writes = self._declared("reads"), self._declared("writes")
+        upstream.layout.require(self, reads or ())
+        schema, types = upstream.layout.schema, getattr(self, "writes", None)
+        if schema is None or writes is None or (writes and not isinstance(types, Mapping)):
+            schema = None
+        elif isinstance(types, Mapping):
+            merged = dict(zip(schema.names, schema.types, strict=True)) | dict(types)
+            schema = pa.schema({name: kind for name, kind in merged.items() if kind is not None})
+        return Mapped(
+            upstream,
+            self._transformed,
+            content_key=content_key,
+            schema=schema,
+            reads=reads,
+            writes=writes,
+        )
 
     def _transformed(self, rows: Rows) -> Rows:
-        batch = rows.to_batch(self)
+        reads, writes = self._declared("reads"), self._declared("writes")
+        batch = rows.to_batch(self, reads)
         with blame(self, rows.index):
             result = self.transform(batch)
         if not isinstance(result, (pa.RecordBatch, pa.Table)):
@@ -96,7 +167,48 @@ class Stage(Options):
                 f"{self} turned {len(rows)} rows into {result.num_rows}. A transform keeps the "
                 "count: use Filter or FlatMap to change it."
             )
-        return rows.holding(columns_of(result))
+        made = columns_of(result)
+        if writes is None:
+            return rows.holding(made if reads is None else {**rows.columns, **made})
+        return self._written(rows, made, set(batch.schema.names))
+
+    def _written(self, rows: Rows, made: dict[str, Any], given: set[str]) -> Rows:
+        """The rows with the columns that the stage says it writes. A type of None removes one."""
+        types = self.writes if isinstance(self.writes, Mapping) else {}  # type: ignore[attr-defined]
+        removed = [name for name, kind in types.items() if kind is None]
+        written = [name for name in self._declared("writes") or () if name not in removed]
+        if odd := sorted(set(written) - made.keys()) or sorted(made.keys() - given - set(written)):
+            raise ValueError(f"{self} must return the columns in its writes, but {odd} differ.")
+        fields = {n: made[n].cast(types[n]) if n in types else made[n] for n in written}
+        return rows.holding({**rows.without(removed).columns, **fields})
+
+    def _measured(self, rows: Rows) -> pa.Array:
+        batch = rows.to_batch(self, self._declared("reads"))
+        with blame(self, rows.index):
+            return integers(self.measure(batch), len(rows), self)
+
+    def _census(
+        self,
+        upstream: Plan,
+        context: Context,
+        measure: Callable[[Rows], pa.Array],
+        reads: Iterable[str] | None,
+        content_key: Any,
+    ) -> CensusPlan:
+        """The upstream's rows with a fact about each, which `measure` takes from `reads`."""
+        rows = self._good_rows(upstream, context)
+        return CensusPlan(rows, self, context, measure, reads, content_key)
+
+    def _good_rows(self, upstream: Plan, context: Context) -> Plan:
+        """The upstream without the rows that a function has failed on, which cannot be counted."""
+        failing = self._upstream_traits(context).failing
+        return without_failures(upstream, failing, self, context) if failing else upstream
+
+    def _upstream_traits(self, context: Context) -> Traits:
+        return context.once("upstream traits", lambda: Traits.of(context.upstream))
+
+    def _traits_within(self, context: Context) -> Traits:
+        return context.once("traits", lambda: Traits.of((*context.upstream, self)))
 
     def _refuse(self, other: Stage, why: str, where: str) -> None:
         name, other_name = type(self).__name__, type(other).__name__
@@ -106,7 +218,8 @@ class Stage(Options):
         if upstream.batched:
             self._refuse(upstream.batched, "it works on rows, not on batches", "before")
 
-    def _require_census(self, upstream: Traits) -> None:
+    def _counting(self, upstream: Traits) -> Traits:
+        """The traits after a stage that has a census. Raises if none can be taken here."""
         self._require_rows(upstream)
         if upstream.random:
             self._refuse(
@@ -114,11 +227,14 @@ class Stage(Options):
             )
         if upstream.uncountable:
             name = type(self).__name__
-            instead = "" if isinstance(self, Batching) else f", or put {name} before Pack"
+            batches = isinstance(self, Batching) or self._defines("arrange")
+            instead = "" if batches else f", or put {name} before Pack"
             raise ValueError(
                 f"{self} cannot follow {upstream.uncountable}: a census describes source rows, not "
                 f"packs. Put Cache between them, with any Shuffle or split after it{instead}."
             )
+        counted = None if upstream.endless else self
+        return upstream.but(counted=counted, quota=None, uneven=self, failing=None)
 
 
 class Split(Stage):
@@ -128,45 +244,21 @@ class Split(Stage):
     even: bool
     split_batches: bool
 
+    _is_rowwise = False
+
     def _topology(self) -> Topology:
+        raise NotImplementedError
+
+    def _divide(self, upstream: Plan, context: Context) -> Plan:
+        """The part of any plan that falls to the context's rank."""
         raise NotImplementedError
 
 
 class Batching(Stage):
     """A stage that turns rows into batches."""
 
+    _is_rowwise = False
+
     def _run_length(self) -> int | None:
         """The size of a batch, if batches are plain runs of the upstream's rows."""
         return None
-
-
-class blame:
-    """Adds the stage and the source rows to an error in a user's function."""
-
-    def __init__(self, stage: Stage, index: Ints) -> None:
-        self.stage, self.index = stage, index
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
-            rows = self.index.tolist()
-            where = f"row {rows[0]}" if len(rows) == 1 else f"rows {brief(rows)}"
-            error.add_note(f"Raised in {self.stage}, on source {where}.")
-
-
-class _Chosen(Selection):
-    def __init__(self, upstream: Plan, stage: Stage, epoch: int) -> None:
-        chosen = stage.select(upstream.size, epoch)
-        self._items = np.array(chosen if isinstance(chosen, np.ndarray) else list(chosen))
-        whole = not len(self._items) or np.issubdtype(self._items.dtype, np.integer)
-        if not whole or ((self._items < 0) | (self._items >= upstream.size)).any():
-            hint = " For a mask, return numpy.flatnonzero(mask)." * (self._items.dtype == bool)
-            raise ValueError(f"{stage} must select integers from 0 to {upstream.size - 1}.{hint}")
-        self._items = self._items.astype(np.int64)
-        super().__init__(upstream, len(self._items))
-        self.lost = upstream.rows() - int(upstream.sizes(distinct(self._items)).sum())
-
-    def pick(self, items: Ints) -> Ints:
-        return self._items[items]

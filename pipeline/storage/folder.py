@@ -11,10 +11,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from pipeline.storage.downloads import local_root, locked
 from pipeline.storage.fingerprint import digest
+from pipeline.storage.retry import ShorterFileError
 from pipeline.storage.systems import File, Remote, System, locate
 
 
@@ -45,31 +44,47 @@ class Folder:
         """A file in this folder, if it is there."""
         return self.system.info(self._inside(name))
 
-    def read(self, name: str) -> bytes | None:
-        """A file's content, if it is there."""
+    def names(self) -> set[str]:
+        """The files and folders in it, without those that are still being written."""
+        try:
+            if self.remote:
+                found = [file.path.rpartition("/")[2] for file in self.system.children(self.path)]
+            else:
+                found = os.listdir(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return set()
+        return {name for name in found if not name.startswith(".")}
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes | None:
+        """A file's content or a range of it, if the file is there."""
         path = self._inside(name)
         try:
             if isinstance(self.system, Remote):
-                return bytes(self.system.call(path, lambda fs: fs.cat_file(path)))
-            return Path(path).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
+                bounds = {"start": start, "end": end} if end else {}
+                return bytes(self.system.call(path, lambda fs: fs.cat_file(path, **bounds)))
+            with open(path, "rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                file.seek(start)
+                return file.read(max(min(end or size, size) - start, 0))
+        except (FileNotFoundError, NotADirectoryError, ShorterFileError):
             return None
 
-    def map(self, name: str) -> pa.Buffer | None:
-        """A file's content as a memory map, if it is there. A remote file is copied here first."""
-        if self.remote:
-            mirror = Folder.at(local_root() / "mirror-v1" / digest(str(self).encode()))
-            if mirror.file(name) is None and (content := self.read(name)) is not None:
-                try:
-                    mirror.write(name, content)
-                except OSError:
-                    return pa.py_buffer(content)
-            return mirror.map(name)
-        try:
-            with pa.memory_map(self._inside(name)) as mapped:
-                return mapped.read_buffer()  # the map outlives the file descriptor
-        except OSError:
-            return None
+    def delete(self, name: str) -> None:
+        """Remove a file, if it is there and may be removed."""
+        path = self._inside(name)
+        with contextlib.suppress(OSError):
+            if isinstance(self.system, Remote):
+                self.system.call(path, lambda fs: fs.rm_file(path))
+            else:
+                os.remove(path)
+
+    def clear(self) -> None:
+        """Remove the folder with its files, as far as that may be done."""
+        for name in self.names():
+            self.delete(name)
+        if not self.remote:
+            with contextlib.suppress(OSError):
+                os.rmdir(self.path)
 
     def write(self, name: str, content: bytes) -> None:
         """Create or replace a file."""

@@ -13,12 +13,14 @@ from typing import Any
 _PINNED = {
     "Stage": ("pipeline.stage", ""),
     "Pipeline": ("pipeline.core", ""),
+    "Source": ("pipeline.core", ""),
     "Filter": ("stages.filter", "predicate batched format"),
     "FlatMap": ("stages.flat_map", "fn remove_columns"),
     "Map": ("stages.map", "fn batched format remove_columns with_rng seed_globals seed"),
     "Pack": ("stages.pack", "length strategy separator overlong columns window"),
 }
-_NO_PART_OF_A_KEY = ("_memory", "_schedules")  # what a source remembers between epochs
+REMEMBERED = ("_memory", "_schedules", "_listing", "_encoder")
+"""The attributes in which stages keep what they have worked out."""
 
 
 def pinned_module(name: str) -> str:
@@ -32,7 +34,7 @@ def pinned_fields(value: Any, own_classes: list[type]) -> dict[str, Any]:
     An option that is not pinned counts only when it is set, so adding one changes no existing key.
     One that cannot change the rows says so with `metadata={"key": False}`, and never counts.
     """
-    left_out = set(_NO_PART_OF_A_KEY)
+    left_out = set(REMEMBERED)
     for kind in own_classes:
         pinned = _PINNED.get(kind.__qualname__, ("", ""))[1].split()
         for field in dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ():

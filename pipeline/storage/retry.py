@@ -15,11 +15,19 @@ T = TypeVar("T")
 ATTEMPTS = 8
 FIRST_WAIT = 0.1  # seconds; it doubles, so the waits add up to about 13 s
 
+_SIGNING = re.compile(
+    r"(?i)(x-(amz|goog|oss)-[\w-]+|signature|expires|policy|key-pair-id|token|\w*accessid|\w*keyid"
+    r"|sig|s[epvtr]|spr|sk\w+)="
+)
 _TRANSIENT_NAMES = re.compile("Timeout|Connect|Payload|Incomplete|Protocol|Transport|Streaming")
 
 
 class RemoteError(OSError):
     """A store has failed in a way that has no name of its own. It says nothing about the file."""
+
+
+class ShorterFileError(RemoteError):
+    """A range was asked for that lies beyond a file's end."""
 
 
 class FileChangedError(RuntimeError):
@@ -34,6 +42,19 @@ def redact(text: str) -> str:
     """
     text = re.sub(r"(?<=://)[^/\s]*@", "", text)
     return re.sub(r"(https?://[^?\n]*)\?[^\s'\"]*", r"\1", text)
+
+
+def unsigned(url: str) -> str:
+    """A URL without the parts of its query that change each time it is signed.
+
+    >>> unsigned("https://host/get?id=3&X-Amz-Date=1&X-Amz-Signature=abc")
+    'https://host/get?id=3'
+    """
+    place, _, query = (
+        url.partition("?") if url.startswith(("http://", "https://")) else (url, "", "")
+    )
+    kept = [pair for pair in query.split("&") if pair and not _SIGNING.match(pair)]
+    return f"{place}?{'&'.join(kept)}" if kept else place
 
 
 def retrying(
@@ -103,7 +124,9 @@ def _describe(error: Exception, name: str, options: Mapping[str, Any]) -> OSErro
     if status in (401, 403) or isinstance(error, PermissionError):
         return PermissionError(f"Access to {name} is denied ({detail}). Check storage_options.")
     if status == 416:
-        return RemoteError(f"{name} has changed since its rows were counted: it is shorter now.")
+        return ShorterFileError(
+            f"{name} has changed since its rows were counted: it is shorter now."
+        )
     if status == 404 or isinstance(error, FileNotFoundError):
         return FileNotFoundError(f"{name} does not exist.")
     return RemoteError(f"{name} cannot be accessed ({detail}).")

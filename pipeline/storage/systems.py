@@ -17,15 +17,15 @@ import pyarrow as pa
 from pipeline.storage.blocks import BlockReader
 from pipeline.storage.downloads import Downloads
 from pipeline.storage.fingerprint import digest
-from pipeline.storage.retry import FileChangedError, redact, retrying
+from pipeline.storage.retry import FileChangedError, redact, retrying, unsigned
 
 T = TypeVar("T")
 
 # What stores call the mark that changes with a file's content, the most telling first.
 _VERSION_FIELDS = (
+    "generation",  # gcsfs' ETag also changes with an object's metadata
     "ETag",
     "etag",
-    "generation",
     "blob_id",
     "md5Hash",
     "Content-MD5",
@@ -36,6 +36,7 @@ _VERSION_FIELDS = (
     "mtime",
     "created",
 )
+_FORMER_VERSION_FIELDS = ("ETag", "etag", *_VERSION_FIELDS)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -48,6 +49,7 @@ class File:
     size: int | None
     version: str | None  # None where the store gives no way to tell that it changed
     stamp: str = ""  # also changes when the content may not have
+    former_version: str | None = None  # where version 1 went by another mark
 
     @property
     def name(self) -> str:
@@ -56,11 +58,26 @@ class File:
 
     @property
     def identity(self) -> str:
-        """A hash that changes whenever the content may have."""
-        place = self.system.address(self.path)
-        return digest(
-            f"{place}\0{self.size}\0{self.version}\0{self.stamp}".encode(errors="replace")
-        )
+        """A hash that changes whenever the content may have. Copies of its bytes go by this."""
+        return self._hash(unsigned(self.system.address(self.path)), self.version, self.stamp)
+
+    @property
+    def content_mark(self) -> str:
+        """The same without a local file's time of change, which also moves with its permissions.
+
+        What is costly to make again goes by this, together with a hash of the file's footer.
+        """
+        stamp = self.stamp if self.system.remote else ""
+        return self._hash(redact(self.system.address(self.path)), self.version, stamp)
+
+    @property
+    def former_identity(self) -> str:
+        """`identity` as it is in the keys of version 1."""
+        version = self.former_version or self.version
+        return self._hash(self.system.address(self.path), version, self.stamp)
+
+    def _hash(self, place: str, version: str | None, stamp: str) -> str:
+        return digest(f"{place}\0{self.size}\0{version}\0{stamp}".encode(errors="replace"))
 
     def check(self, now: File | None) -> None:
         """Raise unless the file is still the same."""
@@ -202,13 +219,16 @@ class Remote(System):
         """Each block was checked when it was fetched."""
 
     def _file(self, info: Mapping[str, Any]) -> File:
-        mark = next((info[field] for field in _VERSION_FIELDS if info.get(field)), None)
-        # A listing and a look at one file may give the same mark in two forms.
-        version = mark and str(mark.timestamp() if isinstance(mark, datetime) else mark).strip('"')
-        is_folder = info["type"] == "directory"
-        # What has no version is remembered for this run only.
-        stamp = "" if version else self._run
-        return File(self, info["name"].rstrip("/"), is_folder, info.get("size"), version, stamp)
+        version, former = (_mark(info, each) for each in (_VERSION_FIELDS, _FORMER_VERSION_FIELDS))
+        path, is_folder = info["name"].rstrip("/"), info["type"] == "directory"
+        stamp = "" if version else self._run  # what has no version is remembered for this run only
+        return File(self, path, is_folder, info.get("size"), version, stamp, former)
+
+
+def _mark(info: Mapping[str, Any], fields: Sequence[str]) -> str | None:
+    mark = next((info[field] for field in fields if info.get(field)), None)
+    # A listing and a look at one file may give the same mark in two forms.
+    return mark and str(mark.timestamp() if isinstance(mark, datetime) else mark).strip('"')
 
 
 def locate(url: str, options: Mapping[str, Any] | None = None) -> tuple[System, str]:

@@ -33,21 +33,19 @@ class TorchDataset(IterableDataset[Item]):
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._resumed = Position(-1)  # its legs apply to its epoch
-        # Epoch and first step. Shared memory is what reaches workers that are already running.
-        self._start = torch.tensor([pipeline._epoch, 0], device="cpu")
-        self._start.share_memory_()  # type: ignore[no-untyped-call]
+        # Shared memory is what reaches workers that are already running.
+        self._epoch = torch.tensor(pipeline._epoch, device="cpu")
+        self._epoch.share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the passes that follow."""
-        self._start[0] = self._pipeline.at_epoch(epoch)._epoch
+        self._epoch.fill_(self._pipeline.at_epoch(epoch)._epoch)
 
     def __len__(self) -> int:
-        position = self._position()
-        return Pipeline._length(self._pipeline._schedule(position.epoch, position.legs))
+        return Pipeline._length(self._pipeline._schedule(int(self._epoch)))
 
     def __iter__(self) -> Iterator[Item]:
-        return Steps(self._pipeline, self._position())
+        return _Steps(self._pipeline, int(self._epoch))
 
     def __getstate__(self) -> dict[str, Any]:
         pipeline = self._pipeline
@@ -57,46 +55,33 @@ class TorchDataset(IterableDataset[Item]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _pipeline=pickle.loads(state["_pipeline"]))
-        self._start.share_memory_()  # type: ignore[no-untyped-call]
-
-    def _seek(self, position: Position) -> None:
-        self._resumed = position if position.legs else self._resumed
-        self._start[0], self._start[1] = position.epoch, position.step
-
-    def _position(self) -> Position:
-        epoch, step = self._start.tolist()
-        return Position(epoch, self._resumed.legs if epoch == self._resumed.epoch else (), step)
+        self._epoch.share_memory_()  # type: ignore[no-untyped-call]
 
 
-class Steps(Iterator[Item]):
+class _Steps(Iterator[Item]):
     """One worker's steps. Its state is what torchdata's `StatefulDataLoader` saves."""
 
-    def __init__(self, pipeline: Pipeline, position: Position) -> None:
+    def __init__(self, pipeline: Pipeline, epoch: int) -> None:
         worker = get_worker_info()
-        self._pipeline, self._epoch, self._legs = pipeline, position.epoch, position.legs
-        self._step = position.step + (worker.id if worker else 0)
+        self._pipeline, self._epoch = pipeline, epoch
+        self._step = worker.id if worker else 0
         self._stride = worker.num_workers if worker else 1
         self._convert = to_parcel if worker else to_tensors
         self._items: Generator[Item, None, None] | None = None
         if worker:
-            _set_up_worker()
+            set_up_worker()
 
     def __next__(self) -> Item:
         if self._items is None:
-            schedule = self._pipeline._schedule(self._epoch, self._legs)
+            schedule = self._pipeline._schedule(self._epoch)
             self._items = stream(schedule, self._step, self._stride)
         item = self._convert(next(self._items))
         self._step += self._stride
         return item
 
-    def close(self) -> None:
-        """End the threads, and close the files."""
-        if self._items is not None:
-            self._items.close()
-
     def state_dict(self) -> dict[str, Any]:
-        schedule = self._pipeline._schedule(self._epoch, self._legs)
-        return resume.save(Position(self._epoch, self._legs, self._step), schedule)
+        schedule = self._pipeline._schedule(self._epoch)
+        return resume.save(Position(self._epoch, (), self._step), schedule)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         position = resume.load(state, self._pipeline._schedule)
@@ -108,7 +93,8 @@ class Steps(Iterator[Item]):
 
 
 @functools.cache
-def _set_up_worker() -> None:
+def set_up_worker() -> None:
+    """Prepare a worker process, once."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a forked copy of their thread pool would hang
     # torch watches the process that forked the worker, and a fork server outlives a killed job.
     if parent := multiprocessing.parent_process():

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from pipeline.data.rows import Item, changed
 
+T = TypeVar("T")
 
-def on_device(batches: Iterator[Any], device: torch.device | None) -> Iterator[tuple[Item, Any]]:
+
+def on_device(
+    batches: Iterator[tuple[Any, T]], device: torch.device | None
+) -> Iterator[tuple[tuple[Item, T], Any]]:
     """The batches on a device. On CUDA, the next one is copied while the current one is in use.
 
-    Each comes with an empty item that has its attributes on the CPU, to be read without waiting
-    for the device.
+    Before each come an empty item that has its attributes on the CPU, to be read without waiting
+    for the device, and whatever came along with the batch.
     """
-    marks: collections.deque[Item] = collections.deque()
+    marks: collections.deque[tuple[Item, T]] = collections.deque()
 
-    def noted(batch: Any) -> Any:
-        marks.append(batch.holding({}) if isinstance(batch, Item) else Item())
+    def noted(pair: tuple[Any, T]) -> Any:
+        batch, extra = pair
+        marks.append((batch.holding({}) if isinstance(batch, Item) else Item(), extra))
         return batch
 
     moved: Iterator[Any] = map(noted, batches)

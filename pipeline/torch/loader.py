@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from pipeline.core import Pipeline
 from pipeline.data.rows import Item
 from pipeline.epoch import resume
 from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Meta, Schedule
-from pipeline.runtime.stream import request_rows
-from pipeline.torch.dataset import Steps, TorchDataset
+from pipeline.runtime.stream import stream_with_ends
 from pipeline.torch.devices import on_device
+from pipeline.torch.tensors import to_tensors
+from pipeline.torch.workers import Workers
 from pipeline.util import distributed
 from pipeline.util.integers import ENDLESS
 from pipeline.util.jobs import Progress
 
-_MOST_IN_A_BUNDLE = 16
+_NEED_WORKERS = ("collate_fn", "worker_init_fn", "timeout")
 _RECIPES_JOB = {
     "batch_size": (None, "add Batch(size)"),
     "batch_sampler": (None, "add Batch(size)"),
@@ -37,8 +37,9 @@ _RECIPES_JOB = {
 class Loader:
     """Iterates a pipeline with tensors, and moves to the next epoch after each whole pass.
 
-    Other options are DataLoader's. `device` moves each batch there, and `progress` shows a bar on
-    rank 0.
+    This process reads the data. Workers, if there are any, run the recipe's Python functions and
+    collate. Other options are DataLoader's. `device` moves each batch there, and `progress` shows a
+    bar on rank 0.
 
     >>> from stages import Batch, Collate, FromIterable
     >>> recipe = FromIterable(lambda: ({"x": x} for x in range(5))) | Batch(2) | Collate()
@@ -77,7 +78,15 @@ class Loader:
         self._reached: int | None = None  # the latest iterator's step
         self._latest: object = None
         self._last_marks = Item()  # the latest batch's attributes, on the CPU; frameworks lose them
-        self._connect()
+        self._workers = Workers(
+            pipeline._stages, num_workers, {**options, "pin_memory": pin_memory}
+        )
+        self._waiting = self._passing = 0.0  # seconds of this pass
+
+    @property
+    def waited(self) -> float:
+        """The share of this pass, or else of the last, that the loop spent waiting for data."""
+        return self._waiting / self._passing if self._passing else 0.0
 
     @property
     def epoch(self) -> int:
@@ -110,12 +119,13 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved place, which may be from another world size."""
         position = resume.load(state, self.pipeline._schedule)
-        steps = self._schedule(position).steps
-        if position.step > steps and self._schedule(position).even:
+        schedule = self._schedule(position)
+        with schedule.context.activity.waited_for(resuming=True):
+            steps = schedule.steps_before(position.step)
+        if position.step > steps and schedule.even:
             raise ValueError(f"The state is at step {position.step} of an epoch of {steps}.")
         self._resume_point, self._epoch = position, position.epoch
         self._reached = self._latest = None
-        self._connect()  # running workers know only the old legs
 
     def __len__(self) -> int:
         start = self._start()
@@ -126,27 +136,33 @@ class Loader:
 
     def __iter__(self) -> Iterator[Item]:
         # A generator, so that iter() alone does nothing: trainers call it before they set up.
-        start = self._start()
-        steps = self._schedule(start).steps
+        start, ends = self._start(), None
         self._latest = this = object()
-        self._reached = step = start.step
-        if step >= steps:
-            self._finish(start)
-            return
-        with self._batches(start) as batches, self._bar(start, steps) as bar:
-            for step, (marks, batch) in enumerate(batches, start.step + 1):
+        self._reached, self._waiting, self._passing = start.step, 0.0, 0.0
+        began = asked = time.perf_counter()
+        with self._batches(start) as batches, self._bar(start) as bar:
+            for step, ((marks, ends), batch) in enumerate(batches, start.step + 1):
+                now = time.perf_counter()
                 # Trainers pull exactly len() batches, so nothing after the last yield would run.
                 if self._latest is this:
                     self._reached = step
-                    if step == steps:
+                    self._waiting, self._passing = self._waiting + now - asked, now - began
+                    if ends:
                         self._finish(start)
-                elif self._options.get("persistent_workers"):
-                    raise RuntimeError("A later iterator has taken over the persistent workers.")
                 self._last_marks = marks
-                bar.update()
+                if not bar.disable:
+                    bar.set_postfix_str(f"waited {self.waited:.0%}", refresh=False)
+                    bar.update()
                 yield batch
-        if step != steps:
-            raise RuntimeError(f"The workers ended after {step} of {steps} steps.")
+                if (
+                    self._latest not in (this, None)
+                    and self._options.get("persistent_workers")
+                    and not ends
+                ):
+                    raise RuntimeError("A later iterator has taken over the persistent workers.")
+                asked = time.perf_counter()
+        if ends is None and self._latest is this:
+            self._finish(start)
 
     def _start(self) -> Position:
         resumed = self._resume_point.epoch == self._epoch
@@ -160,71 +176,30 @@ class Loader:
 
     @contextlib.contextmanager
     def _batches(self, start: Position) -> Iterator[Iterator[Any]]:
-        if self._dataset._resumed.legs and not start.legs:
-            self._connect()
-        self._dataset._seek(start)
+        schedule = self._schedule(start)
+        # Threads do all else as well as workers would, without sending rows and batches about.
+        has_work = schedule.traits.python or schedule.layout.python
+        if self.num_workers and (has_work or any(map(self._options.get, _NEED_WORKERS))):
+            batches = self._workers.batches(schedule, start.step)
+        else:
+            batches = self._made_here(schedule, start.step)
+        with contextlib.closing(batches):
+            yield on_device(batches, self.device)
+
+    def _made_here(self, schedule: Schedule, step: int) -> Generator[tuple[Any, bool], None, None]:
+        finish = self._options.get("collate_fn")
         pin = self.pin_memory and torch.accelerator.is_available()
-        if not (self.num_workers or pin or self._options.get("collate_fn")):
-            with contextlib.closing(Steps(self.pipeline, start)) as steps:
-                yield on_device(steps, self.device)
-            return
-        bundles: Any = iter(self._torch_loader)
-        try:
-            yield on_device(_unbundled(bundles, max(self.num_workers, 1)), self.device)
-        finally:
-            # torch leaves this to the garbage collector, which an error's traceback holds off.
-            if self.num_workers and not self._options.get("persistent_workers"):
-                bundles._shutdown_workers()
+        with contextlib.closing(stream_with_ends(schedule, step)) as items:
+            for item, ends in items:
+                batch = finish(to_tensors(item)) if finish else to_tensors(item)
+                yield pin_memory(batch) if pin else batch, ends  # type: ignore[no-untyped-call]
 
-    def _connect(self) -> None:
-        # Without a generator, starting a pass would draw from torch's global one, and a resumed
-        # run would then see other random numbers than an unbroken one.
-        options = {
-            "generator": torch.Generator().manual_seed(torch.initial_seed()),
-            **self._options,
-        }
-        options["collate_fn"] = functools.partial(_each, options.get("collate_fn"))
-        self._dataset = _Bundles(self.pipeline)
-        self._torch_loader = DataLoader(
-            self._dataset,
-            batch_size=None,
-            num_workers=self.num_workers,
-            pin_memory=self.pin_memory,
-            **options,
-        )
-
-    def _bar(self, start: Position, steps: int) -> Progress:
+    def _bar(self, start: Position) -> Progress:
+        shown = self.progress and not (distributed.detect().rank or self.pipeline._topology().rank)
+        steps = self._schedule(start).steps if shown else ENDLESS
         return Progress(
             desc=f"Epoch {start.epoch}",
             initial=start.earlier_steps + start.step,
             total=None if steps == ENDLESS else start.earlier_steps + steps,
-            disable=not self.progress
-            or any((distributed.detect().rank, self.pipeline._topology().rank)),
+            disable=not shown,
         )
-
-
-class _Bundles(TorchDataset):
-    """Each worker's items, several to a message: a message costs more than making a batch."""
-
-    def __iter__(self) -> Iterator[Any]:
-        position = self._position()
-        steps = Steps(self._pipeline, position)
-
-        def bundles() -> Iterator[list[Item]]:
-            schedule = self._pipeline._schedule(position.epoch, position.legs)
-            fitting = request_rows(schedule) // 4 // schedule.layout.width
-            size = min(max(fitting, 1), _MOST_IN_A_BUNDLE) if get_worker_info() else 1
-            while bundle := list(itertools.islice(steps, size)):
-                yield bundle
-
-        return bundles()
-
-
-def _unbundled(bundles: Iterator[list[Any]], workers: int) -> Iterator[Any]:
-    while turn := list(itertools.islice(bundles, workers)):
-        for place in range(len(turn[0])):
-            yield from (bundle[place] for bundle in turn if place < len(bundle))
-
-
-def _each(function: Callable[[Item], Any] | None, bundle: list[Item]) -> list[Any]:
-    return [function(item) for item in bundle] if function else bundle

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import os
+import shutil
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ _INLINE_BYTES = {
     torch.int64: 2**22,
     **dict.fromkeys((torch.int32, torch.bool, torch.float32, torch.float64), 2**18),
 }
+_SHARED_MEMORY = "/dev/shm"
+_SPARE_BYTES = 32 * 2**20  # for what other processes are allocating at the same moment
 _WORTH_SHRINKING = 1024
 _NARROW_TYPES = [np.iinfo(dtype) for dtype in (np.int8, np.uint16, np.int32, np.int64)]
 
@@ -50,18 +54,57 @@ class _Parcel(Item):
     """It arrives as a plain `Item`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        packed = self.apply(_Packed, _is_small)
+        packed = self.apply(_for_sending, _is_plain)
         return Item, (dict(packed),), vars(packed)
 
 
-def _is_small(value: Any) -> bool:
+def shared_bytes(count: int) -> torch.Tensor | None:
+    """So many bytes of shared memory, or None if it is short of room."""
+    if not _has_room(count):
+        return None
+    try:
+        return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(count))  # type: ignore[no-untyped-call]
+    except RuntimeError:  # another process has taken the room meanwhile
+        return None
+
+
+def _has_room(count: int) -> bool:
+    """Touching shared memory beyond what /dev/shm holds would kill the process."""
+    if not os.path.isdir(_SHARED_MEMORY):
+        return True
+    return shutil.disk_usage(_SHARED_MEMORY).free > 4 * count + _SPARE_BYTES
+
+
+def _is_plain(value: Any) -> bool:
     plain = type(value) is torch.Tensor and value.layout == torch.strided
-    return (
-        plain
-        and value.is_cpu
-        and not value.requires_grad
-        and value.nbytes <= _INLINE_BYTES.get(value.dtype, -1)
-    )
+    return plain and value.is_cpu and not value.requires_grad
+
+
+def _for_sending(tensor: torch.Tensor) -> Any:
+    """A tensor in the form that is the cheapest to send, of those that there is room for."""
+    if tensor.nbytes <= _INLINE_BYTES.get(tensor.dtype, -1):
+        return _Packed(tensor)
+    shared = shared_bytes(tensor.nbytes) if tensor.nbytes else None
+    if shared is None:
+        return _Raw(tensor)
+    return shared.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+class _Raw:
+    """It arrives as the tensor, whatever its type."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = self._tensor.contiguous().view(-1).view(torch.uint8).numpy()
+        return _from_bytes, (content, self._tensor.dtype, tuple(self._tensor.shape))
+
+
+def _from_bytes(content: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor.view(-1).view(torch.uint8).numpy()[:] = content
+    return tensor
 
 
 class _Packed:

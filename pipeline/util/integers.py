@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pipeline.util.memo import Guard
+
 Ints = NDArray[np.int64]
 Hashes = NDArray[np.uint64]
 
@@ -23,6 +25,11 @@ _MOST_EMPTY_PARTS = 1000
 def span(start: int, stop: int, step: int = 1) -> Ints:
     """`range` as an array, 64 bits wide on every platform."""
     return np.arange(start, stop, step, dtype=np.int64)
+
+
+def capped(count: int) -> int:
+    """A count, or `ENDLESS` if it is beyond that."""
+    return min(count, ENDLESS)
 
 
 def ceil_div(count: int, by: int) -> int:
@@ -113,36 +120,82 @@ def scramble(values: Hashes, salt: Ints | int) -> Hashes:
     return np.asarray(bits ^ (bits >> 31), dtype=np.uint64)
 
 
-class PrefixSums:
-    """Running totals over parts whose sizes take work to learn.
+def permuted(items: Ints, size: int, *seed: int | str) -> Ints:
+    """Where a random permutation of `size` items, which needs no table, takes some of them.
 
-    A finite number of parts is counted at once, an endless one as far as it is asked about.
+    It is a Feistel network on the next even number of bits, repeated for results that are too
+    large.
+
+    >>> sorted(permuted(span(0, 5), 5, "seed").tolist())
+    [0, 1, 2, 3, 4]
+    """
+    half = np.uint64(-(-max(size - 1, 1).bit_length() // 2))
+    mask, keys = (
+        (np.uint64(1) << half) - np.uint64(1),
+        generator(*seed).randint(2**62, size=6, dtype=np.int64),
+    )
+    values, outside = items.astype(np.uint64), span(0, len(items))
+    while len(outside):
+        left, right = values[outside] >> half, values[outside] & mask
+        for key in keys:
+            left, right = right, left ^ (scramble(right, key) & mask)
+        values[outside] = left << half | right
+        outside = outside[values[outside] >= size]
+    return values.astype(np.int64)
+
+
+def endless_search(stage: object) -> ValueError:
+    """The error for a stage that would look for its next item for ever."""
+    return ValueError(
+        f"{stage} keeps searching an endless pipeline and finds nothing to yield. Put Repeat last "
+        "to see what one pass holds."
+    )
+
+
+class PrefixSums:
+    """Running totals over parts whose sizes take work to learn. They are counted as far as asked.
+
+    `size_of(part, limit)` gives a part's size, or None after the last part. Unless it is `exact`,
+    it stops counting at `limit`. `searcher` is the stage to blame if parts never end.
+
+    >>> sums = PrefixSums(lambda part, limit: min(5, limit) if part < 3 else None)
+    >>> sums.count(7), sums.bounds.tolist(), sums.count(ENDLESS)
+    (7, [0, 5], 15)
     """
 
-    def __init__(self, size_of: Callable[[int], int], parts: int, owner: object) -> None:
-        self._size_of, self._parts, self._owner = size_of, parts, owner
-        self._bounds = offsets([] if parts == ENDLESS else [size_of(i) for i in range(parts)])
-        self.total = ENDLESS if parts == ENDLESS else int(self._bounds[-1])
+    def __init__(
+        self,
+        size_of: Callable[[int, int], int | None],
+        searcher: object = None,
+        exact: bool = False,
+    ) -> None:
+        self._size_of, self._searcher, self._exact, self._guard = size_of, searcher, exact, Guard()
+        self.bounds, self.finished = offsets([]), False
+        self._reached = 0  # perhaps within a part that is not counted to its end
+
+    def count(self, limit: int) -> int:
+        """The total of all parts, or `limit` if it is that much."""
+        with self._guard:
+            totals = [int(self.bounds[-1])]
+            try:
+                while self._reached < limit and not self.finished:
+                    self._count_next(totals, limit)
+            finally:
+                if len(totals) > 1:
+                    self.bounds = np.concatenate([self.bounds, totals[1:]])
+            return min(self._reached, limit)
 
     def find(self, positions: Ints) -> tuple[Ints, Ints]:
         """The part that holds each position, and the place in that part."""
-        if self._parts == ENDLESS and len(positions):
-            self._count_past(int(positions.max()))
-        return find(self._bounds, positions)
+        self.count(int(positions.max(initial=-1)) + 1)
+        return find(self.bounds, positions)
 
-    def start(self, part: int) -> int:
-        """The total before a part that has been counted."""
-        return int(self._bounds[part])
-
-    def _count_past(self, position: int) -> None:
-        known = self._bounds
-        totals = [int(known[-1])]
-        while totals[-1] <= position:
-            totals.append(totals[-1] + self._size_of(len(known) + len(totals) - 2))
-            if len(totals) > _MOST_EMPTY_PARTS and totals[-1] == totals[-_MOST_EMPTY_PARTS]:
-                raise ValueError(
-                    f"{self._owner} keeps searching an endless pipeline and finds nothing to "
-                    "yield. Put Repeat last to see what one pass holds."
-                )
-        if len(totals) > 1:
-            self._bounds = np.concatenate([known, totals[1:]])
+    def _count_next(self, totals: list[int], limit: int) -> None:
+        left = ENDLESS if limit == ENDLESS else limit - totals[-1]
+        size = self._size_of(len(self.bounds) + len(totals) - 2, left)
+        self.finished, self._reached = size is None, totals[-1] + (size or 0)
+        if size is not None and (self._exact or size < left):
+            totals.append(self._reached)
+        long = len(totals) > _MOST_EMPTY_PARTS and totals[-1] == totals[-_MOST_EMPTY_PARTS]
+        if long and self._searcher:
+            raise endless_search(self._searcher)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import contextvars
 import multiprocessing
 import os
 import pickle
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -24,7 +25,11 @@ R = TypeVar("R")
 PATIENCE = 1.0
 """Seconds of work after which it pays to start helper processes and to show progress."""
 
+BACKGROUND = "evenfeed-stream"
+"""How the names of the threads that read ahead of a loop begin."""
+
 _REQUESTS = 32
+_stop: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("stop")
 _work: Callable[[Any], Any]  # in a helper process
 
 
@@ -43,6 +48,44 @@ def cores() -> int:
     # srun and mpirun may have bound this rank to its share already.
     machine = int(os.environ.get("SLURM_CPUS_ON_NODE") or max(os.cpu_count() or 1, usable))
     return max(min(usable, machine // local_ranks()), 1)
+
+
+def in_background() -> bool:
+    """Whether this is a thread that reads ahead of a loop, where no user's function may run."""
+    return threading.current_thread().name.startswith(BACKGROUND)
+
+
+def current_stop() -> threading.Event:
+    """The event that is set when the rows which this thread is reading are no longer wanted."""
+    return _stop.get(None) or threading.Event()
+
+
+@contextlib.contextmanager
+def stopped_by(stop: threading.Event) -> Iterator[None]:
+    """A block within which `current_stop` gives this event."""
+    token = _stop.set(stop)
+    try:
+        yield
+    finally:
+        _stop.reset(token)
+
+
+def spread(function: Callable[[T], R], values: Sequence[T]) -> list[R]:
+    """Map a function that releases the GIL, on threads that end with the call."""
+    with ThreadPoolExecutor(min(max(cores(), 4), _REQUESTS), "evenfeed-helper") as pool:
+        return list(pool.map(function, values))
+
+
+def overlapped(function: Callable[[T], R], values: Iterable[T]) -> Iterator[R]:
+    """Map a function on two threads, while this one makes the next values."""
+    started: collections.deque[Future[R]] = collections.deque()
+    with ThreadPoolExecutor(2, "evenfeed-helper") as pool:
+        for value in values:
+            started.append(pool.submit(function, value))
+            if len(started) > 3:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
 
 
 def concurrently(function: Callable[[T], R], values: Sequence[T], threads: bool = True) -> list[R]:

@@ -14,12 +14,23 @@ from pipeline.data import columns
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.facts import CensusPlan
-from pipeline.planning.plan import Plan, Work
-from pipeline.planning.scan import RowFetcher
+from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plans import then
 from pipeline.planning.windows import Regrouped
 from pipeline.stage.base import Batching
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import ENDLESS, Hashes, Ints, ceil_div
+from pipeline.util.integers import (
+    ENDLESS,
+    Hashes,
+    Ints,
+    capped,
+    ceil_div,
+    groups,
+    offsets,
+    runs,
+    span,
+)
+from pipeline.util.memo import lazy
 from stages.batch.dedup import arrange
 from stages.batch.keys import hash_keys
 
@@ -29,7 +40,8 @@ class Batch(Batching):
     """Batches of `size` rows. The last is short (`"keep"`), filled (`"pad"`) or gone (`"drop"`).
 
     With `dedup`, no value of the named columns is in two rows of a batch. Clashing rows move to
-    other batches within `window` rows.
+    other batches within `window` rows. With `by`, all rows of a batch have one value in that
+    column, and each value has a last batch of its own in each window.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in "aabbc"))
@@ -44,6 +56,8 @@ class Batch(Batching):
     dedup: str | Sequence[str] | None = None
     _: dataclasses.KW_ONLY
     window: int | None = None
+    by: str | None = None
+    version: str | int | None = None
 
     def __post_init__(self) -> None:
         self._require_count("size")
@@ -52,21 +66,21 @@ class Batch(Batching):
         self._require_names("dedup")
 
     def _run_length(self) -> int | None:
-        return None if self.dedup else self.size
+        return None if self.dedup or self.by else self.size
 
     def _traits(self, upstream: Traits) -> Traits:
         if upstream.batched:
             raise ValueError(f"{self} cannot follow {upstream.batched}. Remove one of them.")
-        if self.dedup:
-            self._require_census(upstream)
-        return upstream.but(batched=self)
+        return (upstream if self._run_length() else self._counting(upstream)).but(batched=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        if not self.dedup:
+        if self._run_length():
             return _Runs(upstream, self)
-        measure = functools.partial(hash_keys, self.dedup, self)
-        keys = CensusPlan(upstream, self, context, measure, self.dedup, ("keys", self.dedup))
-        return _Deduplicated(keys, self, context)
+        names: Any = (*(self.dedup or ()), self.by) if self.by else self.dedup
+        measure = functools.partial(hash_keys, names, self)
+        return _ByKeys(
+            self._census(upstream, context, measure, names, ("keys", names)), self, context
+        )
 
 
 class _Runs(Plan):
@@ -75,24 +89,42 @@ class _Runs(Plan):
     def __init__(self, upstream: Plan, stage: Batch) -> None:
         super().__init__(upstream)
         self.layout = upstream.layout.but(width=stage.size, remainder=stage.remainder)
-        self.order_key = [stage.remainder]  # the size may change along with the world size
-        if upstream.size != ENDLESS:
-            self.full, left_over = divmod(upstream.size, stage.size)
-            dropping = stage.remainder == "drop"
-            self.size = self.full if dropping else ceil_div(upstream.size, stage.size)
-            self.lost = left_over if dropping else 0
+        self.order_key = {"remainder": stage.remainder}  # the size may change with the world size
+        self.most = self._batches(upstream.most)
+
+    def count(self, limit: int) -> int:
+        spare = 0 if self.layout.uniform else self.layout.width - 1  # one row begins a batch
+        rows = capped(limit * self.layout.width - spare) if limit < ENDLESS else ENDLESS
+        return self._batches(self.upstream.count(rows)) if limit else 0
+
+    @lazy
+    def full(self) -> int:
+        return ENDLESS if self.size == ENDLESS else self.upstream.size // self.layout.width
+
+    @lazy
+    def lost(self) -> int:
+        dropping = self.layout.uniform and self.size != ENDLESS
+        return self.upstream.size % self.layout.width if dropping else 0
 
     def sizes(self, items: Ints) -> Ints:
-        return np.minimum(self.upstream.size - items * self.layout.width, self.layout.width)
+        width = self.layout.width
+        rows = self.upstream.count(capped((int(items.max(initial=-1)) + 1) * width))
+        return np.minimum(rows - items * width, width)
 
     def before(self, items: Ints) -> Ints:
         return np.minimum(-(-items // self.layout.width), self.size)
+
+    def _batches(self, rows: int) -> int:
+        dropping = self.layout.uniform and rows != ENDLESS
+        return rows // self.layout.width if dropping else ceil_div(rows, self.layout.width)
 
     def notes(self) -> Mapping[str, int | str]:
         return {"why": "too few for a batch"} if self.lost else {}
 
 
-class _Deduplicated(Regrouped):
+class _ByKeys(Regrouped):
+    """Its facts are the hashes of the `dedup` columns, and then that of the `by` column."""
+
     def __init__(self, keys: CensusPlan, stage: Batch, context: Context) -> None:
         self._stage, self._names = stage, list(stage.dedup or ())
         self._told: dict[str, Any] = context.once("warnings", dict)
@@ -100,17 +132,37 @@ class _Deduplicated(Regrouped):
         super().__init__(
             keys, window, self._arrange, context, width=stage.size, remainder=stage.remainder
         )
-        self.order_key = [stage.size, stage.remainder, window, keys.digest]
+        options = {"size": stage.size, "remainder": stage.remainder, "window": window}
+        self.order_key = options | {"facts": keys.mark} | ({"by": stage.by} if stage.by else {})
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         work = super().read(positions, fetcher)
-        return (lambda: self._name_key(work())) if self._told.get("unnamed") else work
+        if not self._told.get("unnamed") or fetcher.rehearsing:
+            return work
+        return then(work, functools.partial(_name_key, self._stage, self._told))
 
     def notes(self) -> Mapping[str, int | str]:
-        return {"why": "in no full batch without a clash"} if self.lost else {}
+        why = "in no full batch without a clash" if self._names else "too few for a batch"
+        return {"why": why} if self.lost else {}
 
     def _arrange(self, number: int, keys: Hashes) -> tuple[Ints, Ints]:
+        if not self._stage.by:
+            return self._apart(number, keys)
+        kinds = np.unique(keys[:, -1], return_inverse=True)[1]
+        parts = [(rows, *self._apart(number, keys[rows, :-1])) for _, rows in groups(kinds)]
+        order = np.concatenate([rows[within] for rows, within, _ in parts])
+        sizes = np.concatenate([sizes for _, _, sizes in parts])
+        starts = offsets(sizes)[:-1]
+        earliest = np.argsort(order[starts], kind="stable")  # so that the values take turns
+        return order[runs(starts[earliest], sizes[earliest])], sizes[earliest]
+
+    def _apart(self, number: int, keys: Hashes) -> tuple[Ints, Ints]:
+        """Batches for some rows, in which no key repeats."""
         stage = self._stage
+        if not stage.dedup:
+            sizes = np.bincount(span(0, len(keys)) // stage.size)
+            sizes = sizes[sizes == stage.size] if stage.remainder == "drop" else sizes
+            return span(0, int(sizes.sum())), sizes
         order, sizes, commonest, count = arrange(
             keys, stage.size, stage.remainder == "drop", number
         )
@@ -124,13 +176,13 @@ class _Deduplicated(Regrouped):
             )
         return order, sizes
 
-    def _name_key(self, rows: Rows) -> Rows:
-        """A census holds only hashes, so the key itself is known when a row with it streams by."""
-        hashes = columns.to_numpy(hash_keys(self._names, self._stage, rows))
-        for row, column in np.argwhere(hashes == self._told["unnamed"])[:1].tolist():
-            name, self._told["unnamed"] = self._names[column], None
-            (key,) = columns.to_python(rows.columns[name][row : row + 1])
-            warnings.warn(
-                f"{self._stage}: the key that is too common is {name}={key!r:.200}.", stacklevel=1
-            )
-        return rows
+
+def _name_key(stage: Batch, told: dict[str, Any], rows: Rows) -> Rows:
+    """A census holds only hashes, so the key itself is known when a row with it streams by."""
+    names = list(stage.dedup or ())
+    hashes = columns.to_numpy(hash_keys(names, stage, rows))
+    for row, column in np.argwhere(hashes == told["unnamed"])[:1].tolist():
+        name, told["unnamed"] = names[column], None
+        (key,) = columns.to_python(rows.columns[name][row : row + 1])
+        warnings.warn(f"{stage}: the key that is too common is {name}={key!r:.200}.", stacklevel=1)
+    return rows

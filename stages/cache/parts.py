@@ -1,35 +1,38 @@
-"""The stored form of a `Cache`: its parts, their names, and their Arrow shards."""
+"""The parts of a `Cache`: what they are named, writing them, and finding those that are stored.
+
+A part is some Arrow streams and a list of them, which is written last and holds their checksums.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import json
-import threading
 import uuid
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
-from pipeline.data import columns
-from pipeline.data.rows import Rows
-from pipeline.planning.layout import Layout
+from pipeline.planning.order import Mark, first_values
 from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Mapped
 from pipeline.planning.scan import Scan
-from pipeline.planning.shards import Pieces, SourcePlan
+from pipeline.planning.source_plan import SourcePlan, rowwise_chain
 from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
 from pipeline.storage.folder import Folder
+from pipeline.storage.seals import checksum, seal_json, unseal_json
 from pipeline.storage.systems import locate
 from pipeline.util.integers import span
+from stages.cache.objects import to_stored
+from stages.files.file_set import Shard
 from stages.files.footers import Footer
 from stages.files.read_arrow import Arrow
-from stages.files.source import FileShards, Shard
 
-FORMAT = 1
-_INDEX = "__index__"
+FORMAT = 2
+INDEX = "__index__"
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 8 * 2**20
 _PART_BATCHES = 256
@@ -44,127 +47,175 @@ class Part(NamedTuple):
     first_source_row: int  # indices are stored from here on, so that other shards may come and go
 
 
-def parts_of(plan: Plan, stage: object) -> list[Part]:
+class Parts:
     """A part for each source shard if every stage is row-wise, else parts of one size."""
-    chain = [plan]
-    while chain[0].rowwise:
-        chain.insert(0, chain[0].upstream)
-    if isinstance(source := chain[0], SourcePlan):
-        bounds = source.shards.shard_bounds
-        for step in chain[1:]:
-            bounds = step.before(bounds) if plan.size else bounds * 0  # type: ignore[assignment]
-        key = _key([step.content_key for step in chain[1:]] + [source.shards.content_key], stage)
-        firsts, parts = source.shards.shard_bounds.tolist(), []
-        for shard, (start, stop) in enumerate(itertools.pairwise(bounds.tolist())):
-            if start < stop:
-                name = digest([key, source.shards.identity(shard), stop - start])
-                parts.append(Part(name, start, stop, firsts[shard]))
-        return parts
-    key, size = _key(_lineage(plan), stage), _PART_BATCHES * _batch_rows(plan)
-    return [
-        Part(digest([key, at]), at, min(at + size, plan.size), 0)
-        for at in range(0, plan.size, size)
-    ]
+
+    def __init__(self, plan: Plan, stage: Any, root: Folder) -> None:
+        self._plan, self._stage, self._root = plan, stage, root
+        self.folder, self._former = root / f"v{FORMAT}", root / "v1"
+        self._former_name: Callable[[int], str]
+        source, *steps = rowwise_chain(plan)
+        self.all = (
+            self._by_shard(source, steps) if isinstance(source, SourcePlan) else self._by_size()
+        )
+
+    def stored(self, part: Part) -> list[Shard] | None:
+        """A part's shards, if all of them are there."""
+        return self._shards(part, unseal_json(self.folder.read(f"{part.name}.json"), part.name))
+
+    def adopt_former(self, numbers: list[int]) -> dict[int, list[Shard]]:
+        """Those of these parts that version 1 stored. They are listed anew, and not moved."""
+        names = self._former.names() if numbers and self._stage.version is None else ()
+        found = {}
+        for number in numbers if names else ():
+            part, name = self.all[number], f"{self._former_name(number)}.json"
+            listed = self._former_list(name, part) if name in names else None
+            if (shards := self._shards(part, listed)) and not self._is_faulty(shards):
+                found[number] = shards
+                with contextlib.suppress(OSError):  # it may be read-only
+                    self.folder.write(f"{part.name}.json", seal_json(listed, part.name))
+        return found
+
+    def write(self, part: Part) -> None:
+        """Store a part, unless another process has."""
+        with self.folder.claim(part.name):
+            if self.stored(part) is not None:
+                return
+            listed = []
+            for number, (_, batches) in enumerate(
+                itertools.groupby(self._batches(part), _FileKey())
+            ):
+                name = f"{part.name}-{number}.arrow"
+                with self.folder.creating(name) as draft:
+                    first = next(batches)
+                    with pa.ipc.new_stream(str(draft), first.schema) as writer:
+                        for batch in itertools.chain([first], batches):
+                            writer.write_batch(batch)
+                    listed.append(_entry(name, draft))
+            self.folder.write(f"{part.name}.json", seal_json(listed, part.name))
+
+    def _by_shard(self, source: SourcePlan, steps: list[Plan]) -> list[Part]:
+        shards, bounds = source.shards, source.shards.shard_bounds
+        for step in steps:
+            bounds = step.before(bounds) if self._plan.size else bounds * 0  # type: ignore[assignment]
+        key = self._key([step.content_key for step in steps] + [shards.content_key])
+        edges = enumerate(itertools.pairwise(bounds.tolist()))
+        filled = [(shard, start, stop) for shard, (start, stop) in edges if start < stop]
+
+        def former(number: int) -> str:
+            shard, start, stop = filled[number]
+            return digest([key, shards.former_identity(shard), stop - start])
+
+        self._former_name = former
+        return [
+            Part(digest([key, shards.identity(n), b - a]), a, b, int(shards.first_rows[n]))
+            for n, a, b in filled
+        ]
+
+    def _by_size(self) -> list[Part]:
+        plan, size = self._plan, _PART_BATCHES * _batch_rows(self._plan)
+        key, former = self._key([_lineage(plan, former=False), size]), list[str]()
+
+        def former_name(number: int) -> str:
+            former[:] = former or [self._key(_lineage(plan, former=True))]
+            return digest([former[0], number * size])
+
+        self._former_name = former_name
+        starts = range(0, plan.size, size)
+        return [Part(digest([key, at]), at, min(at + size, plan.size), 0) for at in starts]
+
+    def _key(self, content: Any) -> str:
+        try:
+            version = self._stage.version
+            return fingerprint(content if version is None else [content, version])
+        except FingerprintError as error:
+            warnings.warn(f"{self._stage} is written anew in every run: {error}", stacklevel=1)
+            return uuid.uuid4().hex
+
+    def _shards(self, part: Part, listed: Any) -> list[Shard] | None:
+        shards = []
+        for entry in listed or ():
+            file = (self.folder if "checksums" in entry else self._former).file(entry["name"])
+            if file is None or file.size != entry["size"]:
+                return None
+            constants = {
+                INDEX: part.first_source_row,
+                "part": part.name,
+                "checksums": entry.get("checksums"),
+            }
+            shards.append(Shard(file, Footer(**entry["footer"]), constants))
+        return shards or None
+
+    def _former_list(self, name: str, part: Part) -> Any:
+        """A list of version 1. It has no checksum, so it is checked against what is known."""
+        try:
+            listed = json.loads(self._former.read(name) or "")
+            rows = sum(sum(Footer(**entry["footer"]).groups) for entry in listed)
+            plain = all(entry.keys() == {"name", "size", "footer"} for entry in listed)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+        return listed if plain and rows == part.stop - part.start else None
+
+    def _is_faulty(self, shards: list[Shard]) -> bool:
+        """Whether version 1 stored tokens here that a stage no longer makes."""
+        mapped = (plan for plan in self._plan.ancestry() if isinstance(plan, Mapped))
+        checks = [plan.is_faulty for plan in mapped if plan.is_faulty]
+        for file, footer, _ in shards if checks else ():
+            for group in range(len(footer.groups)):
+                for batch in Arrow().batches(file, footer, group, None, _BATCH_ROWS):
+                    if any(check(batch) for check in checks):
+                        return True
+        return False
+
+    def _batches(self, part: Part) -> Iterator[pa.RecordBatch]:
+        step = _batch_rows(self._plan)
+        with contextlib.closing(Scan()) as scan:
+            for start in range(part.start, part.stop, step):
+                rows = self._plan.read(span(start, min(start + step, part.stop)), scan.fetcher())()
+                fields = {
+                    name: rows.converted(name, to_stored, self._stage) for name in rows.columns
+                }
+                yield pa.record_batch({**fields, INDEX: rows.index - part.first_source_row})
 
 
-def _lineage(plan: Plan) -> list[Any]:
+class _FileKey:
+    """Equal for the batches that go into one file.
+
+    A function's results may change type along the way, and a file has one schema. A batch with
+    dictionaries cannot be read without those before it, so then a file has few.
+    """
+
+    def __init__(self) -> None:
+        self._batches = 0
+
+    def __call__(self, batch: pa.RecordBatch) -> tuple[pa.Schema, int]:
+        self._batches += "dictionary<" in str(batch.schema)
+        return batch.schema, self._batches // 8
+
+
+def byte_ranges(footer: Footer, size: int) -> list[tuple[int, int]]:
+    """The parts of a shard that have a checksum each: its schema, then each row group."""
+    return list(itertools.pairwise([0, *footer.offsets[: len(footer.groups)], size]))
+
+
+def _entry(name: str, draft: Path) -> dict[str, Any]:
+    system, path = locate(str(draft))
+    file: Any = system.info(path)
+    footer = Arrow().footer(file)
+    sums = [checksum(system.read(file, *each)) for each in byte_ranges(footer, file.size)]
+    return {"name": name, "size": file.size, "footer": footer._asdict(), "checksums": sums}
+
+
+def _lineage(plan: Plan, former: bool) -> list[Any]:
+    """All that decides a plan's rows. Version 1 also held a hash of each census."""
     if isinstance(plan, SourcePlan):
+        identity = plan.shards.former_identity if former else plan.shards.identity
         shards = range(len(plan.shards.shard_bounds) - 1)
-        return [plan.shards.content_key, [plan.shards.identity(shard) for shard in shards]]
-    return [plan.content_key, plan.order_key, [_lineage(other) for other in plan.inputs()]]
-
-
-def _key(content_key: Any, stage: object) -> str:
-    try:
-        return fingerprint(content_key)
-    except FingerprintError as error:
-        warnings.warn(f"{stage} is written anew in every run: {error}", stacklevel=1)
-        return uuid.uuid4().hex
+        return [plan.shards.content_key, [identity(shard) for shard in shards]]
+    options = [each for each in (plan.order_key or {}).values() if not isinstance(each, Mark)]
+    inputs = [_lineage(other, former) for other in plan.inputs()]
+    return [plan.content_key, first_values(plan) if former else json.dumps(options), inputs]
 
 
 def _batch_rows(plan: Plan) -> int:
     return min(max(_BATCH_BYTES // plan.layout.row_bytes, 1), _BATCH_ROWS)
-
-
-def stored_shards(folder: Folder, part: Part) -> list[Shard] | None:
-    """A part's shards, if all of them are there."""
-    try:
-        listed = json.loads(folder.read(f"{part.name}.json") or "")
-    except ValueError:
-        return None
-    shards = []
-    for entry in listed:
-        file = folder.file(entry["name"])
-        if file is None or file.size != entry["size"]:
-            return None
-        shards.append(Shard(file, Footer(**entry["footer"]), {_INDEX: part.first_source_row}))
-    return shards
-
-
-def write_part(plan: Plan, folder: Folder, stage: object, part: Part) -> None:
-    """Store a part, unless another process has."""
-    with folder.claim(part.name):
-        if stored_shards(folder, part) is not None:
-            return
-        listed = []
-        # A function's results may change type along the way, and a file has one schema.
-        by_schema = itertools.groupby(_batches(plan, part, stage), lambda batch: batch.schema)
-        for number, (schema, batches) in enumerate(by_schema):
-            name = f"{part.name}-{number}.arrow"
-            with folder.creating(name) as draft:
-                with pa.ipc.new_stream(str(draft), schema) as writer:
-                    for batch in batches:
-                        writer.write_batch(batch)
-                system, path = locate(str(draft))
-                footer = Arrow().footer(system.info(path))  # type: ignore[arg-type]
-                size = draft.stat().st_size
-            listed.append({"name": name, "size": size, "footer": footer._asdict()})
-        folder.write(f"{part.name}.json", json.dumps(listed).encode())
-
-
-def _batches(plan: Plan, part: Part, stage: object) -> Iterator[pa.RecordBatch]:
-    with contextlib.closing(Scan()) as scan:
-        for start in range(part.start, part.stop, _batch_rows(plan)):
-            rows = plan.read(
-                span(start, min(start + _batch_rows(plan), part.stop)), scan.fetcher()
-            )()
-            index = pa.array(rows.index - part.first_source_row)
-            yield rows.to_batch(stage).append_column(_INDEX, index)
-
-
-class CacheShards(FileShards):
-    """Cached rows keep the `index` that they had upstream."""
-
-    def __init__(self, shards: Sequence[Shard], upstream: Layout) -> None:
-        super().__init__(shards, Arrow(), None, {})
-        schema = pa.schema(field for field in self.layout.schema or () if field.name != _INDEX)
-        self.layout = self.layout.but(
-            schema=schema,
-            source_rows=upstream.source_rows,
-            padding=upstream.padding,
-            struct_fields=upstream.struct_fields,
-        )
-        self.order_key = [digest(self.group_bounds.astype("<i8").tobytes())]
-
-    @staticmethod
-    def _unify(named: Any, columns: Any) -> pa.Schema:
-        """As within a batch, a column may be missing from some rows, and 1 may stand beside 1.5."""
-        try:
-            schemas = [pa.schema(types) for _, types in named]
-            return pa.unify_schemas(schemas, promote_options="permissive")
-        except pa.ArrowException as error:
-            raise TypeError(f"Cache needs one kind of value in each column: {error}") from None
-
-    def identity(self, shard: int) -> Any:
-        return self._shards[shard].file.identity
-
-    def decode(self, group: int, names: Collection[str] | None, stop: threading.Event) -> Pieces:
-        first = self._shards[self.shard_of(group)[0]].constants[_INDEX]
-        names = None if names is None else {*names, _INDEX}
-        with contextlib.closing(super().decode(group, names, stop)) as pieces:
-            for piece in pieces:
-                yield {**piece, _INDEX: pa.array(columns.to_numpy(piece[_INDEX]) + first)}
-
-    def as_declared(self, rows: Rows) -> Rows:
-        fields = dict(super().as_declared(rows).columns)
-        return Rows(fields, columns.to_numpy(fields.pop(_INDEX)).astype(np.int64), rows.identity)

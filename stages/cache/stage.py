@@ -11,21 +11,15 @@ from typing import Any
 
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
-from pipeline.planning.shards import Shards, SourcePlan
+from pipeline.planning.shards import Shards
+from pipeline.planning.source_plan import SourcePlan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.storage.folder import Folder
 from pipeline.storage.retry import redact
 from pipeline.util import jobs
-from stages.cache.parts import (
-    FORMAT,
-    CacheShards,
-    Part,
-    parts_of,
-    stored_shards,
-    write_part,
-)
-from stages.files.source import Shard
+from stages.cache.parts import Parts
+from stages.cache.reading import CacheShards
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -33,7 +27,8 @@ class Cache(Stage):
     """Computes its upstream once, keeps the rows in a folder or at a URL, and reads them back.
 
     Shards are named by the data and the code that made them, so a change to either makes new ones.
-    Where every stage upstream is row-wise, a new or changed file costs only its own rows.
+    Where every stage upstream is row-wise, a new or changed file costs only its own rows. Change
+    `version` for a change that the code does not show, such as one to a file that it reads.
     """
 
     directory: str | os.PathLike[str]
@@ -41,6 +36,7 @@ class Cache(Stage):
     storage_options: Mapping[str, Any] | None = dataclasses.field(
         default=None, repr=False, hash=False
     )
+    version: str | int | None = None
 
     def __post_init__(self) -> None:
         self._settle("directory", os.fspath(self.directory))
@@ -60,40 +56,63 @@ class Cache(Stage):
         for stage, why in reasons:
             if stage:
                 self._refuse(stage, why, "before")
-        return Traits(packed=upstream.packed, multiplied=upstream.multiplied)
+        waits = upstream.waits or "Cache is written first. Leave Cache out"
+        return Traits(packed=upstream.packed, multiplied=upstream.multiplied, waits=waits)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        shards = context.once("shards", lambda: self._open(upstream, context))
-        return _Cached(shards, upstream, context)
+        rows = self._good_rows(upstream, context)
+        return _Cached(context.once("shards", lambda: self._open(rows, context)), rows, context)
 
     def _open(self, upstream: Plan, context: Context) -> Shards:
-        folder, team = Folder.at(self.directory, self.storage_options) / f"v{FORMAT}", context.team
+        root, team = Folder.at(self.directory, self.storage_options), context.team
+        with context.activity.waited_for():
+            _ = upstream.size
         with team.together():
-            parts = parts_of(upstream, self)
-            look_up = functools.partial(stored_shards, folder)
-            found = jobs.concurrently(look_up, parts, folder.remote)
+            parts = Parts(upstream, self, root)
+            found = jobs.concurrently(parts.stored, parts.all, root.remote)
+            for number, shards in parts.adopt_former(
+                [n for n, s in enumerate(found) if not s]
+            ).items():
+                found[number] = shards
         lacking = team.share([number for number, shards in enumerate(found) if shards is None])
         nobody = sorted(set.intersection(*map(set, lacking)))
-        mine = team.divide(nobody, [parts[number].stop - parts[number].start for number in nobody])
+        mine = team.divide(nobody, [parts.all[n].stop - parts.all[n].start for n in nobody])
         # First this rank's share. Then, unless the folder is shared, what the others made.
         for numbers in (mine, lacking[team.rank]):
             with team.together():
-                for number in numbers:
-                    found[number] = found[number] or stored_shards(folder, parts[number])
-                missing = [parts[number] for number in numbers if found[number] is None]
-                self._build(upstream, folder, missing, context)
-        shards: list[Shard] = []
-        for part, known in zip(parts, found, strict=True):
-            shards += known or stored_shards(folder, part) or ()
-        return CacheShards(shards, upstream.layout) if shards else Shards([], upstream.layout)
+                self._build(parts, [n for n in numbers if not found[n]], found, upstream, context)
+        context.activity.close()
+        every = [shard for shards in found for shard in shards or ()]
+        if not every:
+            return Shards([], upstream.layout)
+        return CacheShards(every, parts.folder, upstream.layout)
 
-    def _build(self, upstream: Plan, folder: Folder, parts: list[Part], context: Context) -> None:
-        if parts:
-            context.about_to_read()
-            write = functools.partial(write_part, upstream, folder, self)
-            rows = [part.stop - part.start for part in parts]
-            python = bool(Traits.of(context.upstream).python)
-            jobs.run(write, parts, lambda *_: None, rows, f"Writing {self}", python)
+    def _build(
+        self, parts: Parts, numbers: list[int], found: list[Any], upstream: Plan, context: Context
+    ) -> None:
+        """Write those of some parts that are not stored, and note the shards of all of them."""
+        for number in numbers:
+            found[number] = parts.stored(parts.all[number])
+        missing = [number for number in numbers if found[number] is None]
+        if not missing:
+            return
+
+        def finish(number: int, _: None) -> None:
+            found[number] = parts.stored(parts.all[number])
+            if found[number] is None:
+                name = parts.all[number].name
+                raise FileNotFoundError(f"{parts.folder}/{name} was deleted as it was written.")
+
+        traits = self._upstream_traits(context)
+        python = bool(traits.python or traits.sequential or upstream.layout.python)
+        context.about_to_read(python)
+        rows = [parts.all[number].stop - parts.all[number].start for number in missing]
+        write = functools.partial(_write, parts)
+        jobs.run(write, missing, finish, rows, f"Writing {self}", python)
+
+
+def _write(parts: Parts, number: int) -> None:
+    parts.write(parts.all[number])
 
 
 class _Cached(SourcePlan):

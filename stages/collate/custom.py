@@ -10,7 +10,8 @@ import numpy as np
 from pipeline.data import columns
 from pipeline.data.fields import IDS, IGNORED, LABELS
 from pipeline.data.rows import Item, Rows
-from pipeline.stage.base import Stage, blame
+from pipeline.stage.base import Stage
+from pipeline.stage.failures import blame
 
 
 def collate_with(fn: Callable[..., Any], stage: Stage, rows: Rows, run: slice, valid: Any) -> Item:

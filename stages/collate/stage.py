@@ -92,10 +92,10 @@ class Collate(Stage):
     def _traits(self, upstream: Traits) -> Traits:
         if not upstream.batched:
             raise ValueError(f"{self} needs batches. Put Batch or BatchByTokens before Collate.")
+        upstream = upstream.but(collated=self)
+        upstream = upstream.running(self) if self.fn else upstream
         flattened = self if self.padding == "flatten" else None
-        return upstream.but(
-            collated=self, flattened=flattened, python=self if self.fn else upstream.python
-        )
+        return upstream.but(flattened=flattened)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         plan = Plan(upstream)
@@ -105,7 +105,7 @@ class Collate(Stage):
             return plan
         stored = [n for n in self.columns or () if not _MADE.fullmatch(n)]
         upstream.layout.require(self, [*stored, *(self.pad_values or ()), *(self.per_row or ())])
-        traits = Traits.of(context.upstream)
+        traits = self._upstream_traits(context)
         if self.seq2seq and traits.labelled:
             warnings.warn(
                 f"{traits.labelled} puts the answer in input_ids, where the encoder would see "

@@ -5,20 +5,23 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
-import json
-import threading
-from collections.abc import Collection, Generator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Collection, Generator, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from pipeline.stage.source import Piece
 from pipeline.storage.downloads import local_root
 from pipeline.storage.fingerprint import digest
 from pipeline.storage.folder import Folder
+from pipeline.storage.seals import seal_json, unseal_json
 from pipeline.storage.systems import File
+from pipeline.util.distributed import Team
+from pipeline.util.integers import Ints
 from pipeline.util.jobs import concurrently
+from stages.files.schemas import unify
 
-FORMAT = 1
+FORMAT = 2
 
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
@@ -36,6 +39,8 @@ _LOOKALIKES = {
 class BadFileError(ValueError):
     """A file's content is not what it should be. A fault in reaching the file is never one."""
 
+    is_foreign = False  # whether it is a sound file that another reader takes
+
 
 class Footer(NamedTuple):
     """JSON values that describe one shard."""
@@ -47,25 +52,36 @@ class Footer(NamedTuple):
     offsets: list[int]  # where the groups begin, in formats that have no index of their own
 
 
-class Format(Protocol):
+class Format:
     """How to read one kind of file."""
 
     name: str
-    magic: tuple[bytes, ...]
+    magic: tuple[bytes, ...] = ()
+    indexed = False  # whether a footer takes a pass over the file, which ranks should share
 
     def footer(self, file: File) -> Footer:
         """Describe a file, or raise one of pyarrow's errors."""
+        raise NotImplementedError
 
     def batches(
-        self,
-        file: File,
-        footer: Footer,
-        group: int,
-        names: Collection[str],
-        rows: int,
-        stop: threading.Event,
-    ) -> Generator[pa.RecordBatch, None, None]:
-        """At least the named columns of a row group, at most `rows` at a time."""
+        self, file: File, footer: Footer, group: int, names: Collection[str], rows: int
+    ) -> Generator[Piece, None, None]:
+        """At least the named columns of a row group, about `rows` at a time."""
+        raise NotImplementedError
+
+    def can_take(self, file: File, footer: Footer) -> bool:
+        """Whether `take` works for a local file."""
+        return False
+
+    def take(
+        self, file: File, footer: Footer, rows: Ints, names: Collection[str]
+    ) -> Iterator[Piece]:
+        """At least the named columns of the rows with these ascending numbers."""
+        raise NotImplementedError
+
+    def unify(self, named: Any, names: Sequence[str] | None) -> pa.Schema:
+        """The schema for files with these names and types."""
+        return unify(named, names)
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -86,21 +102,45 @@ def is_damage(error: Exception) -> bool:
     return isinstance(error, pa.ArrowException) and not isinstance(error, MemoryError)
 
 
-def read_footers(files: Sequence[File], kind: Format, label: Any) -> list[Footer | BadFileError]:
-    """Each file's footer, or what is wrong with the file. `label` names the set between runs."""
+def read_footers(
+    files: Sequence[File], kind: Format, label: Any, team: Team
+) -> list[Footer | BadFileError]:
+    """Each file's footer, or what is wrong with the file. `label` names the set between runs.
+
+    The ranks of a team divide the files that have to be read in full for that.
+    """
     folder = Folder.at(local_root() / f"footers-v{FORMAT}")
     name = f"{digest([kind.name, label])}.json"
-    known = _recall(folder, name)
+    results: dict[str, Footer | BadFileError] = {**_recall(folder, name)}
     identities = [file.identity for file in files]
-    named = dict(zip(identities, files, strict=True))
-    new = {identity: file for identity, file in named.items() if identity not in known}
-    remote = any(file.system.remote for file in new.values())
-    found = concurrently(functools.partial(_examine, kind), list(new.values()), threads=remote)
-    results: dict[str, Footer | BadFileError] = {**known, **dict(zip(new, found, strict=True))}
-    if any(isinstance(result, Footer) for result in found):
+    new = {key: file for key, file in zip(identities, files, strict=True) if key not in results}
+    shared = _divided(list(new.values()), kind, team) if kind.indexed else {}
+    results |= {key: shared[file.name] for key, file in new.items() if file.name in shared}
+    left = {key: file for key, file in new.items() if key not in results}
+    with team.together():
+        results |= zip(left, _examine_all(list(left.values()), kind), strict=True)
+    if any(isinstance(results[key], Footer) for key in new):
         current = {identity: results[identity] for identity in identities}
         _remember(folder, name, {k: v for k, v in current.items() if isinstance(v, Footer)})
     return [results[identity] for identity in identities]
+
+
+def _divided(files: list[File], kind: Format, team: Team) -> dict[str, Footer | BadFileError]:
+    """By name, the footers of the files that no rank knows, each of them read by one rank."""
+    if team.size == 1:
+        return {}
+    lacking = team.share({(file.name, file.size) for file in files})
+    nobody = sorted(set.intersection(*lacking))
+    mine = set(team.divide(nobody, [size or 0 for _, size in nobody]))
+    own = [file for file in files if (file.name, file.size) in mine]
+    with team.together():
+        found = dict(zip((file.name for file in own), _examine_all(own, kind), strict=True))
+    return {name: footer for each in team.share(found) for name, footer in each.items()}
+
+
+def _examine_all(files: list[File], kind: Format) -> list[Footer | BadFileError]:
+    remote = any(file.system.remote for file in files)
+    return concurrently(functools.partial(_examine, kind), files, threads=remote)
 
 
 def _examine(kind: Format, file: File) -> Footer | BadFileError:
@@ -123,7 +163,7 @@ def _examine(kind: Format, file: File) -> Footer | BadFileError:
 
 def _recall(folder: Folder, name: str) -> dict[str, Footer]:
     try:
-        stored = json.loads(folder.read(name) or "")
+        stored = unseal_json(folder.read(name), name)
         return {
             identity: Footer(groups, weights, stored["schemas"][schema], *rest)
             for identity, (groups, weights, schema, *rest) in stored["files"].items()
@@ -139,4 +179,4 @@ def _remember(folder: Folder, name: str, footers: dict[str, Footer]) -> None:
         for identity, footer in footers.items()
     }
     with contextlib.suppress(OSError):  # they are only read again
-        folder.write(name, json.dumps({"schemas": list(schemas), "files": files}).encode())
+        folder.write(name, seal_json({"schemas": list(schemas), "files": files}, name))

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Collection, Generator
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.planning.layout import piece_rows
 from pipeline.storage.fingerprint import digest
 from pipeline.storage.systems import File
+from pipeline.util import jobs
 from pipeline.util.memo import Recent
 from stages.files.footers import Footer, Format, decode_schema, encode_schema
 from stages.files.source import FileSource
 
 _TAIL_BYTES = 8  # the footer's length, then the magic
 _BUFFER_BYTES = 2**16  # with none, pyarrow reads a whole column chunk at once
+_FIRST_PIECE_ROWS = 32
 _UNBUFFERED_BYTES = 2**20
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
@@ -32,7 +34,7 @@ class ReadParquet(FileSource):
         return _Parquet()
 
 
-class _Parquet:
+class _Parquet(Format):
     name = "Parquet"
     magic: tuple[bytes, ...] = (b"PAR1",)
 
@@ -62,14 +64,13 @@ class _Parquet:
         group: int,
         names: Collection[str],
         rows: int,
-        stop: threading.Event,
     ) -> Generator[pa.RecordBatch, None, None]:
         metadata, schema = self._recent(_metadata, file), decode_schema(footer.schema)
         columns = zip(schema.names, _leaves(schema), strict=True)
         leaves = [leaf for name, leaves in columns if name in names for leaf in leaves]
         ranges = [_byte_range(metadata.row_group(group).column(leaf)) for leaf in leaves]
         small = sum(end - start for start, end in ranges) <= _UNBUFFERED_BYTES
-        with contextlib.closing(file.system.open(file, stop, ranges)) as handle:
+        with contextlib.closing(file.system.open(file, jobs.current_stop(), ranges)) as handle:
             parquet = pq.ParquetFile(
                 handle,
                 metadata=metadata,
@@ -77,8 +78,19 @@ class _Parquet:
                 buffer_size=0 if small else _BUFFER_BYTES,
                 page_checksum_verification=True,
             )
+            # A footer does not tell how long the values in a dictionary are. So where there may be
+            # one, the first piece is small, and the later ones go by the size of those before.
+            unknown = any(
+                metadata.schema.column(leaf).physical_type == "BYTE_ARRAY" for leaf in leaves
+            )
+            count = min(rows, _FIRST_PIECE_ROWS) if unknown else rows
             # By number, since names are taken for paths, and "a.b" may be a plain name.
-            yield from parquet.reader.iter_batches(rows, [group], leaves, use_threads=False)
+            for batch in parquet.reader.iter_batches(count, [group], leaves, use_threads=False):
+                if unknown:
+                    fitting = piece_rows(batch.get_total_buffer_size() // max(batch.num_rows, 1))
+                    count = min(rows, fitting, 32 * count)
+                    parquet.reader.set_batch_size(count)
+                yield batch
 
 
 def _footer_bytes(file: File) -> bytes:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
+import warnings
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any, Literal
 
 from pipeline.core import Pipeline, Source
+from pipeline.planning import order
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.stage.traits import Traits
@@ -66,6 +69,10 @@ class Mix(Source):
                 )
         self._traits(Traits())
 
+    @property
+    def _inner(self) -> Sequence[Pipeline]:
+        return self.pipelines
+
     def _show(self, value: Any) -> str:
         return f"{len(value)} sources" if value is self.pipelines else super()._show(value)
 
@@ -80,7 +87,7 @@ class Mix(Source):
                 )
         if all(traits.endless for traits in each) and self.until == "first":
             raise ValueError(f"No source of {self} runs out. Give until a number of rows.")
-        splits = {t.split and dataclasses.replace(t.split, level="shard") for t in each}  # type: ignore[type-var]
+        splits = {t.split and dataclasses.replace(t.split, level="shard") for t in each}
         if len(splits) > 1:
             raise ValueError(
                 f"The sources of {self} are split differently. Put SplitByNode after Mix."
@@ -91,25 +98,47 @@ class Mix(Source):
         }
         random = tuple(stage for traits in each for stage in traits.random)
         multiplied = merged["multiplied"] or (None if self.until in (None, "first") else self)
-        return Traits().but(**merged).but(endless=None, random=random, multiplied=multiplied)
+        traits = Traits().but(**merged).but(random=random, multiplied=multiplied, reordered=self)
+        stated = self.weights is not None and isinstance(self.until, int)
+        traits = traits if stated else traits.needing_length(self)
+        return traits.but(endless=None, quota=self if stated and traits.counted else None)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        sources, firsts, order = [], [], []
+        sources, firsts, orders = [], [], []
         for number, pipeline in enumerate(self.pipelines):
             inside, stages = context.but(path=(*context.path, number)), pipeline._stages
             chain = inside.bind(stages)
             end = inside.but(path=(*inside.path, len(stages)), upstream=stages)
             sources.append(Passes(chain[-1], ENDLESS, end))
             firsts.append(chain[-1])
-            order.append([plan.order_key for plan in chain if plan.order_key])
-        sizes = [plan.size for plan in firsts]
-        counts = self._counts(sizes, split=bool(self._traits(Traits()).split))
-        plan = Woven(sources, firsts, counts, self.seed, context)
-        plan.order_key = [self.weights, self.until, self.seed, order]
+            orders.append(order.ordering(stages, chain))
+        context.once("warned", lambda: self._warn_of_twins(firsts))
+        plan = Woven(sources, firsts, functools.partial(self._counts, firsts), self.seed, context)
+        plan.most = self.until if isinstance(self.until, int) else ENDLESS
+        options = {"weights": self.weights, "until": self.until, "seed": self.seed}
+        plan.order_key = options | {"sources": _sources_mark(orders)}
         return plan
 
-    def _counts(self, sizes: list[int], split: bool) -> list[int]:
+    def _warn_of_twins(self, plans: list[Plan]) -> None:
+        seen: dict[tuple[Any, ...], int] = {}
+        for number, (pipeline, plan) in enumerate(zip(self.pipelines, plans, strict=True)):
+            traits, rows = pipeline._traits_so_far(), plan.layout.source_rows
+            for stage in (traits.shuffled, *traits.random) if rows > 1 else ():
+                key = type(stage), getattr(stage, "seed", None), rows
+                if key[1] is not None and seen.setdefault(key, number) != number:
+                    warnings.warn(
+                        f"Sources {seen[key]} and {number} of {self} have as many rows, and the "
+                        f"same seed in {stage}, so they draw the same order or random numbers. "
+                        "Give each its own seed, or name them, as in Mix({'a': ..., 'b': ...}).",
+                        stacklevel=1,
+                    )
+                    return
+
+    def _counts(self, plans: list[Plan]) -> list[int]:
         """How many rows to take from each source."""
+        stated = self.weights is not None and isinstance(self.until, int)
+        sizes = [plan.count(1) if stated else plan.size for plan in plans]
+        split = plans[0].layout.split
         if self.weights is not None:
             most = max(self.weights)
             weights = [Fraction(each / most).limit_denominator(10**9) for each in self.weights]
@@ -131,3 +160,21 @@ class Mix(Source):
         for number in by_remainder[: total - sum(counts)]:
             counts[number] += 1
         return counts
+
+
+def _sources_mark(orders: list[order.Ordering]) -> order.Mark:
+    """Stands for the stages that order each source's rows."""
+
+    def differs(saved: list[Any]) -> str:
+        if len(saved) != len(orders):
+            return f"{len(saved)} sources"
+        found = enumerate(map(order.difference, saved, orders))
+        return next(
+            f"another source {number}, whose state {text}" for number, text in found if text
+        )
+
+    return order.Mark(
+        lambda: [[order.first_values(plan) for _, plan in each] for each in orders],
+        lambda: list(map(order.describe, orders)),
+        differs,
+    )

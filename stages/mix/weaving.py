@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from pipeline.data.datatypes import SchemaConflictError, common_type
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Plan, Work
 from pipeline.planning.plans import Junction, Mapped
 from pipeline.util.integers import (
     ENDLESS,
@@ -25,6 +25,7 @@ from pipeline.util.integers import (
     runs,
     span,
 )
+from pipeline.util.memo import lazy
 from stages.repeat import Passes
 from stages.shuffle import LANES
 
@@ -39,30 +40,39 @@ class Woven(Junction):
         self,
         sources: list[Passes],
         firsts: list[Plan],
-        counts: list[int],
+        counts: Callable[[], list[int]],
         seed: int,
         context: Context,
     ) -> None:
         layouts = [source.layout for source in sources]
         self._starts = offsets([layout.source_rows for layout in layouts])
-        total, schema = sum(counts), _union([layout.schema for layout in layouts])
+        schema = _union([layout.schema for layout in layouts])
         weight = sum(layout.row_bytes for layout in layouts) // len(layouts)
         paddings = [layout.padding for layout in layouts if layout.padding]
         super().__init__(
-            total,
+            ENDLESS,
             Layout(
                 schema,
                 source_rows=int(self._starts[-1]),
                 row_bytes=weight,
                 shuffled_rows=max(layout.shuffled_rows for layout in layouts),
+                split=layouts[0].split,
+                python=any(layout.python for layout in layouts),
                 remote=any(layout.remote for layout in layouts),
                 padding=min(paddings, key=lambda each: each.id is None, default=None),
                 struct_fields=frozenset().union(*(each.struct_fields for each in layouts)),
             ),
         )
-        self._sources, self._firsts, self._counts, self._seed = sources, firsts, counts, seed
+        self._sources, self._firsts, self._count, self._seed = sources, firsts, counts, seed
         self._branches = [_conformed(source, schema) for source in sources]
         self._recent = context.recent("weaves", 3 * LANES)
+
+    @lazy
+    def _counts(self) -> list[int]:
+        return self._count()
+
+    def count(self, limit: int) -> int:
+        return min(sum(self._counts), limit)
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
         numbers, within = np.divmod(items, _WINDOW)
@@ -74,8 +84,8 @@ class Woven(Junction):
     def branch(self, number: int) -> Plan:
         return self._branches[number]
 
-    def label(self, rows: Rows, number: int) -> Rows:
-        return Rows(rows.columns, rows.index + self._starts[number], rows.identity).salted(number)
+    def labelled(self, work: Work, number: int) -> Work:
+        return functools.partial(_labelled, work, int(self._starts[number]), number)
 
     def inputs(self) -> Sequence[Plan]:
         return self._branches
@@ -126,6 +136,11 @@ class Woven(Junction):
         sources = np.repeat(span(0, len(counts)), counts)[spaced[traded]]
         items = runs(before, counts)[inverse(np.argsort(sources, kind="stable"))]
         return np.stack([sources, items])
+
+
+def _labelled(work: Work, first_index: int, number: int) -> Rows:
+    rows = work()
+    return rows.but(index=rows.index + first_index).salted(number)
 
 
 def _union(schemas: list[pa.Schema | None]) -> pa.Schema | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,12 +14,13 @@ from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IDS, IGNORED, LABELS, POSITIONS
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
+from pipeline.planning.counts import RowCounts
 from pipeline.planning.facts import CensusPlan
-from pipeline.planning.plan import Plan, Work
-from pipeline.planning.plans import Selection
-from pipeline.planning.scan import RowFetcher
-from pipeline.planning.windows import Groups, RowCounts, Windowed
-from pipeline.util.integers import ENDLESS, Ints, ceil_div, distinct, offsets, runs, span
+from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plans import Selection, then
+from pipeline.planning.windows import Groups, Windowed
+from pipeline.util.integers import ENDLESS, Ints, capped, ceil_div, distinct, offsets, runs, span
+from pipeline.util.memo import lazy
 from stages.pack.best_fit import best_fit
 
 if TYPE_CHECKING:
@@ -46,23 +47,44 @@ class _Pieces(NamedTuple):
     counts: Ints  # per pack
 
 
-class _Packs(Selection):
-    tokens = 0  # that are kept
-    tokens_lost = 0
+def _join(stage: Pack, pieces: _Pieces, documents: Rows) -> Rows:
+    fields = stage._tokens(documents)
+    firsts, edges = offsets(pieces.counts), offsets(pieces.lengths)
+    starts = fields[IDS].bounds[pieces.documents] + pieces.starts
+    # With a list for each piece, taking the lists copies whole runs of tokens.
+    cuts = distinct(np.concatenate([[0], starts, starts + pieces.lengths]))
+    packed = {}
+    for name, field in fields.items():
+        lists = columns.as_lists(field.values, np.diff(cuts))
+        packed[name] = columns.flatten(columns.take(lists, np.searchsorted(cuts, starts)))[0]
+    if LABELS in packed:  # or the end of one document would be taught to predict the next
+        packed[LABELS] = columns.to_numpy(packed[LABELS])
+        packed[LABELS][edges[:-1]] = IGNORED
+    packed[POSITIONS] = np.arange(edges[-1], dtype=np.int32)
+    packed[POSITIONS] -= np.repeat(edges[:-1].astype(np.int32), pieces.lengths)
+    lengths = np.diff(edges[firsts])
+    leading = firsts[:-1]
+    origin = documents.holding({}).take(pieces.documents[leading]).salted(pieces.starts[leading])
+    return origin.holding({name: columns.as_lists(v, lengths) for name, v in packed.items()})
 
-    def __init__(
-        self, upstream: Plan, size: int, lengths: CensusPlan, stage: Pack, context: Context
-    ) -> None:
-        super().__init__(upstream, size)
-        self._lengths, self._stage, self._key = lengths, stage, context.path
+
+class _Packs(Selection):
+    def __init__(self, upstream: Plan, lengths: CensusPlan, stage: Pack, context: Context) -> None:
+        super().__init__(upstream)
+        self._lengths, self._stage, self._key, self.most = lengths, stage, context.path, ENDLESS
         self.layout = upstream.layout.but(
             schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN
         )
         # The first release wrapped a large separator around, so what it stored is not used.
         self.content_key = [stage, 2] if (stage.separator or 0) >= 2**31 else stage
-        self.order_key = [stage.length, stage.strategy, stage.overlong, lengths.digest]
+        options = {"length": stage.length, "strategy": stage.strategy, "overlong": stage.overlong}
+        self.order_key = options | {"facts": lengths.mark}
 
     def pieces(self, packs: Ints) -> _Pieces:
+        raise NotImplementedError
+
+    def tokens(self) -> tuple[int, int]:
+        """How many tokens are kept, and how many are lost."""
         raise NotImplementedError
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
@@ -70,39 +92,18 @@ class _Packs(Selection):
         needed, which = np.unique(pieces.documents, return_inverse=True)
         partly = np.bincount(which, pieces.lengths) < self._lengths.values(needed)
         work = fetcher.share(self._key, self.upstream, needed, partly)
-        return lambda: self._join(work(), pieces._replace(documents=which))
+        return then(work, functools.partial(_join, self._stage, pieces._replace(documents=which)))
 
     def notes(self) -> Mapping[str, int | str]:
         if self.size == ENDLESS:
             return {}
+        kept, lost = self.tokens()
         notes = {
-            "tokens kept": self.tokens,
-            "tokens lost": self.tokens_lost,
+            "tokens kept": kept,
+            "tokens lost": lost,
             "token slots": self.size * self._stage.length,
         }
         return {**notes, "why": "no tokens"} if self.lost else notes
-
-    def _join(self, documents: Rows, pieces: _Pieces) -> Rows:
-        fields = self._stage._tokens(documents)
-        firsts, edges = offsets(pieces.counts), offsets(pieces.lengths)
-        starts = fields[IDS].bounds[pieces.documents] + pieces.starts
-        # With a list for each piece, taking the lists copies whole runs of tokens.
-        cuts = distinct(np.concatenate([[0], starts, starts + pieces.lengths]))
-        packed = {}
-        for name, field in fields.items():
-            lists = columns.as_lists(field.values, np.diff(cuts))
-            packed[name] = columns.flatten(columns.take(lists, np.searchsorted(cuts, starts)))[0]
-        if LABELS in packed:  # or the end of one document would be taught to predict the next
-            packed[LABELS] = columns.to_numpy(packed[LABELS])
-            packed[LABELS][edges[:-1]] = IGNORED
-        packed[POSITIONS] = np.arange(edges[-1], dtype=np.int32)
-        packed[POSITIONS] -= np.repeat(edges[:-1].astype(np.int32), pieces.lengths)
-        lengths = np.diff(edges[firsts])
-        leading = firsts[:-1]
-        origin = (
-            documents.holding({}).take(pieces.documents[leading]).salted(pieces.starts[leading])
-        )
-        return origin.holding({name: columns.as_lists(v, lengths) for name, v in packed.items()})
 
     def _schema(self) -> pa.Schema | None:
         if self.layout.schema is None:
@@ -120,14 +121,29 @@ class Concatenated(_Packs):
     """The documents end to end, cut at every `length` tokens."""
 
     def __init__(self, lengths: CensusPlan, stage: Pack, context: Context) -> None:
+        super().__init__(lengths, lengths, stage, context)
         self._counts = RowCounts(lengths, context)
-        size = ceil_div(self._counts.total, stage.length)
-        super().__init__(lengths, size, lengths, stage, context)
-        self.tokens, self.lost = self._counts.total, self._counts.empty_rows
+
+    def count(self, limit: int) -> int:
+        length = self._stage.length
+        tokens = capped((limit - 1) * length + 1) if limit < ENDLESS else ENDLESS
+        return ceil_div(self._counts.count(tokens), length) if limit else 0
+
+    def tokens(self) -> tuple[int, int]:
+        return self._counts.count(ENDLESS), 0
+
+    @lazy
+    def lost(self) -> int:
+        return self._counts.empty_rows()
+
+    def cuts(self) -> Ints | None:
+        _ = self.size  # which takes the census at once, and not row by row
+        return super().cuts()
 
     def pieces(self, packs: Ints) -> _Pieces:
         starts = packs * self._stage.length
-        ends = np.minimum(starts + self._stage.length, self.tokens)
+        ends = starts + self._stage.length
+        ends = np.minimum(ends, self._counts.count(int(ends.max())))
         first, last = self._counts.find(starts)[0], self._counts.find(ends - 1)[0]
         counts = last - first + 1
         documents, pack = runs(first, counts), np.repeat(span(0, len(packs)), counts)
@@ -149,14 +165,25 @@ class Fitted(_Packs):
         # Enough documents for hundreds of packs, since a window's last pack may be nearly empty.
         self._window = stage.window or lengths.layout.window(max(4096, 4 * stage.length))
         self._sums: dict[int, tuple[int, int, int]] = {}  # tokens kept and lost, empty documents
+        super().__init__(Windowed(lengths, self._window, context), lengths, stage, context)
         arrange = functools.partial(self._arrange, lengths, stage)
         self._groups = Groups(lengths, self._window, arrange, context)
-        windowed = Windowed(lengths, self._window, context)
-        super().__init__(windowed, self._groups.total, lengths, stage, context)
-        self.tokens, self.tokens_lost, self.lost = map(
-            sum, zip((0, 0, 0), *self._sums.values(), strict=True)
-        )
-        self.order_key = [*(self.order_key or ()), self._window]
+        self.order_key = {**(self.order_key or {}), "window": self._window}
+
+    def count(self, limit: int) -> int:
+        return self._groups.count(limit)
+
+    def tokens(self) -> tuple[int, int]:
+        return self._totals[0], self._totals[1]
+
+    @lazy
+    def lost(self) -> int:
+        return 0 if self.size == ENDLESS else int(self._totals[2])
+
+    @lazy
+    def _totals(self) -> Any:
+        _ = self.size
+        return tuple(map(sum, zip((0, 0, 0), *self._sums.values(), strict=True)))
 
     def pieces(self, packs: Ints) -> _Pieces:
         counts = self._groups.sizes(packs)

@@ -16,7 +16,6 @@ from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows
 from pipeline.data.stacking import kind_of
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
@@ -54,6 +53,9 @@ class Pack(Stage):
     overlong: Literal["split", "truncate", "error"] = "split"
     columns: Sequence[str] | None = None
     window: int | None = None
+    version: str | int | None = None
+
+    _is_rowwise = False
 
     def __post_init__(self) -> None:
         self._require_count("length")
@@ -68,15 +70,14 @@ class Pack(Stage):
             raise ValueError("Pack: overlong and window apply to strategy='best_fit' only.")
 
     def _traits(self, upstream: Traits) -> Traits:
-        self._require_census(upstream)
-        return upstream.but(packed=self, uncountable=self, multiplied=self)
+        return self._counting(upstream).but(packed=self, uncountable=self, multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         upstream.layout.require(self, self.columns or ())
         schema = upstream.layout.schema
         reads = [IDS, MASK] if schema is None or MASK in schema.names else [IDS]
         content_key = ("tokens" if self.separator is None else "separated tokens", *reads)
-        lengths = CensusPlan(upstream, self, context, self._lengths, reads, content_key)
+        lengths = self._census(upstream, context, self._lengths, reads, content_key)
         return (Concatenated if self.strategy == "concat" else Fitted)(lengths, self, context)
 
     def _lengths(self, rows: Rows) -> pa.Array:

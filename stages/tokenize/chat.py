@@ -65,9 +65,10 @@ class Chats:
         return text
 
     def _marked_by_template(self, messages: list[Message], tools: Tools) -> np.ndarray:
-        result = self._tokenizer.apply_chat_template(
-            messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
-        )
+        with self._encoder.guard:
+            result = self._tokenizer.apply_chat_template(
+                messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
+            )
         return np.array(result["assistant_masks"], bool)
 
 

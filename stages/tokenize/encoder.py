@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import copy
-import functools
 import importlib.util
+import itertools
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from tokenizers import Encoding, Tokenizer
 
+from pipeline.data.fields import IDS
 from pipeline.planning.layout import Padding
 from pipeline.util.jobs import cores
+from pipeline.util.memo import Guard, lazy
 
 _TEXTS_PER_CORE = 128  # few, since an Encoding is many times the size of its ids
 _PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>")
@@ -40,6 +44,7 @@ class Encoder:
         self.backend.no_padding()
         self.backend.no_truncation()
         self._at_once = _TEXTS_PER_CORE * cores()
+        self.guard = Guard()  # for calls to the wrapper, which changes its backend's settings
         self._blank: dict[int, bool] = {}
         side = padding["direction"] if padding else None
         self._padding_side = getattr(self.wrapper, "padding_side", side)
@@ -57,7 +62,7 @@ class Encoder:
         side = getattr(self.wrapper, "truncation_side", "right")
         self.backend.enable_truncation(length, direction=side)
 
-    @functools.cached_property
+    @lazy
     def content_key(self) -> list[Any]:
         """Everything that decides the ids."""
         chat = self.wrapper and [
@@ -66,7 +71,7 @@ class Encoder:
         ]
         return [self.backend.to_str(), self.backend.encode_special_tokens, self.eos_id, chat]
 
-    @functools.cached_property
+    @lazy
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a sequence."""
         marker = Encoding.merge([self.backend.encode("a", add_special_tokens=False)])
@@ -77,12 +82,12 @@ class Encoder:
         ]
         return (framed.ids[: places[0]], framed.ids[places[-1] + 1 :]) if places else ([], [])
 
-    @functools.cached_property
+    @lazy
     def added_tokens(self) -> list[str]:
         """The tokens that are matched in a text as wholes, such as those that end a turn."""
         return [token.content for token in self.backend.get_added_tokens_decoder().values()]
 
-    @functools.cached_property
+    @lazy
     def padding(self) -> Padding:
         """How the tokenizer would pad."""
         zero = self.backend.id_to_token(0)
@@ -112,7 +117,7 @@ class Encoder:
         ):
             yield head + tail
 
-    @functools.cached_property
+    @lazy
     def unspaced(self) -> Tokenizer | None:
         """The tokenizer without the space that it puts before a text. None if it puts none."""
         settings = json.loads(self.backend.to_str())
@@ -130,6 +135,15 @@ class Encoder:
         for token in reversed(ids):
             if token == self.eos_id or not self.is_blank(token):
                 return bool(token == self.eos_id)
+        return False
+
+    def ends_twice(self, rows: pa.RecordBatch) -> bool:
+        """Whether some ids have an EOS, then only blank space, and then another."""
+        for name in (name for name in rows.schema.names if name.endswith(IDS)):
+            ids = rows[name].flatten().to_numpy(zero_copy_only=False)
+            for a, b in itertools.pairwise(np.flatnonzero(ids == self.eos_id).tolist()):
+                if 1 < b - a < 16 and all(map(self.is_blank, ids[a + 1 : b].tolist())):
+                    return True
         return False
 
     def is_blank(self, token: int) -> bool:

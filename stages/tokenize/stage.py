@@ -6,6 +6,7 @@ import array
 import dataclasses
 import functools
 import os
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -18,12 +19,13 @@ from pipeline.data.columns import Column
 from pipeline.data.datatypes import is_list, is_text, leaf_type
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.data.ragged import refuse_null
-from pipeline.data.rows import Rows, require_columns
+from pipeline.data.rows import Rows, columns_of, require_columns
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
-from pipeline.planning.plans import Mapped
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
+from pipeline.util.integers import span
+from pipeline.util.memo import lazy
 from stages.tokenize.chat import Chats
 from stages.tokenize.conversations import Message, as_written, messages_of, tools_of
 from stages.tokenize.encoder import Encoder, is_tokenizer
@@ -82,12 +84,27 @@ class Tokenize(Stage):
     def _show(self, value: Any) -> str:
         return super()._show(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
+    @property
+    def reads(self) -> list[str]:
+        return [*self._inputs, self.tools] if self.tools else self._inputs
+
+    @property
+    def writes(self) -> dict[str, pa.DataType | None]:
+        return dict.fromkeys(self._outdated) | dict.fromkeys(self._outputs, _ID_LISTS)
+
+    def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        if self._labelled:
+            made = self._with_labels((), Rows.at(span(0, len(rows)), columns_of(rows)))
+            return made.to_batch(self, self._outputs)
+        ending = self._encoder if self.add_eos else None
+        texts = (rows[name].to_pylist() for name in self._inputs)
+        each = (self._encoder.ids(some, self.add_special_tokens) for some in texts)
+        lists = [_as_columns(zip(ids, strict=True), 1, ending)[0] for ids in each]
+        return pa.record_batch(lists, self._outputs)
+
     def _traits(self, upstream: Traits) -> Traits:
-        return upstream.but(
-            tokenizing=self,
-            labelled=self if self._labelled else None,
-            python=self if self.messages else upstream.python,
-        )
+        traits = upstream.but(tokenizing=self, labelled=self if self._labelled else None)
+        return traits.running(self) if self.messages else traits
 
     @property
     def _inputs(self) -> list[str]:
@@ -111,29 +128,28 @@ class Tokenize(Stage):
         return [p + field for p in prefixes for field in (MASK, "token_type_ids")]
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        reads = [*self._inputs, self.tools] if self.tools else self._inputs
-        upstream.layout.require(self, reads)
-        schema = upstream.layout.schema
-        if schema is not None:
-            for name in () if self.messages else self._inputs:
-                if not (self.prompt and _holds_messages(schema.field(name).type)):
-                    self._require_text(name, schema.field(name).type)
-            schema = pa.schema(
-                {f.name: f.type for f in schema if f.name not in self._outdated}
-                | dict.fromkeys(self._outputs, _ID_LISTS)
-            )
-        encoder = context.once("encoder", self._encoder)
-        plan = Mapped(
-            upstream,
-            functools.partial(self._apply, encoder, upstream.layout.struct_fields),
-            content_key=_ContentKey(self, encoder),
-            schema=schema,
-            reads=reads,
-            writes=self._outputs + self._outdated,
+        plan, schema = self._transforming(upstream, _ContentKey(self)), upstream.layout.schema
+        chats = [
+            n
+            for n in self._inputs
+            if self.prompt and schema and _holds_messages(schema.field(n).type)
+        ]
+        if schema is not None and not self.messages and not chats:
+            for name in self._inputs:
+                self._require_text(name, schema.field(name).type)
+        encoder = self._encoder
+        plan.layout = plan.layout.but(
+            padding=encoder.padding, python=plan.layout.python or bool(chats)
         )
-        plan.layout = plan.layout.but(padding=encoder.padding)
+        if self._labelled:
+            plan.change_by(functools.partial(self._with_labels, upstream.layout.struct_fields))
+        if self.add_eos and not self.messages and not chats:
+            # The first release added a second EOS after one that blank space followed.
+            eos = re.escape(encoder.backend.id_to_token(encoder.eos_id) or "")
+            plan.suspect, plan.is_faulty = (self._inputs[-1], rf"{eos}\s+$"), encoder.ends_twice
         return plan
 
+    @lazy
     def _encoder(self) -> Encoder:
         encoder = Encoder(self.tokenizer, self.eos_token)
         if self.max_length:
@@ -151,17 +167,14 @@ class Tokenize(Stage):
         if not getattr(encoder.wrapper, "chat_template", None):
             raise ValueError(f"{self} needs a transformers tokenizer that has a chat template.")
 
-    def _apply(self, encoder: Encoder, struct_fields: Collection[str], rows: Rows) -> Rows:
-        ending = encoder if self.add_eos else None
-        if self._labelled:
-            made = _as_columns(self._examples(encoder, struct_fields, rows), 2, None)
-        else:
-            each = (
-                encoder.ids(self._texts(rows, n), self.add_special_tokens) for n in self._inputs
-            )
-            made = [_as_columns(zip(ids, strict=True), 1, ending)[0] for ids in each]
-        kept = rows.without(self._outdated).columns
-        return rows.holding({**kept, **dict(zip(self._outputs, made, strict=True))})
+    def _transformed(self, rows: Rows) -> Rows:
+        return super()._transformed(
+            rows.holding({**rows.columns, **{n: self._checked(rows, n) for n in self._inputs}})
+        )
+
+    def _with_labels(self, struct_fields: Collection[str], rows: Rows) -> Rows:
+        made = _as_columns(self._examples(self._encoder, struct_fields, rows), 2, None)
+        return self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
 
     def _examples(
         self, encoder: Encoder, struct_fields: Collection[str], rows: Rows
@@ -240,30 +253,36 @@ class Tokenize(Stage):
         warnings.warn(f"{self}: {problem}", stacklevel=1)
 
     def _texts(self, rows: Rows, name: str) -> list[str]:
+        return list(self._checked(rows, name).to_pylist())
+
+    def _checked(self, rows: Rows, name: str) -> pa.Array:
+        """A column of text. Raises, with the row, if a value is anything else."""
         texts = rows.arrow(name, self)
         refuse_null(texts, rows.index, name, self)
-        self._require_text(name, texts.type)
-        return rows.converted(name, columns.to_python, self)
+        self._require_text(name, texts.type, f" (source row {rows.index[0]})")
+        rows.holding({name: texts}).converted(
+            name, lambda each: columns.to_arrow(each).validate(full=True), self
+        )
+        return texts
 
-    def _require_text(self, name: str, kind: pa.DataType) -> None:
+    def _require_text(self, name: str, kind: pa.DataType, where: str = "") -> None:
         if not is_text(leaf_type(kind) if pa.types.is_dictionary(kind) else kind):
             chat = is_list(kind) and pa.types.is_struct(kind.value_type)
             fix = f"For conversations, pass messages={name!r}" if chat else "Convert it with Map"
-            raise TypeError(f"{self} needs text in column {name!r}, not {kind}. {fix}.")
+            raise TypeError(f"{self} needs text in column {name!r}, not {kind}{where}. {fix}.")
 
 
 class _ContentKey(NamedTuple):
     """What decides the ids. It is spelt out only when something is stored, which takes a while."""
 
     stage: Tokenize
-    encoder: Encoder
 
     def __reduce__(self) -> tuple[Any, ...]:
         s = self.stage
         options = (s.columns, s.prompt, s.completion, s.messages, s.add_eos, s.add_special_tokens)
-        key = [self.encoder.content_key, options]
+        key = [s._encoder.content_key, options]
         # Where the first release's tokens were wrong, the key differs from that release's.
-        if s.messages or s.tools or s.learn != "all" or (s.prompt and self.encoder.unspaced):
+        if s.messages or s.tools or s.learn != "all" or (s.prompt and s._encoder.unspaced):
             key.append([2, s.tools, s.learn])
         return tuple, (key,)
 

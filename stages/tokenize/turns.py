@@ -10,12 +10,12 @@ same word.
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from pipeline.util.memo import lazy
 from stages.tokenize.conversations import Message
 
 Render = Callable[[list[Message], bool], str]
@@ -126,7 +126,8 @@ class Turns:
         if turn:
             prompt = _Anchored(self._render(marked, True))
             start, rest = self._lined_up(prompt, turn)
-            if not rest:
+            plain = all(message.keys() <= {"role", "content"} for message in self._messages)
+            if not rest and (self._text.startswith(prompt.text) or not plain):
                 return start
         # The prompt holds what this turn lacks, such as an opening of reasoning. So go by what
         # comes before a plain answer in its place.
@@ -148,6 +149,7 @@ class Turns:
             closer = self._text.find(self._habits.closer or "", start)
             return self._after_token(max(closer, start))
         closed = self._text[:stop].rstrip().endswith(self._habits.closer or ())
+        closed = closed or self._text.startswith(self._habits.header or (), stop)
         if rest.strip() and not self._continues(turn) and not closed:
             return self._after_token(stop)  # the last turn ends with another token than the others
         return start + len(self._text[start:stop].rstrip())
@@ -175,17 +177,17 @@ class Turns:
         following = self._messages[turn + 1 : turn + 2]
         return not following or following[0]["role"] == "assistant"
 
-    @functools.cached_property
+    @lazy
     def _marked(self) -> list[Message]:
         numbers = itertools.count()
         return [_with_anchors(message, numbers) for message in self._messages]
 
-    @functools.cached_property
+    @lazy
     def _anchors(self) -> list[list[int]]:
         """The numbers of each message's anchors."""
         return [list(map(int, _ANCHOR.findall(_strings(message)))) for message in self._marked]
 
-    @functools.cached_property
+    @lazy
     def _whole(self) -> _Anchored:
         whole = _Anchored(self._render(self._marked, False))
         if whole.text != self._text:

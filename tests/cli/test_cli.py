@@ -111,7 +111,7 @@ def test_census(run, cache):
         0,
         "Ready: 5 rows in an epoch.\n",
     )
-    assert len(list(cache.glob("census-v1/*/*.arrow"))) == 2
+    assert len(list(cache.glob("census-v2/*/*.facts"))) == 2
 
 
 def test_errors(run, capsys, tmp_path):

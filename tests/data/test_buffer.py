@@ -21,7 +21,7 @@ LISTS = st.lists(st.lists(st.integers(0, 100), max_size=20), min_size=1, max_siz
     st.sampled_from([pa.int8(), pa.uint16(), pa.int32(), pa.int64(), pa.float32()]),
     st.data(),
 )
-def test_a_pile_gives_back_the_rows_of_its_pieces(parts, layout, element, data):
+def test_a_buffer_gives_back_the_rows_of_its_pieces(parts, layout, element, data):
     pieces, expected, kind = [], {}, layout(pa.field("element", element))
     for start, lists, sliced in parts:
         positions = np.arange(start, start + len(lists))  # pieces may overlap
@@ -33,7 +33,7 @@ def test_a_pile_gives_back_the_rows_of_its_pieces(parts, layout, element, data):
     rows = RowBuffer(pieces).take(np.array(wanted))
     rows.columns["ids"].validate(full=True)
     assert (list(rows.columns), rows.columns["ids"].type) == (["ids", "at"], kind)
-    assert rows.to_lists() == {"ids": [expected[at] for at in wanted], "at": wanted}
+    assert rows.to_columns(None) == {"ids": [expected[at] for at in wanted], "at": wanted}
     assert rows.index.tolist() == wanted
 
 

@@ -1,5 +1,6 @@
 """What users have stored must keep its meaning. Do not regenerate the golden files."""
 
+import hashlib
 import json
 import shutil
 import sys
@@ -8,10 +9,12 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 import tokenizers
+import torch.distributed.checkpoint as dcp
 
 from pipeline import Loader
 from pipeline.storage import pinned
 from pipeline.storage.fingerprint import digest, fingerprint
+from pipeline.storage.systems import locate
 from pipeline.util import jobs
 from pipeline.util.integers import generator
 from stages import (
@@ -85,9 +88,11 @@ def rest(name, state, rank, world_size):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_order_and_the_state(name):
-    golden = json.loads((GOLDEN / "orders-v1.json").read_text())[name]
-    assert record(name) == golden
-    assert rest(name, golden["state"], 1, 2) == golden["order"][2:]
+    golden, now = json.loads((GOLDEN / "orders-v1.json").read_text())[name], record(name)
+    assert (now["order"], now["on three"]) == (golden["order"], golden["on three"])
+    for state in (golden["state"], now["state"]):
+        assert rest(name, state, 1, 2) == golden["order"][2:]
+        assert rest(name, state, 2, 3) == golden["on three"]
 
 
 def test_the_random_stream():
@@ -96,7 +101,7 @@ def test_the_random_stream():
 
 def test_the_keys_of_what_is_stored(cache):
     len(ROWS | Batch(2, dedup="key")), len(ROWS | Pack(8))
-    assert sorted(folder.name for folder in (cache / "census-v1").iterdir()) == [
+    assert sorted(folder.name for folder in (cache / "census-v2").iterdir()) == [
         "c3e8e542f00e9f05090cc3ff2801c35b",
         "ed4b08e84da176633df56f4517c208b8",
     ]
@@ -135,3 +140,34 @@ def test_an_option_that_is_added_to_a_stage_changes_no_key(monkeypatch):
     key = fingerprint(stage)
     del vars(stage)["separator"]
     assert fingerprint(stage) == key
+
+
+@pytest.mark.parametrize("name", recipes.FAULTY)
+def test_tokens_that_the_release_got_wrong_are_made_again(cache, tmp_path, name):
+    shutil.copytree(GOLDEN / "released/cache", cache)
+    kept = shutil.copytree(GOLDEN / "released/kept", tmp_path / "kept")
+    recipe = recipes.FAULTY[name](kept)
+    assert digest(plains(recipe)) != EXPECTED["items"][name]
+    assert [token for row in recipe for token in row["input_ids"]].count(5) == 9
+
+
+@pytest.mark.parametrize(("name", "world_size"), [("one leg", 2), ("two legs", 3)])
+def test_a_released_state_loads(name, world_size):
+    loader = Loader(recipes.resumable(world_size))
+    loader.load_state_dict(EXPECTED[name]["state"])
+    assert [batch.index.tolist() for batch in loader] == EXPECTED[name]["rest"]
+
+
+@pytest.mark.filterwarnings("ignore:.*(single process|distributed is disabled)")
+@pytest.mark.parametrize("name", ["one-leg", "two-legs"])
+def test_a_released_distributed_checkpoint_hands_over_its_first_leg(name):
+    loader = Loader(recipes.resumable(2))
+    dcp.load({"loader": loader}, checkpoint_id=GOLDEN / f"released/checkpoint-{name}")
+    assert [batch.index.tolist() for batch in loader] == EXPECTED["one leg"]["rest"]
+
+
+def test_a_local_files_released_key(write):
+    (path,) = write(1).iterdir()
+    found, file = path.stat(), locate(str(path))[0].info(str(path))
+    text = f"{path}\0{found.st_size}\0{found.st_mtime_ns}\0{found.st_ctime_ns}"
+    assert file.former_identity == hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -28,11 +28,12 @@ from stages import (
     Pack,
     ReadParquet,
     Shuffle,
+    Skip,
     SplitByNode,
     Take,
     Tokenize,
 )
-from stages.files.source import FileShards
+from stages.files.file_set import FileSet
 from tests.helpers import ROOT, Log, python, real
 
 COLUMNS = {"text": lambda n: "a " * (n % 4 + 1), "key": lambda n: n % 5}
@@ -46,14 +47,14 @@ def log(tmp_path):
 @pytest.fixture
 def decoded(monkeypatch):
     """The columns of each piece that is decoded."""
-    pieces, decode = [], FileShards.decode
+    pieces, decode = [], FileSet.read
 
     def spy(*arguments):
         for piece in decode(*arguments):
             pieces.append(set(piece))
             yield piece
 
-    monkeypatch.setattr(FileShards, "decode", spy)
+    monkeypatch.setattr(FileSet, "read", spy)
     return pieces
 
 
@@ -97,9 +98,19 @@ def test_only_new_and_changed_shards_are_scanned(write, log):
     assert kept() == (3, [6, 8])
 
 
-def test_take_spares_the_later_shards(write, log):
-    assert len(ReadParquet(write(3, 3, 3)) | Take(4) | Filter(log)) == 0
-    assert log.drain() == list(range(6))
+@pytest.mark.parametrize("shuffle", [Map(dict), Shuffle(window=4, reshuffle=True)])
+@pytest.mark.parametrize("part", [Take(4), Skip(4), Skip(2) | Take(5)])
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_function_never_runs_on_a_row_that_is_left_out(
+    write, log, tmp_path, shuffle, part, cached
+):
+    rows = ReadParquet(write(3, 3, 3)) | (Map(dict) if cached else shuffle) | part
+    for epoch in range(1 if cached else 3):
+        recipe = rows | Filter(lambda row: log(row) or True)
+        recipe = (recipe | Cache(tmp_path / "kept") if cached else recipe).at_epoch(epoch)
+        assert real(recipe) == real(rows.at_epoch(epoch))
+        Loader(recipe).state_dict()
+        assert set(log.drain()) == set(real(rows.at_epoch(epoch)))
 
 
 USER_CODE = """
@@ -181,15 +192,15 @@ def test_damaged_files_are_made_again(write, cache):
     data = write(4, 4)
     for content in (b"", b"garbage"):
         assert real(ReadParquet(data) | Filter(pc.field("id") > 5)) == [6, 7]
-        for file in (*cache.rglob("*.arrow"), *cache.rglob("*.json")):
+        for file in (*cache.rglob("*.facts"), *cache.rglob("*.json")):
             file.write_bytes(content)
     assert len(ReadParquet(data) | Filter(pc.field("id") > 5)) == 2
 
 
-def test_workers_inherit_the_census(write, log):
+def test_workers_neither_measure_nor_map_a_row_again(write, log):
     recipe = ReadParquet(write(8)) | Map(log) | Filter(pc.field("id") < 2)
     assert real(Loader(recipe, 2)) == [0, 1]
-    assert sorted(log.drain()) == sorted([*range(8), 0, 1])
+    assert sorted(log.drain()) == list(range(8))
 
 
 def fickle(row):

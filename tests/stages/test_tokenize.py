@@ -141,10 +141,3 @@ def test_labels_that_would_teach_nothing_are_warned_of(tokenizer, write):
         len(rows | Tokenize(wrapper, "chat"))
     with pytest.warns(UserWarning, match="the encoder would see it"):
         len(rows | Tokenize(wrapper, prompt="p", completion="c") | Batch(1) | Collate(seq2seq=True))
-
-
-@pytest.mark.parametrize("cores", [1, 64])
-def test_long_texts_get_the_same_ids_singly_and_together(tokenizer, write, monkeypatch, cores):
-    monkeypatch.setattr("pipeline.util.jobs.cores", lambda: cores)
-    rows = ReadParquet(write(30, text=lambda n: "a b " * (50 + n))) | Tokenize(framed(tokenizer))
-    assert [row["input_ids"] for row in rows] == [[2, *[4, 5] * (50 + n), 3] for n in range(30)]

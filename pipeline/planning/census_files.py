@@ -1,0 +1,196 @@
+"""The stored form of a census. Every byte is checked when it is read.
+
+A shard whose facts are all known has one file: a header with running totals, then blocks of facts
+that can be read singly. Until then it has a folder of pieces, each with the facts of some rows.
+"""
+
+from __future__ import annotations
+
+import json
+import uuid
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data import columns
+from pipeline.data.datatypes import is_list
+from pipeline.storage.fingerprint import digest
+from pipeline.storage.folder import Folder, census_folder
+from pipeline.storage.seals import seal, unseal
+from pipeline.util.integers import Ints, distinct, offsets, span
+
+FORMAT = 2
+BLOCK_ROWS = 16_384
+_LENGTH_BYTES = 4
+_USUAL_HEADER_BYTES = 8192
+
+
+class Header(NamedTuple):
+    """What can be known of a shard's facts without reading them."""
+
+    digest: str  # of the values
+    offsets: Ints  # of the blocks in the file, then its end
+    edges: Ints  # the first row of each row group and block, then the number of rows
+    totals: Ints  # `running_totals` at those rows
+
+
+def running_totals(facts: pa.Array) -> Ints:
+    """Before each fact and after the last: their sum, and how many are not 0."""
+    counts = _counts(facts)
+    return np.column_stack([offsets(counts), offsets(counts != 0)])
+
+
+def total_of(facts: pa.Array) -> tuple[int, int]:
+    """The last of `running_totals`."""
+    counts = _counts(facts)
+    return int(counts.sum(dtype=np.int64)), int(np.count_nonzero(counts))
+
+
+def _counts(facts: pa.Array) -> np.ndarray:
+    if not pa.types.is_integer(facts.type):
+        return np.zeros(len(facts), np.int64)
+    return np.asarray((facts.fill_null(0) if facts.null_count else facts).to_numpy())
+
+
+def digest_of(facts: pa.Array) -> str:
+    """A hash of the values alone: the bytes of an Arrow file vary with the library's version."""
+    facts = facts.drop_null()
+    if is_list(facts.type):
+        elements, bounds = columns.flatten(facts)
+        return digest([digest(bounds.astype("<i8").tobytes()), digest_of(elements)])
+    return digest(facts.to_numpy(zero_copy_only=False).astype("<u8").tobytes())
+
+
+def encode(**fields: pa.Array) -> bytes:
+    """Some columns as an Arrow stream."""
+    batch, sink = pa.record_batch(fields), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return bytes(sink.getvalue())
+
+
+def decode(content: bytes) -> pa.RecordBatch:
+    """The inverse of `encode`."""
+    return pa.ipc.open_stream(content).read_next_batch()
+
+
+class CensusFiles:
+    """The files of one fact. Without a key, or a folder that can be written, they are in memory."""
+
+    def __init__(self, key: str | None) -> None:
+        self._folder = None if key is None else census_folder() / f"census-v{FORMAT}" / key
+        self._former = None if key is None else census_folder() / "census-v1" / key
+        self._in_memory: dict[str, bytes] = {}
+        self.writable = key is not None
+        self.remote = bool(self._folder and self._folder.remote)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """See what other processes have stored meanwhile."""
+        self._names, self.former_names = (
+            set() if folder is None else folder.names() for folder in (self._folder, self._former)
+        )
+
+    def show(self, shard: str) -> str:
+        """Where a shard's facts are, for a message."""
+        return f"{self._folder}/{shard}.facts"
+
+    def header(self, shard: str) -> Header | None:
+        """The header of a shard whose facts are all there."""
+        name = f"{shard}.facts"
+        if name not in self._names and name not in self._in_memory:
+            return None
+        head = self._read(name, 0, _USUAL_HEADER_BYTES)
+        end = _LENGTH_BYTES + int.from_bytes(head[:_LENGTH_BYTES], "little")
+        if len(head) == _USUAL_HEADER_BYTES < end:
+            head = self._read(name, 0, end)
+        if (content := unseal(head[_LENGTH_BYTES:end], shard)) is None:
+            return None
+        mark, bounds, edges, *totals = json.loads(content)
+        return Header(mark, np.array(bounds) + end, np.array(edges), np.array(totals).T)
+
+    def block(self, shard: str, header: Header, number: int) -> pa.Array | None:
+        """One block of a shard's facts, or None if it is damaged or gone."""
+        sealed = self._read(f"{shard}.facts", *header.offsets[number : number + 2].tolist())
+        content = unseal(sealed, f"{shard} {number}")
+        return None if content is None else decode(content).column(0)
+
+    def write_whole(self, shard: str, facts: pa.Array, group_starts: Ints) -> None:
+        """Store all of a shard's facts, in place of its pieces."""
+        starts = span(0, len(facts), BLOCK_ROWS)
+        blocks = [
+            seal(encode(fact=facts.slice(start, BLOCK_ROWS)), f"{shard} {number}")
+            for number, start in enumerate(starts.tolist())
+        ]
+        edges = distinct(np.concatenate([starts, group_starts, [len(facts)]]))
+        bounds, totals = offsets(list(map(len, blocks))), running_totals(facts)[edges]
+        fields = [digest_of(facts), bounds.tolist(), edges.tolist(), *totals.T.tolist()]
+        header = seal(json.dumps(fields).encode(), shard)
+        content = b"".join([len(header).to_bytes(_LENGTH_BYTES, "little"), header, *blocks])
+        if not self._write(self._folder, f"{shard}.facts", content):
+            self._in_memory[f"{shard}.facts"] = content
+        elif self._folder and shard in self._names:
+            (self._folder / shard).clear()
+        self._names.add(f"{shard}.facts")
+
+    def discard_whole(self, shard: str) -> None:
+        """Delete a shard's file, which is damaged."""
+        self._names.discard(f"{shard}.facts")
+        if self._folder is not None:
+            self._folder.delete(f"{shard}.facts")
+
+    def pieces(self, shard: str) -> dict[str, pa.RecordBatch]:
+        """The intact pieces of a shard by name, each with the columns `row` and `fact`."""
+        found = {}
+        if self._folder is not None and shard in self._names:
+            folder = self._folder / shard
+            for name in sorted(folder.names()):
+                if (content := unseal(folder.read(name), f"{shard} {name}")) is None:
+                    folder.delete(name)
+                else:
+                    found[name] = decode(content)
+        return found
+
+    def write_piece(self, shard: str, content: bytes, replaced: list[str]) -> str | None:
+        """Store a piece, and delete others that it includes. Returns its name if that worked."""
+        name, folder = f"{uuid.uuid4().hex}.piece", self._folder and self._folder / shard
+        if not folder or not self._write(folder, name, seal(content, f"{shard} {name}")):
+            return None
+        self._names.add(shard)
+        for old in replaced:
+            folder.delete(old)
+        return name
+
+    def former(self, shard: str, rows: int) -> pa.Array | None:
+        """A shard's facts in format 1, which is one Arrow file with a digest of its values."""
+        content = self._former.read(f"{shard}.arrow") if self._former else None
+        try:
+            batch = pa.ipc.open_file(content or b"").get_batch(0)
+            batch.validate(full=True)
+            facts, mark = batch.column(0), batch.schema.metadata[b"digest"].decode()
+            return facts if len(facts) == rows and digest_of(facts) == mark else None
+        except (pa.ArrowException, OSError, LookupError, TypeError, ValueError):
+            return None
+
+    def _read(self, name: str, start: int, end: int) -> bytes:
+        if name in self._in_memory or self._folder is None:
+            return self._in_memory.get(name, b"")[start:end]
+        return self._folder.read(name, start, end) or b""
+
+    def _write(self, folder: Folder | None, name: str, content: bytes) -> bool:
+        if folder is None or not self.writable:
+            return False
+        try:
+            folder.write(name, content)
+        except FileNotFoundError:  # another process has just cleared the folder of pieces
+            return False
+        except OSError as error:
+            self.writable = False
+            warnings.warn(
+                f"The census is kept in memory only, since {census_folder()} cannot be written "
+                f"({error.strerror or type(error).__name__}). Set EVENFEED_CACHE to another place.",
+                stacklevel=1,
+            )
+        return self.writable

@@ -1,0 +1,175 @@
+"""Running totals of a count per row, such as its tokens, or 1 if a filter keeps it.
+
+The things counted are called units. To find the row that holds a unit, the totals are kept at some
+rows, the anchors, and the facts between two anchors are looked up when they are needed.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pipeline.planning.context import Context
+from pipeline.planning.facts import CensusPlan
+from pipeline.util.integers import ENDLESS, Ints, endless_search, find, groups, offsets, span
+from pipeline.util.memo import Guard
+
+_WINDOW = 16_384  # the most rows whose facts are looked up at a time
+_MOST_EMPTY_ROWS = 1000 * _WINDOW
+_MOST_MEASURED = 16  # times `CensusPlan.few`, in one go
+
+
+class RowCounts:
+    """With a complete census it jumps to any row. Otherwise it walks from the first one on."""
+
+    def __init__(self, census: CensusPlan, context: Context) -> None:
+        self._census, self._guard = census, Guard()
+        self._recent = context.recent("counts", 48)  # three gaps for each lane of a shuffle
+        self._anchors, self._totals = span(0, 1), np.zeros((1, 2), np.int64)
+        self._jumps: bool | None = None
+        self._stride, self._empty_run, self._has_cuts = census.few, 0, False
+        self.finished = False  # whether the last anchor is the end
+
+    def count(self, limit: int) -> int:
+        """The number of units, or `limit` if there are that many."""
+        if self._census.endless:
+            return limit if limit and self._census.count(1) else 0
+        return min(self._reach(limit), limit)
+
+    def empty_rows(self) -> int:
+        """The number of rows that hold no unit."""
+        if self._census.endless:
+            return 0
+        self._reach(ENDLESS)
+        return int(self._anchors[-1] - self._totals[-1, 1])
+
+    def find(self, units: Ints) -> tuple[Ints, Ints]:
+        """The row that holds each unit, and which of that row's units it is."""
+        rows, ordinals = np.empty_like(units), np.empty_like(units)
+        with self._guard:
+            self._reach(int(units.max(initial=-1)) + 1)
+            for gap, at in self._narrowed(units):
+                row, ordinals[at] = find(self._bounds(gap), units[at] - self._totals[gap, 0])
+                rows[at] = row + self._anchors[gap]
+        return rows, ordinals
+
+    def before(self, rows: Ints) -> Ints:
+        """The number of units before each row."""
+        with self._guard:
+            self._start()
+            while self._anchors[-1] < rows.max(initial=0) and not self.finished:
+                self._advance(everything=False)
+            gaps, beyond = find(self._anchors, rows)
+            totals: Ints = self._totals[gaps, 0]
+            inside = np.flatnonzero(beyond)
+            wide = np.diff(self._anchors)[gaps[inside]] > _WINDOW
+            if wide.any():
+                totals[inside[wide]] = self._totals_at(rows[inside[wide]])[:, 0]
+            for gap, at in groups(gaps[inside[~wide]]):
+                places = inside[~wide][at]
+                totals[places] += self._bounds(gap)[beyond[places]]
+            return totals
+
+    def rows_with(self, units: Ints) -> Ints:
+        """For each number of units, a number of leading rows that hold just so many of them."""
+        with self._guard:
+            self._reach(int(units.max(initial=0)) + 1)
+            anchor, beyond = find(self._totals[:, 0], units)
+            rows: Ints = self._anchors[anchor]
+            rows[beyond > 0] = self.find(units[beyond > 0])[0]
+            return rows
+
+    def counts(self, rows: Ints) -> Ints:
+        """The count of each row."""
+        return np.asarray(self._census.values(rows), dtype=np.int64)
+
+    def _start(self) -> None:
+        if self._jumps is None:
+            self._jumps = self._census.has_totals()
+
+    def _reach(self, units: int) -> int:
+        """Add anchors until they span so many units, or all there are. Returns what they span."""
+        with self._guard:
+            if units == ENDLESS and not self.finished:
+                _ = self._census.size  # earlier stages' facts come first
+                self._census.about_to_count_all()
+                self._jumps = self._jumps or None
+            if units:
+                self._start()
+            while self._totals[-1, 0] < units and not self.finished:
+                self._advance(everything=units == ENDLESS)
+            return int(self._totals[-1, 0])
+
+    def _advance(self, everything: bool) -> None:
+        census, start = self._census, int(self._anchors[-1])
+        if self._jumps:
+            stop = census.count(max(2 * start, census.few)) if census.endless else census.size
+            totals = self._totals_at(span(stop, stop + 1))[0] if stop > start else None
+        else:
+            rows = span(start, census.count(start + self._stride))
+            counts = census.known(rows) if len(rows) else rows
+            if len(counts) == len(rows):
+                self._stride = min(2 * self._stride, _WINDOW)
+            elif everything and not census.is_complete:
+                census.complete()
+                self._jumps = census.has_totals()
+                return
+            elif not len(counts):
+                # Few at first, for a quick start. Then more, but never far ahead of their use.
+                times = (
+                    1
+                    if census.fact.python
+                    else min(max(start // (16 * census.few), 1), _MOST_MEASURED)
+                )
+                self._stride = times * census.few
+                counts = census.values(rows[: self._stride])
+            stop = start + len(counts)
+            totals = self._totals[-1] + [counts.sum(dtype=np.int64), np.count_nonzero(counts)]
+        if totals is None or stop == start:
+            self.finished = True
+            return
+        self._empty_run = self._empty_run + stop - start if totals[0] == self._totals[-1, 0] else 0
+        if census.endless and self._empty_run > 2 * census.layout.source_rows:
+            census.save()
+            if self._empty_run > _MOST_EMPTY_ROWS or census.is_void():
+                raise endless_search(census.stage)
+        self._insert(span(stop, stop + 1), totals[None])
+
+    def _narrowed(self, units: Ints) -> list[tuple[int, Ints]]:
+        """The gaps that hold these units, each with its units' places, once all are narrow."""
+        while True:
+            found = list(groups(find(self._totals[:, 0], units)[0]))
+            gaps = np.array([gap for gap, _ in found], np.int64)
+            starts, stops = self._anchors[gaps], self._anchors[gaps + 1]
+            wide = stops - starts > _WINDOW
+            if not wide.any():
+                return found
+            rows = None if self._has_cuts or self._census.endless else self._census.cuts()
+            if rows is None:
+                # Rows are about alike, so a unit's share of a gap says where it is. The middle
+                # is tried too, for where they are not.
+                firsts = units[[at[0] for _, at in found]] - self._totals[gaps, 0]
+                share = firsts / (self._totals[gaps + 1, 0] - self._totals[gaps, 0])
+                guess = starts + (share * (stops - starts)).astype(np.int64)
+                tried = [guess - _WINDOW // 2, guess + _WINDOW // 2, (starts + stops) // 2]
+                rows = np.clip(tried, starts, stops)[:, wide].ravel()
+            self._has_cuts = True
+            rows = np.setdiff1d(rows, self._anchors)
+            self._insert(rows, self._totals_at(rows))
+
+    def _insert(self, rows: Ints, totals: Ints) -> None:
+        places = np.searchsorted(self._anchors, rows)
+        self._anchors = np.insert(self._anchors, places, rows)
+        self._totals = np.insert(self._totals, places, totals, axis=0)
+
+    def _totals_at(self, rows: Ints) -> Ints:
+        if not len(rows):
+            return self._totals[:0]
+        totals = self._census.upstream.totals(self._census.fact.key, rows)
+        assert totals is not None
+        return totals
+
+    def _bounds(self, gap: int) -> Ints:
+        return self._recent(self._offsets, tuple(self._anchors[gap : gap + 2].tolist()))
+
+    def _offsets(self, edges: tuple[int, int]) -> Ints:
+        return offsets(self.counts(span(*edges)))

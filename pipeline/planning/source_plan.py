@@ -1,0 +1,114 @@
+"""The plan of a source, which is where every census of its rows is kept."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from pipeline.planning.census import Census, DamagedShardError
+from pipeline.planning.census_files import digest_of
+from pipeline.planning.census_taking import Wanted, measure_rows, take_census
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Fact, Plan, SourceFact
+from pipeline.planning.shards import Shards
+from pipeline.storage.fingerprint import digest
+from pipeline.util.distributed import Team
+from pipeline.util.integers import Ints
+
+T = TypeVar("T")
+
+
+class SourcePlan(Plan):
+    """A source's rows in their stored order."""
+
+    def __init__(self, shards: Shards, context: Context) -> None:
+        super().__init__(shards)
+        self.shards, self._context, self.order_key = shards, context, shards.order_key
+        self._asked: dict[Any, Fact] = {}
+        self._censuses: dict[Any, Census] = context.once("censuses", dict)
+        self._first_asked: dict[Any, Fact] = context.once("facts", dict)
+
+    def at_sources(self, fact: Fact) -> list[SourceFact]:
+        self._asked[fact.key] = fact
+        self._first_asked.setdefault(fact.key, fact)
+        return [SourceFact(self, fact)]
+
+    def census(self, key: Any) -> Census:
+        """The census of a fact that has been asked for."""
+        if key not in self._censuses:
+            self._censuses.setdefault(key, Census(self.shards, self._first_asked[key]))
+        return self._censuses[key]
+
+    def facts(self, key: Any, positions: Ints) -> pa.Array:
+        return self._mending(key, lambda: self.census(key).at(positions))
+
+    def record(self, key: Any, positions: Ints, facts: pa.Array) -> None:
+        self.census(key).add(positions, facts)
+
+    def totals(self, key: Any, items: Ints) -> Ints | None:
+        census = self.census(key)
+        return self._mending(key, lambda: census.totals(items)) if census.is_complete() else None
+
+    def take(self, fact: Fact, wanted: Wanted | None = None) -> None:
+        """Compute or load a fact for the wanted rows, by default all.
+
+        Other stages that will need their facts about the same rows get them from the same reading.
+        """
+        self.shards.before_census()
+        census = self.census(fact.key)
+        others = [
+            (self.census(other.key), other)
+            for other in self._asked.values()
+            if other.key != fact.key and other.part is fact.part and not other.endless
+        ]
+        others = [pair for pair in others if not pair[0].is_complete()]
+        wanted = dict.fromkeys(census.shards) if wanted is None else wanted
+        take_census(self.shards, [(census, fact), *others], wanted, self._context)
+
+    def sample_digest(self, fact: Fact, positions: Ints) -> str:
+        """A hash of the facts of a few rows, which are measured if need be."""
+        unknown = self.census(fact.key).unknown(positions)
+        if unknown.any():
+            self._context.about_to_read(fact.python)
+            (found,) = measure_rows(self.shards, [fact], positions[unknown])
+            self.record(fact.key, positions[unknown], found)
+            self.census(fact.key).save()
+        facts = self.facts(fact.key, positions)
+        return digest([digest_of(facts), facts.null_count])
+
+    def whole_digest(self, fact: Fact) -> str:
+        """A hash of the facts of every shard that begins before `fact.stop`, as in version 1."""
+        census = self.census(fact.key)
+        shards = [shard for shard in census.shards if self.shards.shard_bounds[shard] < fact.stop]
+        self._alone(fact, shards)
+        return census.digest(shards)
+
+    def notes(self) -> Mapping[str, int | str]:
+        return self.shards.notes()
+
+    def _alone(self, fact: Fact, shards: list[int]) -> None:
+        context = self._context.but(team=Team())
+        take_census(self.shards, [(self.census(fact.key), fact)], dict.fromkeys(shards), context)
+
+    def _mending(self, key: Any, look_up: Callable[[], T]) -> T:
+        """Look something up. A shard whose stored facts prove to be damaged is measured again."""
+        mended = set()
+        while True:
+            try:
+                return look_up()
+            except DamagedShardError as damaged:
+                if damaged.shard in mended:
+                    file = self.census(key).show(damaged.shard)
+                    raise OSError(f"{file} is damaged again as soon as it is written.") from None
+                mended.add(damaged.shard)
+                self._alone(self._first_asked[key], [damaged.shard])
+
+
+def rowwise_chain(plan: Plan) -> list[Plan]:
+    """The nearest plan upstream that is not row-wise, and all from there to this one."""
+    chain = [plan]
+    while chain[0].rowwise:
+        chain.insert(0, chain[0].upstream)
+    return chain

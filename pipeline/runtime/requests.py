@@ -1,0 +1,128 @@
+"""Cutting an epoch into requests: a few steps whose source rows are fetched together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.data.rows import ERROR, Rows
+from pipeline.epoch.schedule import Schedule
+from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plans import woven
+from pipeline.planning.scan import Scan
+from pipeline.planning.windows import Windowed
+from pipeline.util.integers import ENDLESS, Ints, ceil_div, groups, offsets, runs, span
+from pipeline.util.memo import Once
+
+_REQUEST_ROWS = 16_384  # enough for Python's cost per request to vanish
+_COSTLY_REQUEST_ROWS = 1024  # where each row is tokenized, or becomes a dict
+_PYTHON_REQUEST_ROWS = 128  # few enough for a slow function to deliver smoothly
+_REQUEST_BYTES = 16 * 2**20
+_SMALL_REQUEST_BYTES = 2 * 2**20  # for a slow function, or where each row is yet to be measured
+
+
+class Made(NamedTuple):
+    """The rows of some steps, with their filler."""
+
+    rows: Rows
+    valid: np.ndarray
+    errors: dict[int, list[str | None]]  # for each step in which a row failed, each real row's
+
+
+class Request(NamedTuple):
+    """Some steps whose source rows are in memory."""
+
+    work: Callable[[], Made]
+    steps: Ints
+    heights: Ints  # each step's number of rows
+    ends: bool  # whether no step follows
+
+
+def is_measuring(schedule: Schedule) -> bool:
+    """Whether planning may still have to measure rows."""
+    return not all(census.is_stored() for census in schedule.censuses)
+
+
+def request_size(schedule: Schedule) -> tuple[int, int]:
+    """The most rows and bytes to fetch and make at a time."""
+    traits, layout = schedule.traits, schedule.layout
+    rows = _REQUEST_ROWS if traits.batched and not traits.tokenizing else _COSTLY_REQUEST_ROWS
+    slow = traits.by_row or layout.python
+    size = _SMALL_REQUEST_BYTES if slow or is_measuring(schedule) else _REQUEST_BYTES
+    return max(min(_PYTHON_REQUEST_ROWS if slow else rows, size // layout.row_bytes), 1), size
+
+
+def requests(
+    schedule: Schedule, start: int, stride: int, scan: Scan, workers: int = 0
+) -> Iterator[Request]:
+    """Fetch the source rows of steps `start`, `start + stride` and so on. The first are few.
+
+    Requests for some `workers` come in rounds of one size, so that all of them have as much to do.
+    """
+    plan, traits, fetcher = schedule.plan, schedule.traits, scan.fetcher()
+    if plan.layout.remote and not traits.shuffled and not is_measuring(schedule):
+        # Asked for a window at a time, a source fetches many row groups at once.
+        plan = Windowed(plan, plan.layout.items_in(plan.layout.window()), schedule.context)
+    filler: Work | None = None
+    wanted, (most_rows, most_bytes) = 1, request_size(schedule)
+    # A batched function gets the rows of one step at a time, or a fixed run of unbatched rows.
+    together = 0 if not traits.in_bulk else 1 if traits.batched else most_rows * stride
+    for turn in itertools.cycle(range(max(workers, 1))):
+        if not turn:
+            round_end = schedule.steps_before(start + wanted * workers) if workers > 1 else ENDLESS
+            count = max(min(wanted, ceil_div(round_end - start, max(workers, 1))), 1)
+        count = -(-(together - start % together) // stride) if together > 1 else count
+        following = start + count * stride
+        end = schedule.steps_before(following + 1)
+        steps, fetched = span(start, min(following, end), stride), scan.fetched
+        if not len(steps):
+            return
+        real = schedule.real(plan, steps)
+        work = _read(plan, steps[real > 0], together == 1, fetcher) if real.any() else None
+        if filler is None and not real.all():
+            donor, position = schedule.filler_source()
+            filler = Once(donor.read(position, fetcher))
+        heights = schedule.heights(steps, real)
+        evened = partial(_evened, work, None if real.all() else filler, real, heights)
+        yield Request(Once(evened), steps, heights, end <= following)
+        # Footers understate long values that repeat, so the rows' real size counts too.
+        by_rows = most_rows * len(steps) // int(np.maximum(real, 1).sum())
+        by_bytes = most_bytes * len(steps) // max(scan.fetched - fetched, 1)
+        start, wanted = following, max(min(count * 4, by_rows, by_bytes), 1)
+
+
+def _read(plan: Plan, steps: Ints, singly: bool, fetcher: RowFetcher) -> Work:
+    positions = plan.positions(steps)
+    places = [at for _, at in groups(positions // plan.layout.width * singly)]
+    return woven([plan.read(positions[at], fetcher) for at in places], places)
+
+
+def _evened(work: Work | None, filler: Work | None, real: Ints, heights: Ints) -> Made:
+    """The rows of some steps, each step brought to its height by copies."""
+    rows = Rows.concat([make() for make in (work, filler) if make])
+    slots = runs(0, heights)
+    valid = slots < np.repeat(real, heights)
+    if not valid.all():
+        starts = np.where(real > 0, offsets(real)[:-1], len(rows) - 1)
+        rows = rows.take(
+            np.repeat(starts, heights) + slots % np.repeat(np.maximum(real, 1), heights)
+        )
+    return _without_failures(rows, valid, heights) if rows.failed().any() else Made(rows, valid, {})
+
+
+def _without_failures(rows: Rows, valid: np.ndarray, heights: Ints) -> Made:
+    """Each failed row as a copy of its step's first good one. A step without any stays failed."""
+    failed, chosen, bounds = rows.failed(), span(0, len(rows)), offsets(heights).tolist()
+    errors: dict[int, Any] = {}
+    for step in np.flatnonzero(np.add.reduceat(failed, bounds[:-1])).tolist():
+        run = slice(bounds[step], bounds[step + 1])
+        errors[step] = rows.marks[ERROR][run][valid[run]].tolist()
+        if not failed[run].all():
+            chosen[run][failed[run]] = run.start + np.argmin(failed[run])
+    copies = rows.take(chosen)
+    marks = {**rows.marks, ERROR: copies.marks[ERROR]}
+    return Made(copies.but(index=rows.index, marks=marks), valid & ~failed, errors)

@@ -1,0 +1,114 @@
+"""The plans behind a stage's `select`, and its `measure` with `arrange`."""
+
+from __future__ import annotations
+
+import inspect
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.planning.context import Context
+from pipeline.planning.facts import CensusPlan
+from pipeline.planning.plan import Fact, Plan, SourceFact
+from pipeline.planning.plans import Selection
+from pipeline.planning.windows import Regrouped, Windowed
+from pipeline.util.integers import ENDLESS, Ints, distinct, generator
+from pipeline.util.memo import lazy
+
+_USUAL_BATCH_ROWS = 64  # for the window of a later shuffle, which counts rows
+
+
+def chosen(upstream: Plan, stage: Any, context: Context) -> Plan:
+    """The items that a stage selects, read a window at a time."""
+    layout = upstream.layout
+    return Windowed(
+        _Chosen(upstream, stage, context.epoch), layout.items_in(layout.window()), context
+    )
+
+
+class _Chosen(Selection):
+    def __init__(self, upstream: Plan, stage: Any, epoch: int) -> None:
+        super().__init__(upstream)
+        self._stage, self._epoch, self.most = stage, epoch, ENDLESS
+
+    @lazy
+    def _items(self) -> Ints:
+        size = self.upstream.size
+        return _places(self._stage.select(size, self._epoch), size, f"{self._stage} must select")
+
+    @lazy
+    def lost(self) -> int:
+        return self.upstream.rows() - int(self.upstream.sizes(distinct(self._items)).sum())
+
+    def count(self, limit: int) -> int:
+        return min(len(self._items), limit)
+
+    def pick(self, items: Ints) -> Ints:
+        return self._items[items]
+
+    def at_sources(self, fact: Fact) -> list[SourceFact]:
+        return super().at_sources(fact.but(part=fact.part or self))
+
+
+def arranged(census: CensusPlan, stage: Any, context: Context, width: int | None = None) -> Plan:
+    """The batches that a stage arranges. `width` bounds their rows; by default a window does."""
+    window, seed = (
+        getattr(stage, "window", None) or census.layout.window(),
+        getattr(stage, "seed", 0),
+    )
+    varies = stage._upstream_traits(context).reshuffled
+    seeds = (seed, context.epoch, *context.passes, *context.names) if varies else (seed,)
+    plan = Regrouped(
+        census,
+        window,
+        partial(_batches, census, stage, window, seeds),
+        context,
+        width=width or window,
+        usual_rows=None if width else min(_USUAL_BATCH_ROWS, window),
+        remainder="ragged",
+    )
+    plan.order_key = {"window": window, "seed": seed, "facts": census.mark}
+    return plan
+
+
+def _batches(
+    census: CensusPlan, stage: Any, window: int, seeds: tuple[Any, ...], number: int, facts: Ints
+) -> tuple[Ints, Ints]:
+    random = "rng" in inspect.signature(stage.arrange).parameters
+    options = {"rng": generator("batches", *seeds, number)} if random else {}
+    try:
+        batches = [each for each in stage.arrange(facts.astype(np.int64), **options) if len(each)]
+    except UnfitRowError as error:
+        row = census.source_row(number * window + error.place)
+        raise ValueError(f"{stage}: source row {row} {error}") from None
+    places = _places(np.concatenate(batches) if batches else [], len(facts), f"{stage} must yield")
+    if len(distinct(places)) < len(places):
+        raise ValueError(f"{stage} puts a row into several batches, or twice into one.")
+    return places, np.array(list(map(len, batches)), np.int64)
+
+
+class UnfitRowError(ValueError):
+    """What `arrange` raises about the row at some place of its window."""
+
+    def __init__(self, place: int, problem: str) -> None:
+        super().__init__(problem)
+        self.place = place
+
+
+def integers(measured: Any, count: int, stage: object) -> pa.Array:
+    """What `measure` returned, as the facts of a census."""
+    facts = np.asarray(measured)
+    if facts.shape != (count,) or facts.dtype.kind not in "biu":
+        raise TypeError(f"{stage} must measure an integer, and no null, for each of {count} rows.")
+    return pa.array(facts.astype(np.int64))
+
+
+def _places(given: Any, size: int, demand: str) -> Ints:
+    places = np.array(given if isinstance(given, np.ndarray) else list(given))
+    whole = not len(places) or np.issubdtype(places.dtype, np.integer)
+    if not whole or ((places < 0) | (places >= size)).any():
+        hint = " For a mask, return numpy.flatnonzero(mask)." * (places.dtype == bool)
+        raise ValueError(f"{demand} integers from 0 to {size - 1}.{hint}")
+    return places.astype(np.int64)

@@ -1,0 +1,170 @@
+"""Worker processes that run a recipe's functions, fed by one reader in the rank's own process.
+
+torch's DataLoader owns the workers, so its options keep their meaning. To it, they look up a
+map-style dataset, and the "indices" that its sampler yields are whole requests with their rows.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import pickle
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from pipeline.data.rows import Item
+from pipeline.epoch.schedule import Schedule
+from pipeline.runtime import parcels
+from pipeline.runtime.items import ItemMaker, Mender
+from pipeline.runtime.requests import Request
+from pipeline.runtime.stream import fetched
+from pipeline.stage.base import Stage
+from pipeline.torch.dataset import set_up_worker
+from pipeline.torch.tensors import shared_bytes, to_parcel, to_tensors
+
+_ALIGNMENT = 64
+_PIPED_BYTES = 2**16  # a pipe takes this much without making its writer wait
+
+Finish = Callable[[Item], Any]
+
+
+class Workers:
+    """The workers of one `Loader`. They start with a pass, or with the first if they persist."""
+
+    def __init__(self, stages: Sequence[Stage], count: int, options: Mapping[str, Any]) -> None:
+        self._stages, self._sampler = list(parcels.stages_within(stages)), _Sampler()
+        self._finish = options.get("collate_fn") or _unchanged
+        # Without a generator, starting a pass would draw from torch's global one, and a resumed
+        # run would then see other random numbers than an unbroken one.
+        generator = torch.Generator().manual_seed(torch.initial_seed())
+        options = {"generator": generator, **options, "collate_fn": _unchanged}
+        self._loader = DataLoader(
+            _Making(self._stages, self._finish),
+            batch_size=None,
+            sampler=self._sampler,
+            num_workers=count,
+            **options,
+        )
+
+    def batches(self, schedule: Schedule, start: int) -> Generator[tuple[Any, bool], None, None]:
+        """The batches from a step on, each with whether it is the last."""
+        maker, mender = ItemMaker.of(schedule), Mender(schedule)
+        sent: collections.deque[Request | Exception] = collections.deque()
+        with contextlib.closing(
+            fetched(schedule, start, 1, workers=self._loader.num_workers)
+        ) as requests:
+            self._sampler.messages = self._messages(requests, maker, sent)
+            with self._running() as results:
+                for result in results:
+                    request = sent.popleft()
+                    assert isinstance(request, Request)
+                    if result is None:  # it could not be sent
+                        result = _made(request, maker, to_tensors, self._finish)
+                    for step, (batch, marks) in zip(request.steps.tolist(), result, strict=True):
+                        if (filler := mender.mended(marks, step)) is not None:
+                            batch = self._finish(to_tensors(filler))
+                        yield batch, request.ends and step == request.steps[-1]
+        for error in sent:
+            raise error  # type: ignore[misc]
+
+    def _messages(self, requests: Iterator[Request], maker: ItemMaker, sent: Any) -> Iterator[Any]:
+        packed_maker = list(map(bytes, parcels.pack(maker, self._stages)))
+        try:
+            for request in requests:
+                try:
+                    message = packed_maker, _message(parcels.pack(request, self._stages))
+                    sent.append(request._replace(work=None))  # type: ignore[arg-type]
+                except (pickle.PicklingError, TypeError):  # an iterable's rows may hold anything
+                    message = None
+                    sent.append(request)
+                yield message
+        except Exception as error:  # the batches before it are still to be delivered
+            sent.append(error)
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[Iterator[Any]]:
+        results: Any = iter(self._loader)
+        keep = self._loader.persistent_workers
+        try:
+            yield results
+        except (KeyboardInterrupt, RuntimeError):
+            # torch would give each busy or hung worker five seconds. A thread that pins memory
+            # could be left reading half a message, so then they get them.
+            keep, self._loader._iterator = False, None
+            results._workers_done_event.set()
+            for worker in () if results._pin_memory else results._workers:
+                worker.terminate()
+            raise
+        finally:
+            if not keep:  # torch leaves this to the garbage collector, which a traceback holds off
+                results._shutdown_workers()
+
+
+class _Sampler:
+    messages: Iterator[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.messages
+
+
+class _Making(Dataset[Any]):
+    """What a worker does with a message."""
+
+    def __init__(self, stages: list[Stage], finish: Finish) -> None:
+        self._stages, self._finish = stages, finish
+        self._maker: tuple[Any, Any] = None, None  # it remembers what it has warned of
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (cloudpickle.dumps((self._stages, self._finish)),)
+
+    def __getitem__(self, message: Any) -> Any:
+        set_up_worker()
+        if message is None:
+            return None
+        packed_maker, (content, sizes) = message
+        if packed_maker != self._maker[0]:
+            self._maker = packed_maker, parcels.unpack(packed_maker, self._stages)
+        content = np.asarray(content).data
+        parts = [content[start:][:size] for start, size in zip(_starts(sizes), sizes, strict=False)]
+        return _made(parcels.unpack(parts, self._stages), self._maker[1], to_parcel, self._finish)
+
+
+def _made(request: Request, maker: ItemMaker, convert: Finish, finish: Finish) -> list[Any]:
+    """Each step's batch, with its attributes again if a row failed: `finish` may lose them."""
+    return [
+        (None if item._empty else finish(convert(item)), _marks(item))
+        for item in maker.items(request.work(), request.heights)
+    ]
+
+
+def _marks(item: Item) -> Item:
+    return Item() if item._errors is None else item.holding({})
+
+
+def _message(parts: list[Any]) -> tuple[Any, list[int]]:
+    """Some buffers as one, in shared memory if they are large and there is room."""
+    sizes = list(map(len, parts))
+    starts = _starts(sizes)
+    shared = shared_bytes(starts[-1]) if starts[-1] > _PIPED_BYTES else None
+    content = np.zeros(starts[-1], np.uint8) if shared is None else shared.numpy()
+    for start, part in zip(starts, parts, strict=False):
+        content[start : start + len(part)] = np.frombuffer(part, np.uint8)
+    return content if shared is None else shared, sizes
+
+
+def _starts(sizes: list[int]) -> list[int]:
+    return list(itertools.accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+
+
+def _unpickled(content: bytes) -> _Making:
+    return _Making(*pickle.loads(content))  # sent by the parent process a moment ago
+
+
+def _unchanged(value: Any) -> Any:
+    return value

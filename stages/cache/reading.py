@@ -1,0 +1,153 @@
+"""Reading a `Cache`'s shards back. Each row group is checked against its checksum first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data import columns
+from pipeline.data.datatypes import OBJECTS, struct_fields
+from pipeline.data.rows import Rows
+from pipeline.planning.layout import Layout
+from pipeline.planning.order import Mark
+from pipeline.stage.source import Piece
+from pipeline.storage.fingerprint import digest
+from pipeline.storage.folder import Folder
+from pipeline.storage.seals import checksum
+from pipeline.storage.systems import File
+from pipeline.util import jobs
+from pipeline.util.integers import Ints, distinct, find, offsets
+from stages.cache.objects import from_stored
+from stages.cache.parts import INDEX, byte_ranges
+from stages.files.file_set import Fields, FileSet, Shard
+from stages.files.footers import BadFileError, Footer
+from stages.files.read_arrow import Arrow
+from stages.files.source import FileSetSource, FileShards
+
+
+class CacheShards(FileShards):
+    """Cached rows keep the `index` that they had upstream."""
+
+    def __init__(self, shards: Sequence[Shard], folder: Folder, upstream: Layout) -> None:
+        super().__init__(_Cached(_CachedFiles(shards, folder)))
+        schema = self.layout.schema and pa.schema(f for f in self.layout.schema if f.name != INDEX)
+        self.layout = self.layout.but(
+            schema=schema,
+            source_rows=upstream.source_rows,
+            widest_row_bytes=upstream.widest_row_bytes,
+            padding=upstream.padding,
+            struct_fields=upstream.struct_fields | self.layout.struct_fields,
+        )
+        self.finish = functools.partial(_with_stored_index, self.finish)
+        rows = digest(self.group_bounds.astype("<i8").tobytes())
+        self.order_key = {"rows": Mark(lambda: rows, lambda: rows[:12], lambda _: "other rows")}
+
+
+def _with_stored_index(finish: Callable[[Rows], Rows] | None, rows: Rows) -> Rows:
+    rows = finish(rows) if finish else rows
+    index = columns.to_numpy(rows.columns[INDEX]).astype(np.int64)
+    return rows.without([INDEX]).but(index=index)
+
+
+class _Cached(FileSetSource):
+    def __init__(self, files: FileSet) -> None:
+        self._listing = files
+
+
+class _CachedFiles(FileSet):
+    def __init__(self, shards: Sequence[Shard], folder: Folder) -> None:
+        self._folder = folder
+        self._parts = {shard.file.path: shard.constants["part"] for shard in shards}
+        sums = {shard.file.path: shard.constants["checksums"] for shard in shards}
+        self._checked = _CheckedArrow(sums)
+        plain = [each._replace(constants={INDEX: each.constants[INDEX]}) for each in shards]
+        super().__init__(plain, self._checked, None, {})
+
+    def version(self, shard: Shard) -> str:
+        sums = self._checked.checksums[shard.file.path]
+        return digest(sums) if sums else digest([shard.file.content_mark, shard.footer.digest])
+
+    def former_identity(self, shard: Shard) -> Any:
+        return shard.file.former_identity
+
+    def read(self, block: int, names: Collection[str] | None) -> Generator[Fields, None, None]:
+        return super().read(block, None if names is None else {*names, INDEX})
+
+    def _conformed(self, piece: Piece, shard: Shard, fields: list[pa.Field]) -> Fields:
+        assert isinstance(piece, pa.RecordBatch)
+        stored = dict(zip(piece.schema.names, piece.columns, strict=True))
+        stored |= {name: from_stored(each) for name, each in stored.items() if each.type == OBJECTS}
+        stored[INDEX] = pa.array(stored[INDEX].to_numpy() + shard.constants[INDEX])
+        return super()._conformed(stored, shard, fields)
+
+    def _damaged(self, shard: Shard, message: str) -> Exception:
+        self._folder.delete(f"{self._parts[shard.file.path]}.json")
+        if self._checked.checksums[shard.file.path] is None:
+            return BadFileError(f"{message}. Delete it, and it is made again.")
+        return BadFileError(f"{message}. The next run makes it again.")
+
+
+class _CheckedArrow(Arrow):
+    """Arrow streams with a checksum for each row group. Those of version 1 have none."""
+
+    def __init__(self, checksums: dict[str, list[str] | None]) -> None:
+        super().__init__()
+        self.checksums = checksums
+        self._sound: set[tuple[str, int]] = set()
+
+    def unify(self, named: Any, names: Any) -> pa.Schema:
+        """As within a batch, a column may be missing from some rows, and 1 may stand beside 1.5."""
+        kinds: dict[str, list[pa.DataType]] = {}
+        for _, types in named:
+            for name, kind in types.items():
+                kinds.setdefault(name, []).append(kind)
+        return pa.schema({name: self._common(name, each) for name, each in kinds.items()})
+
+    def _common(self, name: str, kinds: list[pa.DataType]) -> pa.DataType:
+        dicts = {kind for kind in kinds if struct_fields([pa.field(name, kind)])}
+        if OBJECTS in kinds or (len(dicts) > 1 and any(self.checksums.values())):
+            return OBJECTS
+        try:
+            schemas = [pa.schema({name: kind}) for kind in kinds]
+            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+        except pa.ArrowException as error:
+            raise TypeError(f"Cache needs one kind of value in each column: {error}") from None
+
+    def batches(
+        self, file: File, footer: Footer, group: int, names: Collection[str] | None, rows: int
+    ) -> Generator[pa.RecordBatch, None, None]:
+        if self.checksums[file.path] is None:
+            yield from super().batches(file, footer, group, names, rows)
+            return
+        content = b"".join(self._read(file, footer, part) for part in (0, group + 1))
+        for batch in pa.ipc.open_stream(content):
+            # The columns that are not wanted lie in the same buffer, so the others are copied.
+            whole = names is None or len(names) == batch.num_columns
+            for start in range(0, batch.num_rows, rows):
+                piece = batch.slice(start, rows)
+                yield (
+                    piece
+                    if whole and rows >= batch.num_rows
+                    else pa.concat_batches([piece.select(list(names or batch.schema.names))])
+                )
+
+    def take(
+        self, file: File, footer: Footer, rows: Ints, names: Collection[str]
+    ) -> Iterator[pa.RecordBatch]:
+        groups = distinct(find(offsets(footer.groups), rows)[0]) + 1
+        for part in [0, *groups.tolist()] if self.checksums[file.path] else ():
+            if (file.path, part) not in self._sound:
+                self._read(file, footer, part)
+                self._sound.add((file.path, part))
+        return super().take(file, footer, rows, names)
+
+    def _read(self, file: File, footer: Footer, part: int) -> bytes:
+        start, end = byte_ranges(footer, file.size or 0)[part]
+        content = file.system.read(file, start, end, jobs.current_stop())
+        if checksum(content) != (self.checksums[file.path] or [])[part]:
+            raise pa.ArrowInvalid("its checksum is wrong")
+        return content

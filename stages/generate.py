@@ -1,0 +1,170 @@
+"""Making rows with a generator that sees a run of them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from pipeline.data.rows import Rows
+from pipeline.planning.context import Context
+from pipeline.planning.counted import CHILDREN, PARENTS, Children, family_sizes
+from pipeline.planning.facts import CensusPlan
+from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.scan import Scan
+from pipeline.planning.shards import Shards
+from pipeline.planning.source_plan import SourcePlan, rowwise_chain
+from pipeline.stage.base import Stage
+from pipeline.stage.failures import blame
+from pipeline.stage.functions import require_function, snapshot
+from pipeline.stage.traits import Traits
+from pipeline.storage.fingerprint import FingerprintError, fingerprint
+from pipeline.util.integers import Ints, distinct, find, offsets, runs, span
+from pipeline.util.memo import lazy
+
+Row = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Generate(Stage):
+    """Yields what `fn` makes of an iterator of rows, so it can join, split and look back.
+
+    `fn` starts afresh for each run of `run` source rows. Runs are counted from a file's first row,
+    and never cross its end. A new row's `index` is that of the last row which `fn` had taken.
+
+    >>> from stages import FromIterable
+    >>> def pairs(rows):
+    ...     for a, b in itertools.pairwise(rows):
+    ...         yield {"pair": a["x"] + b["x"]}
+    >>> letters = FromIterable(lambda: ({"x": x} for x in "abcde"))
+    >>> [row["pair"] for row in letters | Generate(pairs, run=3)]
+    ['ab', 'bc', 'de']
+    """
+
+    fn: Callable[[Iterator[Row]], Iterable[Mapping[str, Any]]]
+    run: int = 1024
+    _: dataclasses.KW_ONLY
+    version: str | int | None = None
+
+    def __post_init__(self) -> None:
+        require_function(self, self.fn)
+        self._require_count("run")
+
+    def _traits(self, upstream: Traits) -> Traits:
+        if upstream.reordered:
+            self._refuse(upstream.reordered, "its runs are those of the source's rows", "before")
+        return self._counting(upstream).running(self).but(multiplied=self)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        runs = SourcePlan(_Runs(self._good_rows(upstream, context), self), context)
+        families = CensusPlan(runs, self, context, family_sizes, None, self)
+        families.few = 1
+        plan = _Generated(families, context)
+        plan.layout = upstream.layout.but(schema=None)
+        return plan
+
+    def _families(self, work: Work | None, sizes: Ints, numbers: Ints) -> Rows:
+        """For each of some runs, a row that holds all the rows which it turns into."""
+        rows = work() if work else Rows.at(numbers[:0], {})
+        made = [self._family(rows[a:b]) for a, b in itertools.pairwise(offsets(sizes).tolist())]
+        children, parents = map(list, zip(*made, strict=True))
+        return Rows.at(numbers, {CHILDREN: children, PARENTS: parents})
+
+    def _family(self, rows: Rows) -> tuple[list[Row], list[int]]:
+        records, children, parents = rows.to_dicts(self), list[Row](), list[int]()
+        place = blame(self, rows.index[:1])
+
+        def given() -> Iterator[Row]:
+            for at, record in enumerate(records):
+                place.index = rows.index[at : at + 1]
+                yield record
+
+        with place:
+            for child in self.fn(given()) if records else ():
+                if not isinstance(child, Mapping):
+                    raise TypeError(f"{self} must yield dicts, one for each new row.")
+                children.append(snapshot(child))
+                parents.append(int(place.index[0]))
+        return children, parents
+
+
+class _Runs(Shards):
+    """A source of its own, whose rows are the runs of another's."""
+
+    sample_rows = 1
+
+    def __init__(self, upstream: Plan, stage: Generate) -> None:
+        self._rows, self._stage = upstream, stage
+        origin, *self._steps = rowwise_chain(upstream)
+        assert isinstance(origin, SourcePlan)
+        self._source = source = origin.shards
+        groups = []
+        for a, b in itertools.pairwise(source.first_groups.tolist()):
+            edges = source.group_bounds[a : b + 1] - source.group_bounds[a]
+            groups.append(np.diff(distinct(-(-edges // stage.run))).tolist())
+        weight = upstream.layout.row_bytes * stage.run
+        super().__init__(groups, upstream.layout.but(schema=None, row_bytes=weight))
+        self.seekable, self.first_rows = source.seekable, source.first_rows
+        self.content_key = [
+            source.content_key,
+            [step.content_key for step in self._steps],
+            stage.run,
+        ]
+
+    def spans(self, positions: Ints) -> tuple[Ints, Ints]:
+        """Where some runs start among the upstream's rows, and how many of those they have."""
+        shards, within = find(self.shard_bounds, positions)
+        starts = self._source.shard_bounds[shards] + within * self._stage.run
+        stops = np.minimum(starts + self._stage.run, self._source.shard_bounds[shards + 1])
+        edges: Any = np.concatenate([starts, stops])
+        for step in self._steps:
+            edges = step.before(edges)
+        return edges[: len(starts)], edges[len(starts) :] - edges[: len(starts)]
+
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        fetcher.note(self, positions)
+        starts, sizes = self.spans(positions)
+        work = self._rows.read(runs(starts, sizes), fetcher) if sizes.any() else None
+        return partial(self._stage._families, work, sizes, positions)
+
+    def pieces(
+        self, positions: Ints, names: Collection[str] | None, stop: threading.Event
+    ) -> Generator[Rows, None, None]:
+        with contextlib.closing(Scan()) as scan:
+            for at in range(len(positions)):
+                yield self.read(positions[at : at + 1], scan.fetcher())()
+
+    def before_census(self) -> None:
+        _ = self._rows.size
+
+    def identity(self, shard: int) -> Any:
+        rows = self._source.identity(shard)
+        return None if rows is None or self._key is None else [self._key, rows]
+
+    def inputs(self) -> Sequence[Plan]:
+        return [self._rows]
+
+    def dropped(self) -> int:
+        return self._rows.dropped()
+
+    @lazy
+    def _key(self) -> str | None:
+        with contextlib.suppress(FingerprintError):
+            return fingerprint(self.content_key)
+        return None
+
+
+class _Generated(Children):
+    @lazy
+    def lost(self) -> int:
+        """The rows of the runs that yield nothing."""
+        source: Any = self.upstream.upstream
+        _ = self.size  # which takes the census
+        every = span(0, source.size)
+        return int(source.shards.spans(every[self._counts.counts(every) == 0])[1].sum())
