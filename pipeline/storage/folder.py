@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.storage.downloads import local_root, locked
+from pipeline.storage.files import File, System
 from pipeline.storage.fingerprint import digest
+from pipeline.storage.remote import Remote
 from pipeline.storage.retry import ShorterFileError
-from pipeline.storage.systems import File, Remote, System, locate
+from pipeline.storage.systems import locate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,7 +116,8 @@ class Folder:
         """Keep other processes from making the same files, and clear what a killed one left."""
         place = digest(f"{self}/{name}".encode())
         with locked(
-            local_root() / "locks" / place if self.remote else Path(self._inside(f".{name}.lock"))
+            local_root() / "locks" / place if self.remote else Path(self._inside(f".{name}.lock")),
+            waiting=f"Waiting for another process, which is writing {self}/{name}.",
         ):
             if not self.remote:
                 for draft in Path(self.path).glob(f".{name}-*.*"):

@@ -10,8 +10,10 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from pipeline.storage.files import File, System
+from pipeline.storage.remote import Remote
 from pipeline.storage.retry import redact
-from pipeline.storage.systems import File, Remote, System, locate
+from pipeline.storage.systems import locate
 from pipeline.util.jobs import concurrently
 
 # What writers and repositories leave beside their shards. Anything else is taken for a shard, so
@@ -37,15 +39,13 @@ def find_files(patterns: Sequence[str], options: Mapping[str, Any]) -> list[Foun
 
 
 def _find(pattern: str, options: Mapping[str, Any]) -> list[Found]:
-    system, path = locate(pattern, options)
+    system, path = locate(pattern, options, for_reading=True)
     web = isinstance(system, Remote) and system.is_web
-    parts = path.split("/")
-    magic = [
-        n for n, part in enumerate(parts) if glob.has_magic(part) and not (web and "?" in part)
-    ]
+    parts = (path.partition("?")[0] if web else path).split("/")
+    magic = [n for n, part in enumerate(parts) if glob.has_magic(part)]
     # A name that exists is meant literally, brackets and all.
     exact = None if magic and system.remote else system.info(path)
-    if exact and not exact.is_folder and not (web and pattern.endswith("/")):
+    if exact and not exact.is_folder and not (web and not parts[-1]):
         return [Found(_sized(exact), None)]
     root = "/".join(parts[: magic[0]]) if magic and not exact else path
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
+import logging
 import multiprocessing
 import os
 import pickle
@@ -21,6 +22,9 @@ from pipeline.util.distributed import local_ranks
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+LOG = logging.getLogger("evenfeed")
+"""For news of what a run is waiting for. Unless logging is set up, it goes to stderr."""
 
 PATIENCE = 1.0
 """Seconds of work after which it pays to start helper processes and to show progress."""

@@ -15,10 +15,10 @@ from pipeline.data.rows import Rows
 from pipeline.planning.layout import Layout
 from pipeline.planning.order import Mark
 from pipeline.stage.source import Piece
+from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
 from pipeline.storage.folder import Folder
 from pipeline.storage.seals import checksum
-from pipeline.storage.systems import File
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, distinct, find, offsets
 from stages.cache.objects import from_stored

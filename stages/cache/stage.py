@@ -43,7 +43,7 @@ class Cache(Stage):
         self._settle("storage_options", copy.copy(self.storage_options))
 
     def _show(self, value: Any) -> str:
-        return super()._show(redact(value))
+        return super()._show(redact(value) if isinstance(value, str) else value)
 
     def _traits(self, upstream: Traits) -> Traits:
         self._require_rows(upstream)

@@ -14,8 +14,8 @@ from pipeline.data.columns import Column
 from pipeline.data.datatypes import OBJECTS, schema_without_views, with_wide_dictionaries
 from pipeline.planning.layout import piece_rows
 from pipeline.stage.source import Piece
+from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
-from pipeline.storage.systems import File
 from pipeline.util.integers import Ints, find, groups, offsets, span
 from stages.files.footers import BadFileError, Footer, Format, decode_schema, is_damage
 

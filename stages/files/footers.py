@@ -12,10 +12,10 @@ import pyarrow as pa
 
 from pipeline.stage.source import Piece
 from pipeline.storage.downloads import local_root
+from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
 from pipeline.storage.folder import Folder
 from pipeline.storage.seals import seal_json, unseal_json
-from pipeline.storage.systems import File
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
 from pipeline.util.jobs import concurrently

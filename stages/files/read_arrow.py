@@ -11,8 +11,8 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.data import columns
+from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
-from pipeline.storage.systems import File
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, find, groups, offsets
 from pipeline.util.memo import Recent

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pipeline.planning.layout import piece_rows
+from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
-from pipeline.storage.systems import File
 from pipeline.util import jobs
 from pipeline.util.memo import Recent
 from stages.files.footers import Footer, Format, decode_schema, encode_schema

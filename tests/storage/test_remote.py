@@ -1,24 +1,31 @@
 """Remote files, over HTTP on loopback."""
 
+import email.utils
 import errno
 import json
 import os
 import shutil
 import threading
+import time
 import traceback
+import urllib.parse
+from unittest import mock
 
 import aiohttp
+import filelock
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from torch.utils.data import DataLoader
 
 from pipeline import Loader
 from pipeline.storage import blocks, downloads, retry
-from stages import Batch, Filter, ReadArrow, ReadParquet, Shuffle, SplitByNode, Take
-from tests.helpers import plains, real
+from pipeline.storage.systems import locate
+from stages import Batch, Cache, Filter, Map, ReadArrow, ReadParquet, Shuffle, SplitByNode, Take
+from tests.helpers import Log, plains, real
 from tests.storage.server import Server
 
 
@@ -113,7 +120,10 @@ def test_passing_faults_change_nothing(server, fault):
     ],
 )
 @pytest.mark.parametrize("late", [False, True])
-def test_a_lasting_failure_names_the_file_and_is_never_skipped(server, fault, kind, late):
+def test_a_lasting_failure_names_the_file_and_is_never_skipped(
+    server, monkeypatch, fault, kind, late
+):
+    monkeypatch.setenv("EVENFEED_OUTAGE_SECONDS", "0.2" if kind is ConnectionError else "600")
     recipe = ReadParquet([f"{server.url}/00{n}.parquet" for n in range(3)], on_bad_file="skip")
     assert not late or len(recipe) == 500
     server.fault = lambda method, path: fault if "001" in path else None
@@ -132,7 +142,8 @@ def test_a_file_that_changes_during_a_run_is_an_error(server):
     assert len(list(ReadParquet(server.glob))) == 450
 
 
-def test_credentials_appear_nowhere(server, cache):
+def test_credentials_appear_nowhere(server, cache, monkeypatch):
+    monkeypatch.setenv("EVENFEED_OUTAGE_SECONDS", "0.1")
     url = server.url.replace("//", "//me:SECRET@") + "/000.parquet?Signature=SECRET"
     source = ReadParquet([url], storage_options={"headers": {"X-Token": "SECRET"}})
     recipe = source | Filter(pc.field("id") < 9)
@@ -160,7 +171,7 @@ def test_the_disk_cache_keeps_its_limit(server, cache, monkeypatch):
 
 def test_the_disk_cache_survives_torn_files_and_a_full_disk(server, cache, monkeypatch):
     expected = plains(shuffled(server.glob))
-    for file in (*cache.glob("downloads-*/blocks/*"), *cache.glob("downloads-*/bytes")):
+    for file in (*cache.glob("downloads-*/blocks/*"), *cache.glob("downloads-*/used")):
         os.truncate(file, file.stat().st_size // 2)
     assert plains(shuffled(server.glob)) == expected
 
@@ -196,3 +207,129 @@ def test_other_file_systems(server, tmp_path):
     fsspec.filesystem("memory").put(str(server.folder), f"memory://{tmp_path.name}", recursive=True)
     for url in (f"memory://{tmp_path.name}", f"zip://{server.folder.name}/*.parquet::{archive}"):
         assert plains(shuffled(url)) == plains(shuffled(server.folder))
+
+
+@pytest.mark.parametrize(
+    "headers", [{"Retry-After": 77}, {"RateLimit": '"api";r=0;t=77'}, {"Retry-After": "date"}]
+)
+def test_a_server_that_says_when_to_come_back_is_heeded(server, caplog, headers):
+    later, waits = email.utils.formatdate(time.time() + 78, usegmt=True), []
+    server.headers = {name: later if value == "date" else value for name, value in headers.items()}
+    server.fault = lambda *_: None if waits else 429
+    stop = mock.Mock(wait=lambda seconds: waits.append(seconds))
+    system, path = locate(f"{server.url}/000.parquet")
+    assert system.info(path, stop).size
+    assert len(waits) == 1 and 70 < waits[0] <= 78
+    assert "000.parquet cannot be reached" in caplog.text and "Trying again" in caplog.text
+
+
+@pytest.mark.parametrize("gigabytes", ["20", "0"])
+def test_a_server_without_ranges_is_read_once(server, monkeypatch, gigabytes):
+    monkeypatch.setenv("EVENFEED_DOWNLOADS_GB", gigabytes)
+    server.fault = lambda *_: "no ranges"
+    assert plains(shuffled(server.glob)) == plains(shuffled(server.folder))
+    assert server.sent == server.size
+
+
+def test_a_url_reaches_the_server_as_given(server):
+    (server.folder / "000.parquet").rename(server.folder / "a b.parquet")
+    query = "?Policy=%7E~%2Fa+b%3D&x=[1]::*&Signature=c/"
+    for name in ("a%20b", "a b"):
+        assert len(list(ReadParquet(f"{server.url}/{name}.parquet{query}"))) == 200
+    assert set(server.seen) == {f"/a%20b.parquet{query}"}
+
+
+def test_a_newly_signed_url_costs_nothing(server, tmp_path):
+    log = Log(tmp_path / "calls")
+    for signature in "ab":
+        sent = server.sent
+        rows = ReadParquet(f"{server.url}/000.parquet?X-Amz-Signature={signature}")
+        assert len(list(rows | Map(log) | Filter(pc.field("id") < 9) | Cache(tmp_path / "c"))) == 9
+        assert bool(log.drain()) == (server.sent > sent) == (signature == "a")
+
+
+def test_a_download_waits_for_no_other(cache):
+    kept, release, started = downloads.Downloads(), threading.Event(), threading.Event()
+    slow = threading.Thread(
+        target=kept.get, args=("slow", 1, lambda: started.set() or release.wait(60) * b"x")
+    )
+    slow.start()
+    started.wait()
+    with filelock.FileLock(cache / "downloads-v1/evicting"):
+        assert all(kept.get(f"key{n}", 1, lambda: b"y") == b"y" for n in range(2000))
+    assert slow.is_alive()
+    release.set()
+    slow.join()
+
+
+def test_the_hub_is_pinned_to_a_commit_and_read_sparingly(server, write):
+    old, new = "a" * 40, "b" * 40
+    folders, head = {old: server.folder, new: write(7, 7, 7)}, [old]
+    server.folder = server.folder.parent
+
+    def api(target):
+        path = urllib.parse.urlsplit(target).path
+        commit = next((each for each in folders if each in path), head[0])
+        if "/resolve/" in path:
+            return f"{folders[commit].name}/{path.rpartition('/')[2]}"
+        if "/tree/" not in path:
+            return {"id": "owner/name", "sha": commit}
+        if not path.endswith("/data"):
+            return [{"type": "directory", "path": "data", "oid": "0"}]
+        return [
+            {
+                "type": "file",
+                "path": f"data/{f.name}",
+                "size": f.stat().st_size,
+                "oid": commit + f.name,
+            }
+            for f in sorted(folders[commit].iterdir())
+        ]
+
+    server.api, options = api, {"endpoint": server.url, "token": False}
+    recipe = shuffled("hf://datasets/owner/name/data/*.parquet", storage_options=options)
+    assert len(recipe) == 20
+    head[0] = new
+    assert plains(recipe) == plains(shuffled(folders[old]))
+    assert server.sent <= 1.2 * server.size
+    assert sum("/api/" in target for target in server.seen) <= 6
+    assert real(ReadParquet("hf://datasets/owner/name/data", storage_options=options)) == [
+        *range(21)
+    ]
+
+
+def test_google_in_forked_workers_and_with_new_metadata(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("GCSFS_NO_TELEMETRY", "1")
+    edits, log = [0], Log(tmp_path / "calls")
+
+    def api(target):
+        name = (
+            urllib.parse.unquote(urllib.parse.urlsplit(target).path).rpartition("/o")[2].strip("/")
+        )
+        objects = {
+            f.name: {
+                "name": f.name,
+                "bucket": "b",
+                "size": f.stat().st_size,
+                "generation": "1",
+                "etag": f"e{edits}",
+            }
+            for f in server.folder.iterdir()
+        }
+        if "alt=media" in target:
+            return name
+        return objects[name] if name else {"kind": "storage#objects", "items": [*objects.values()]}
+
+    server.api, options = api, {"endpoint_url": server.url, "token": "anon", "project": "p"}
+    recipe = shuffled("gs://b/*.parquet", storage_options=options)
+    forked = DataLoader(
+        recipe.to_torch(), None, num_workers=2, multiprocessing_context="fork", timeout=60
+    )
+    assert plains(forked) == plains(shuffled(server.folder))
+    for edits[0] in (1, 2):
+        len(
+            ReadParquet("gs://b/*.parquet", storage_options=options)
+            | Map(log)
+            | Filter(pc.field("id") < 9)
+        )
+    assert len(log.drain()) == 500
