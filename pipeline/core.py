@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import numbers
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from pipeline.data.rows import Item
-from pipeline.epoch import elastic
+from pipeline.epoch import elastic, resume
 from pipeline.epoch.display import Explanation
 from pipeline.epoch.explain import explain, preview
+from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Meta, Schedule
+from pipeline.epoch.trace import trace
 from pipeline.planning.context import Context
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
@@ -117,6 +121,32 @@ class Pipeline:
         """A table of each stage's rows, what it drops and why, and the filler and steps."""
         return explain(self._schedule())
 
+    def trace(self, step: int, state: Mapping[str, Any] | None = None) -> pa.Table:
+        """What all ranks get in a step, with the file and row that each row comes from.
+
+        A pack has a line for each piece. If the run has changed its course, pass a loader's `state`
+        that was saved since the last change before that step.
+        """
+        return trace(*self._at_step(step, state))
+
+    def _at_step(
+        self, step: int, state: Mapping[str, Any] | None
+    ) -> tuple[Schedule, resume.Position]:
+        recipe, position = self, resume.Position(self._epoch)
+        if state is not None:
+            recipe = self._variant(self._epoch, Topology(0, resume.world_size_of(state)))
+            position = resume.load(state, recipe._schedule)
+            if position.ended:  # saved as the run ended
+                *legs, last = position.ended
+                position = resume.Position(position.epoch - 1, tuple(legs), last.steps)
+            if 0 <= step < position.earlier_steps:
+                raise ValueError(
+                    f"The run changed its course in step {position.earlier_steps}. To trace step "
+                    f"{step}, use the recipe and a state from before that."
+                )
+        position = position.at(step)
+        return recipe._schedule(position.epoch, position.legs), position
+
     def to_torch(self) -> TorchDataset:
         """An `IterableDataset` for `DataLoader(..., batch_size=None)`."""
         from pipeline.torch.dataset import TorchDataset
@@ -167,7 +197,7 @@ class Pipeline:
         rank, world_size = self._topology()
         return Context(self._memory, self._epoch, rank=rank, world_size=world_size)
 
-    def _schedule(self, epoch: int | None = None, legs: tuple[elastic.Leg, ...] = ()) -> Schedule:
+    def _schedule(self, epoch: int | None = None, legs: tuple[Leg, ...] = ()) -> Schedule:
         """The plan of an epoch, or of what is left of it after some legs on other topologies."""
         context = self._context().but(epoch=self._epoch if epoch is None else epoch)
         key = context.epoch, context.rank, context.world_size, legs
@@ -180,7 +210,7 @@ class Pipeline:
                     stacklevel=3,
                 )
             schedule = Schedule(self._stages, context, elastic.bind(self._stages, context, legs))
-            for old in list(self._schedules)[:-1]:  # a resumed loader goes between two
+            for old in list(self._schedules)[:-2]:  # a resumed loader goes between three
                 del self._schedules[old]
             self._schedules[key] = schedule
         return self._schedules[key]

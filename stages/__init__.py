@@ -11,6 +11,7 @@ from stages.flat_map import FlatMap
 from stages.from_dataset import FromDataset
 from stages.from_iterable import FromIterable
 from stages.generate import Generate
+from stages.holdout import Holdout
 from stages.map import Map
 from stages.mix import Mix
 from stages.pack import Pack
@@ -30,6 +31,7 @@ __all__ = [
     "FromDataset",
     "FromIterable",
     "Generate",
+    "Holdout",
     "Map",
     "Mix",
     "Pack",

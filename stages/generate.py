@@ -16,6 +16,7 @@ from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.counted import CHILDREN, PARENTS, Children, family_sizes
 from pipeline.planning.facts import CensusPlan
+from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.scan import Scan
 from pipeline.planning.shards import Shards
@@ -139,6 +140,10 @@ class _Runs(Shards):
         with contextlib.closing(Scan()) as scan:
             for at in range(len(positions)):
                 yield self.read(positions[at : at + 1], scan.fetcher())()
+
+    def trace(self, positions: Ints) -> Origins:
+        """What a generator makes is traced to the first row of its run."""
+        return self._rows.trace(self.spans(positions)[0])
 
     def before_census(self) -> None:
         _ = self._rows.size

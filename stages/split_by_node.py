@@ -84,6 +84,11 @@ class SplitByNode(Split):
         elif upstream.endless and self.level == "shard":
             why = "an endless stream cannot be cut into runs, though level='sample' can deal it"
             self._refuse(upstream.endless, why, "before")
+        elif upstream.phased and self.level == "shard":
+            raise ValueError(
+                f"{self} would give each rank other phases of {upstream.phased}. Use "
+                "level='sample', or split each source of the mix."
+            )
         in_runs = self.level == "shard" and not self.split_batches and self.world_size != 1
         return (upstream.but(runs_of=self) if in_runs and upstream.counted else upstream).but(
             split=self

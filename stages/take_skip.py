@@ -28,6 +28,7 @@ class Take(Stage):
     n: int
 
     _follows_collate = True
+    _limits = True
     _counts_per_rank = True
 
     def __post_init__(self) -> None:

@@ -21,7 +21,9 @@ from stages import (
     BatchByTokens,
     Filter,
     FlatMap,
+    FromIterable,
     Generate,
+    Holdout,
     Map,
     Pack,
     Repeat,
@@ -155,6 +157,16 @@ def filtered(least, expression):
     return Case(
         Filter(pc.list_value_length(pc.field("input_ids")) >= least if expression else keeps), model
     )
+
+
+def held_out(keep):
+    def model(rows, _):
+        keys = FromIterable(lambda: [{"key": key} for key in range(5)])
+        tested = {row["key"] for row in keys | Holdout(0.5, "key", "test")}
+        kept = [row for row in rows if (row["key"] in tested) == (keep == "test")]
+        return kept, len(rows) - len(kept)
+
+    return Case(Holdout(0.5, "key", keep), model)
 
 
 def flat_mapped(size):
@@ -331,6 +343,7 @@ ROW_WISE = [
     st.builds(transformed, st.booleans()),
     st.builds(filtered, st.integers(0, 4), st.booleans()),
     st.builds(flat_mapped, st.integers(2, 4)),
+    st.builds(held_out, st.sampled_from(["train", "test"])),
 ]
 ON_ANY_ITEMS = [
     SHUFFLES,

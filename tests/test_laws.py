@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from datasets import Dataset
@@ -152,8 +153,18 @@ def draw_mix(draw, write):
     """A mix, its rows once they are checked, and how many it drops."""
     parts = [draw_branch(draw, write, first) for first in (1, 61, 121)[: draw(st.integers(1, 3))]]
     pipelines, sources, lost = zip(*parts, strict=True)
+    named = draw(st.booleans())
     if draw(st.booleans()) or not all(sources):
-        mix, counts = Mix(pipelines), list(map(len, sources))
+        mix = Mix(dict(zip("abc", pipelines, strict=False)) if named else pipelines)
+        counts = list(map(len, sources))
+    elif named:
+        weights, until = (
+            {n: draw(st.integers(1, 3)) for n in "abc"[: len(parts)]},
+            draw(st.integers(0, 20)),
+        )
+        mix = Mix(dict(zip("abc", pipelines, strict=False)), weights, until).then({"a": 1}, 3)
+        counts = [[row.source for row in mix].count(name) for name in weights]
+        assert sum(counts) == until + 3
     else:
         weights, until = [draw(st.integers(1, 3)) for _ in parts], draw(st.integers(0, 8))
         mix, counts = Mix(pipelines, weights, until * sum(weights)), [w * until for w in weights]
@@ -174,7 +185,7 @@ def draw_cases(draw, write, traits):
     cases = [model.tokenized()] if draw(st.booleans()) else []
     if not traits.reordered and draw(st.integers(0, 4)) == 0:
         cases += [*some(model.ROW_WISE, 1), draw(model.GENERATORS)]
-    if not traits.shuffled and draw(st.integers(0, 4)) == 0:
+    if not traits.shuffled and not traits.named and draw(st.integers(0, 4)) == 0:
         cases += some(model.ROW_WISE, 2)
         cases += [draw(model.PACKS), draw(model.MAPS)] if draw(st.booleans()) else []
         cases.append(Case(Cache(write.root / "cache"), lambda items, _: (items, 0)))
@@ -255,6 +266,7 @@ def check_laws(draw, write):
     cases = draw_cases(draw, write, source._traits_so_far())
     epoch, world = draw(st.integers(0, 2)), draw(st.integers(1, 4))
     split = {"world_size": world, "level": draw(st.sampled_from(["shard", "sample"]))}
+    split["level"] = "sample" if source._traits_so_far().phased else split["level"]
     before = copy.deepcopy(rows)
 
     ranks, width, remainder = [rows], 1, None
@@ -309,6 +321,9 @@ def check_laws(draw, write):
         assert meta.global_batch_size == (None if remainder in (None, "ragged") else width * world)
         assert recipe.explain().data["ranks"][rank]["filler"] == meta.padding
 
+        if steps and rank == 0:
+            check_trace(recipe, items, draw(st.integers(0, steps - 1)), cases)
+
         # Any worker of any number, from any step.
         start, workers = draw(st.integers(0, steps)), draw(st.integers(1, 3))
         assert plains(stream(recipe._schedule(), start, workers)) == plains(items[start::workers])
@@ -326,6 +341,16 @@ def check_laws(draw, write):
     assert rows == before
     used = [*stages_within(recipe._stages), source, *[Collate()] * bool(remainder)]
     return used if meta.total_rows else []
+
+
+def check_trace(recipe, items, step, cases):
+    """Each slot's first line is the row that `index` names."""
+    lines = [line for line in recipe.trace(step).to_pylist() if line["rank"] == 0]
+    firsts = [next(each) for _, each in itertools.groupby(lines, lambda line: line["slot"])]
+    by_runs = any(case is not SPLIT and isinstance(case.stage, Generate) for case in cases)
+    for name in ("valid", "source") if by_runs else ("valid", "source", "index"):
+        if getattr(items[step], name) is not None:
+            assert [line[name] for line in firsts] == np.ravel(getattr(items[step], name)).tolist()
 
 
 def check_censuses(draw, write, build, items):

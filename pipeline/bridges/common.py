@@ -54,6 +54,7 @@ def without_filler(batch: Item, valid: Any) -> Item:
         return isinstance(value, torch.Tensor) and value.shape[:1] == valid.shape
 
     kept = batch.apply(lambda tensor: tensor[real], has_rows)
+    kept.source = batch.source and [batch.source[row] for row in real]
     for name, value in kept.items():
         if isinstance(value, list) and len(value) == len(valid):
             kept[name] = [value[row] for row in real]

@@ -14,11 +14,11 @@ from pipeline.cli.decoding import decoded
 from pipeline.cli.peek import peek
 from pipeline.cli.profile import profile
 from pipeline.cli.target import load, on_rank
+from pipeline.cli.trace import trace
 from pipeline.cli.verify import verify
 from pipeline.core import Pipeline
 from pipeline.epoch.display import Explanation, printable
 from pipeline.epoch.explain import explain
-from pipeline.epoch.schedule import Schedule
 from pipeline.runtime.requests import is_measuring
 from pipeline.util import distributed
 
@@ -49,7 +49,7 @@ def _explain(pipeline: Pipeline, options: argparse.Namespace) -> None:
     whole = on_rank(pipeline, 0, options.world_size)._schedule()
     data = explain(whole).data
     for line in data["ranks"]:
-        schedule = Schedule(whole.stages, whole.context.but(rank=line["rank"]), whole.chain)
+        schedule = whole.of_rank(line["rank"])
         if options.decode and "rows" in line and not is_measuring(schedule):
             line.update(decoded(schedule))
     print(json.dumps(data, indent=2) if options.json else Explanation(data))
@@ -108,6 +108,12 @@ def _parser() -> argparse.ArgumentParser:
 
     added = command("profile", profile, "show the time that each stage takes")
     added.add_argument("--steps", type=_positive, default=1000)
+
+    added = command("trace", trace, "show the file and row of all that the ranks get in a step")
+    added.add_argument("--step", type=_count, required=True)
+    added.add_argument("--state", help="a loader's state as JSON, if the run has changed course")
+    added.add_argument("--text", action="store_true", help="also read the step, and show it")
+    added.add_argument("--tokenizer", help="as for peek")
 
     command("census", _census, "take the census and write any Cache, also under torchrun")
     return parser

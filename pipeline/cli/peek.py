@@ -25,7 +25,7 @@ def peek(pipeline: Pipeline, options: argparse.Namespace) -> None:
     """Print the first batches, then the lengths in a larger sample."""
     pipeline = on_rank(pipeline, options.rank, options.world_size)
     items = list(itertools.islice(first_steps(pipeline), max(options.sample, options.batches)))
-    tokenizer = _tokenizer(pipeline, options.tokenizer)
+    tokenizer = tokenizer_of(pipeline, options.tokenizer)
     lines = [
         line
         for n, item in enumerate(items[: options.batches])
@@ -37,7 +37,8 @@ def peek(pipeline: Pipeline, options: argparse.Namespace) -> None:
         print(printable(line))
 
 
-def _tokenizer(pipeline: Pipeline, name: str | None) -> Any:
+def tokenizer_of(pipeline: Pipeline, name: str | None) -> Any:
+    """The tokenizer with a name or in a file, or else the recipe's own, if it has one."""
     if name:
         load = Tokenizer.from_file if os.path.isfile(name) else Tokenizer.from_pretrained
         return load(name)
@@ -55,21 +56,28 @@ def _as_batch(item: Item) -> Item:
 def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
     batch = _as_batch(item)
     yield f"Step {number}: {batch.valid.sum()} real rows and {(~batch.valid).sum()} of filler"
+    yield from describe_item(item, tokenizer, rows)
+    yield ""
+
+
+def describe_item(item: Item, tokenizer: Any, rows: int | None = None) -> Iterator[str]:
+    """An item's fields, and the text of its first rows, or of all of them at full length."""
+    batch, most = _as_batch(item), None if rows is None else _MOST_CHARACTERS
     for name, value in item.items():
         shaped = getattr(value, "ndim", 0) > 0
-        yield f"  {name}: {f'{value.dtype} {tuple(value.shape)}' if shaped else f'{value!r:.100}'}"
+        shown = f"{value.dtype} {tuple(value.shape)}" if shaped else repr(value)[: most and 100]
+        yield f"  {name}: {shown}"
     for name in (name for name in batch if name.endswith(IDS)):
         masks, labels = (batch.get(name.removesuffix(IDS) + field) for field in (MASK, LABELS))
         for row, ids in enumerate(map(np.asarray, batch[name][:rows])):
             tokens = np.ones(len(ids), bool) if masks is None else np.asarray(masks[row], bool)
             aligned = labels is not None and np.shape(labels[row]) == ids.shape
             masked = np.asarray(labels[row]) == IGNORED if aligned else np.zeros(len(ids), bool)  # type: ignore[index]
-            text = _text(ids[tokens], masked[tokens], tokenizer)
+            text = _text(ids[tokens], masked[tokens], tokenizer, most)
             yield f"  {name} of source row {batch.index[row]}: {text}"
-    yield ""
 
 
-def _text(ids: Any, masked: Any, tokenizer: Any) -> str:
+def _text(ids: Any, masked: Any, tokenizer: Any, most: int | None) -> str:
     parts = []
     for hidden, run in itertools.groupby(range(len(ids)), masked.__getitem__):
         tokens = ids[list(run)].tolist()
@@ -77,7 +85,7 @@ def _text(ids: Any, masked: Any, tokenizer: Any) -> str:
             text = tokenizer.decode(tokens, skip_special_tokens=False)
         else:
             text = " ".join(map(str, tokens))
-        text = text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
+        text = text if text == text[:most] else f"{text[:most]}..."
         parts.append(f"[[{text}]]" if hidden else text)
     return " ".join(parts)
 

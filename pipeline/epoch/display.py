@@ -53,7 +53,9 @@ def _sections(data: dict[str, Any], style: str) -> list[str]:
                 [name.replace("_", " ") for name in names],
                 style,
                 disable_numparse=True,
-                colalign=["left" if name in ("stage", "notes") else "right" for name in names],
+                colalign=[
+                    "left" if name in ("stage", "source", "notes") else "right" for name in names
+                ],
             )
         )
 
@@ -64,4 +66,7 @@ def _sections(data: dict[str, Any], style: str) -> list[str]:
     texts = [printable(text) for text in (totals, *data["advice"]) if text]
     if style == "html":
         texts = [f"<p>{html.escape(text)}</p>" for text in texts]
-    return [*(table(lines) for lines in (data["stages"], ranks) if lines), *texts]
+    return [
+        *(table(lines) for lines in (data["stages"], data.get("phases"), ranks) if lines),
+        *texts,
+    ]

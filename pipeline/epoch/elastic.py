@@ -1,57 +1,110 @@
-"""Dividing what is left of an epoch among another number of ranks."""
+"""Planning what is left of an epoch, after the world size, the batch size or a mix has changed."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
+from pipeline.epoch.leftovers import Leftovers, path_to
+from pipeline.epoch.legs import Joined, Leg, Run, between
 from pipeline.epoch.schedule import Chain, bind_ranks, on_rank, split_place
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
-from pipeline.planning.plans import Junction, Slice
+from pipeline.planning.plans import Slice
 from pipeline.stage.base import Batching, Split, Stage
-from pipeline.util.integers import ENDLESS, Ints, find, offsets
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import ENDLESS
 
 
-class Leg(NamedTuple):
-    """Steps of an epoch that were taken on one topology."""
-
-    world_size: int
-    batch_size: int | None  # None unless batches are plain runs of rows
-    steps: int
-
-
-def bind(stages: Sequence[Stage], context: Context, legs: Sequence[Leg] = ()) -> Chain:
+def bind(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) -> Chain:
     """A function that plans, for any rank, what is left of an epoch after some legs."""
     whole = bind_ranks(stages, context)
-    return _Rest(stages, context, legs, whole(0)).chain() if legs else whole
+    if not legs:
+        return whole
+    plans = whole(context.rank)
+    end = final_take(stages, plans)
+    rest = _Rest(stages[:end], context, legs, plans[:end]).chain()
+    if end == len(stages):
+        return rest
+    left = max(plans[end].most - sum(leg.steps for leg in legs), 0)
+
+    def chain(rank: int) -> list[Plan]:
+        before = rest(rank)
+        return on_rank(context, rank).bind(stages, [*before, Slice(before[-1], 0, left)])
+
+    return chain
+
+
+def final_take(stages: Sequence[Stage], plans: Sequence[Plan]) -> int:
+    """The place of a `Take` that counts the steps of the whole run, or else the length."""
+    last = max((place for place, plan in enumerate(plans) if plan.order_key), default=0)
+    return last if stages[last]._limits else len(stages)
+
+
+def batch_size(stages: Sequence[Stage]) -> int | None:
+    """The size of a batch, if batches are plain runs of rows."""
+    batching = Traits.of(stages).batched
+    return batching._run_length() if isinstance(batching, Batching) else None
+
+
+def obstacle(stages: Sequence[Stage], plans: Sequence[Plan]) -> tuple[Stage, str, str] | None:
+    """A stage after which the steps so far are no prefix of the source; why; and what works."""
+    for stage, plan in zip(stages[1 : final_take(stages, plans)], plans[1:], strict=False):
+        if isinstance(stage, Split):
+            if not stage.even:
+                return stage, "its ranks do not keep step", "Use even=True"
+            if not stage._in_step:
+                instead = "Use level='sample', or split each source of the mix"
+                return stage, "each rank is in another part of the mix", instead
+        elif plan.order_key and not _cuts_runs(stage):
+            instead = f"Put {type(stage).__name__} into each source, before Mix"
+            return stage, "it chooses or orders the rows of the mix", instead
+    return None
+
+
+def leg_of(stages: Sequence[Stage], plans: Sequence[Plan], world_size: int, steps: int) -> Leg:
+    """The leg that some steps of these plans make."""
+    leg = Leg(world_size, batch_size(stages), steps)
+    if not plans[0].changeable or obstacle(stages, plans):
+        return leg
+    split = next((stage for stage in stages if isinstance(stage, Split)), None)
+    return leg._replace(mixed=plans[0].progress(steps * (leg.batch_size or 1) * _turns(split, leg)))
+
+
+def _turns(split: Split | None, leg: Leg) -> int:
+    """How many ranks took items of one stream in each step."""
+    return 1 if split is None or split.split_batches else leg.world_size
 
 
 class _Rest:
     def __init__(
-        self, stages: Sequence[Stage], context: Context, legs: Sequence[Leg], plans: list[Plan]
+        self, stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...], plans: list[Plan]
     ) -> None:
-        self.stages, self.context, self.legs = stages, context, legs
+        self.stages, self.context, self.legs, self.plans = stages, context, legs, plans
         self.place = split_place(stages)
-        self.order_keys = [plan.order_key for plan in plans]
+        self.split: Any = stages[self.place] if self.place < len(stages) else None
         self.ordering = [place for place, plan in enumerate(plans) if plan.order_key]
-        # The place and size of a Batch that cuts plain runs. Place 0, the source's, means none.
-        self.batch, self.size = 0, None
-        for place, stage in enumerate(stages):
-            if isinstance(stage, Batching) and stage._run_length():
-                self.batch, self.size = place, stage._run_length()
-        split = stages[self.place]
-        if not isinstance(split, Split):
-            raise self.refusal(split, "its sources are split one by one", "Split after mixing")
-        if not split.even:
-            raise self.refusal(split, "its ranks do not keep step", "Use even=True")
-        self.split = split
+        self.size = batch_size(stages)
+        # The place of a Batch that cuts plain runs. Place 0, the source's, means none.
+        self.batch = max(n for n, s in enumerate(stages) if not n or _cuts_runs(s))
 
     def chain(self) -> Chain:
-        in_step = self.split.level == "sample" or self.split.split_batches
-        return self.skipped() if in_step else self.dealt()
+        stages, split = self.stages, self.split
+        if not getattr(Traits.of(stages).split, "even", True):
+            raise self.refusal(split, "its ranks do not keep step", "Use even=True")
+        if self.legs[-1].mixed is not None:  # a named mix knows where each of its sources is
+            return bind_ranks(stages, self.context.but(legs=self.legs))
+        if split is not None and not isinstance(split, Split):
+            if self.plans[0].changeable and (found := obstacle(stages, self.plans)):
+                raise self.refusal(*found)
+            instead = "Name the sources, as in Mix({'a': ...}), or split after mixing"
+            raise self.refusal(split, "its sources are split one by one", instead)
+        endless = Traits.of(stages).endless
+        repeat = max(n for n, stage in enumerate(stages) if not n or stage is endless)
+        resized = any(leg.batch_size != self.size for leg in self.legs)
+        if repeat > self.place or (split is None and resized and 0 < self.batch < repeat):
+            return self.repeated(repeat)
+        return self.skipped() if split is None or split._in_step else self.dealt()
 
     def skipped(self) -> Chain:
         """The ranks have consumed a prefix of the common order: skip it, and split as usual."""
@@ -63,95 +116,77 @@ class _Rest:
                     "it follows the split, so each rank has an order of its own",
                     f"Put {type(stage).__name__} before {type(self.split).__name__}",
                 )
-        between = any(self.batch < place < self.place for place in self.ordering)
-        in_rows = bool(self.batch) and not between
-        consumed = sum(
-            self.items(leg, in_rows) * (1 if self.split.split_batches else leg.world_size)
-            for leg in self.legs
-        )
-        common = self.context.bind(
-            self.stages[: min(self.batch, self.place) if in_rows else self.place]
-        )
+        regrouped = any(self.batch < place < self.place for place in self.ordering)
+        in_rows = bool(self.batch) and not regrouped
+        consumed = sum(self.items(leg, in_rows) * _turns(self.split, leg) for leg in self.legs)
+        common = self.plans[: min(self.batch, self.place) if in_rows else self.place]
         common[-1] = Slice(common[-1], consumed)
-        common[-1].order_key = self.order_keys[len(common) - 1]
         return lambda rank: on_rank(self.context, rank).bind(self.stages, common)
 
     def dealt(self) -> Chain:
         """Each rank has consumed a prefix of its own order: join their tails, and split those."""
-        for stage in self.stages[self.place :]:
+        self.require_no_counting(self.stages[self.place :])
+        in_rows = self.batch > self.place and self.batch == self.ordering[-1]
+        head = self.stages[: self.batch] if in_rows else self.stages
+        first = bind_ranks(head, self.context.but(world_size=self.legs[0].world_size, peer=True))
+        origins = [first(rank)[-1] for rank in range(self.legs[0].world_size)]
+        later = [*(leg.world_size for leg in self.legs[1:]), self.context.world_size]
+        runs = [[Run(rank, 0, plan.size)] for rank, plan in enumerate(origins)]
+        for leg, world_size in zip(self.legs, later, strict=True):
+            taken = self.items(leg, in_rows)
+            tails = [run for own in runs for run in between(own, taken, ENDLESS)]
+            joined = Joined(tails, origins.__getitem__, origins[0])
+            contexts = (self.context.but(rank=r, world_size=world_size) for r in range(world_size))
+            plans = [self.split._divide(joined, context) for context in contexts]
+            runs = [between(tails, *plan.bounds) for plan in plans]
+        done = first(0)[:-1]
+        return lambda rank: on_rank(self.context, rank).bind(self.stages, [*done, plans[rank]])
+
+    def repeated(self, repeat: int) -> Chain:
+        """Each rank repeats its own part: see `leftovers.py`."""
+        self.require_no_counting(self.stages[self.place : repeat])
+        for place in range(repeat + 1, len(self.stages)):
+            if not path_to(self.plans[place - 1], self.plans[place]):
+                stage = self.stages[place]
+                why = "it has taken rows from here and there in each rank's endless stream"
+                raise self.refusal(stage, why, f"Put {type(stage).__name__} before Repeat")
+        reordered = not path_to(self.plans[self.batch - 1], self.plans[repeat - 1])
+        for leg in self.legs if 0 < self.batch < repeat and reordered else ():
+            self.items(leg, in_rows=False)
+        return Leftovers(self.stages, repeat, self.plans, self.context).chain(self.legs)
+
+    def require_no_counting(self, stages: Sequence[Stage]) -> None:
+        for stage in stages:
             if stage._counts_per_rank:
                 raise self.refusal(
                     stage,
                     "after the split it counts per rank",
-                    f"Put {type(stage).__name__} before {type(self.split).__name__}, with "
-                    "level='sample' if the stream is endless",
+                    f"Put {type(stage).__name__} before {type(self.split).__name__}",
                 )
-        in_rows = self.batch > self.place and self.batch == self.ordering[-1]
-        head = self.stages[: self.batch] if in_rows else self.stages
-        first = bind_ranks(head, self.context.but(world_size=self.legs[0].world_size, peer=True))
-        plans: list[Any] = [first(rank)[-1] for rank in range(self.legs[0].world_size)]
-        later = [*(leg.world_size for leg in self.legs[1:]), self.context.world_size]
-        runs = [[(rank, 0, plan.size)] for rank, plan in enumerate(plans)]
-        origins = plans
-        for leg, world_size in zip(self.legs, later, strict=True):
-            taken = self.items(leg, in_rows)
-            tails = _Joined(origins, [run for own in runs for run in _cut(own, taken, ENDLESS)])
-            contexts = (self.context.but(rank=r, world_size=world_size) for r in range(world_size))
-            plans = [self.split._divide(tails, context) for context in contexts]
-            runs = [_cut(tails.runs, *plan.bounds) for plan in plans]
-        done = first(0)[:-1]
-        plans[0].order_key = self.order_keys[len(done)]
-        return lambda rank: on_rank(self.context, rank).bind(self.stages, [*done, plans[rank]])
 
     def items(self, leg: Leg, in_rows: bool) -> int:
         """How much a leg consumed of one stream."""
         if in_rows:
-            return leg.steps * (leg.batch_size or 1)
+            return leg.steps_of(0) * (leg.batch_size or 1)
         if leg.batch_size != self.size:
             raise self.refusal(
                 self.stages[self.batch],
                 f"the rest of the epoch is already in batches of {leg.batch_size}",
-                f"Keep the size, or put Batch last, after {type(self.split).__name__}",
+                "Keep the size, or put Batch after the stages that order or split rows",
             )
-        return leg.steps
+        return leg.steps_of(0)
 
     def refusal(self, stage: Stage, why: str, instead: str) -> ValueError:
+        then, now = self.legs[-1].world_size, self.context.world_size
+        if then == now:
+            return ValueError(
+                f"The batch size cannot change mid-epoch, because of {stage}: {why}. {instead}."
+            )
         return ValueError(
-            f"A state from {self.legs[-1].world_size} ranks cannot go on mid-epoch on "
-            f"{self.context.world_size}, because of {stage}: {why}. {instead}, or resume on "
-            f"{self.legs[-1].world_size} ranks until the epoch ends."
+            f"A state from {then} ranks cannot go on mid-epoch on {now}, because of {stage}: "
+            f"{why}. {instead}, or resume on {then} ranks until the epoch ends."
         )
 
 
-_Run = tuple[int, int, int]  # a rank of the first leg, and the items from and to of its plan
-
-
-def _cut(runs: list[_Run], start: int, stop: int) -> list[_Run]:
-    """The part of some runs, laid end to end, that lies between two places.
-
-    >>> _cut([(0, 5, 8), (1, 0, 4)], 2, 5)
-    [(0, 7, 8), (1, 0, 2)]
-    """
-    part, at = [], 0
-    for rank, first, last in runs:
-        low, high = max(start - at, 0), min(stop - at, last - first)
-        part += [(rank, first + low, first + high)] * (low < high)
-        at += last - first
-    return part
-
-
-class _Joined(Junction):
-    """Runs of the first leg's plans, end to end. However many legs follow, it stays this flat."""
-
-    def __init__(self, plans: Sequence[Plan], runs: list[_Run]) -> None:
-        self._plans, self.runs = plans, runs
-        self._ranks, self._starts, stops = np.array(runs, np.int64).reshape(-1, 3).T
-        self._bounds = offsets(stops - self._starts)
-        super().__init__(int(self._bounds[-1]), plans[0].layout)
-
-    def route(self, items: Ints) -> tuple[Ints, Ints]:
-        run, within = find(self._bounds, items)
-        return self._ranks[run], self._starts[run] + within
-
-    def branch(self, number: int) -> Plan:
-        return self._plans[number]
+def _cuts_runs(stage: Stage) -> bool:
+    return isinstance(stage, Batching) and bool(stage._run_length())

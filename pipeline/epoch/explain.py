@@ -59,7 +59,9 @@ def _table(schedule: Schedule, reading: Schedule) -> Explanation:
                 _line("(evening)", lines[-1]["rows_out"], totals["total_rows"], uneven, notes)
             )
     advice = [*_advice(schedule, per_rank), *_start(schedule)]
-    return Explanation({"stages": lines, "ranks": per_rank, "totals": totals, "advice": advice})
+    data = {"stages": lines, "ranks": per_rank, "totals": totals, "advice": advice}
+    phases = _known(schedule.chain(schedule.context.rank)[0].phases)
+    return Explanation(data | {"phases": phases} if phases else data)
 
 
 def _rank(schedule: Schedule, rank: int) -> dict[str, Any]:

@@ -2,53 +2,141 @@
 
 torch.distributed.checkpoint flattens dicts, and lists that hold dicts, into keys, and loads only
 the keys that a fresh state has. So every state has the same keys as one of version 1 with a single
-leg, and all else is in `order`, which holds no dict.
+leg, and all else is in `order`, which holds no dict. It lists: the stages that order rows, the
+earlier legs, what a named mix has given in this leg, and `Position.ended`.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import logging
+import numbers
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from pipeline.epoch.elastic import Leg
+from pipeline.epoch import elastic
+from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning import order
-from pipeline.stage.base import Batching, Stage
-from pipeline.stage.traits import Traits
 from pipeline.storage.fingerprint import digest
+from pipeline.util import distributed
+from pipeline.util.integers import ENDLESS
 
 FORMAT = 2
 
 _REMEDY = "Restore that, or call set_epoch instead of loading the state, to start an epoch anew."
 
+Schedules = Callable[..., Schedule]
+"""Gives a pipeline's schedule for an epoch, and if need be some legs."""
+
 
 class Position(NamedTuple):
-    """A place in an epoch: the legs on earlier topologies, and the steps since."""
+    """A place in an epoch: the legs before the last change, and the steps since."""
 
     epoch: int
     legs: tuple[Leg, ...] = ()
     step: int = 0
+    retired: tuple[Any, ...] = ()  # the options of a mix's sources that were taken out
+    ended: tuple[Leg, ...] = ()  # the legs of the epoch before, if a longer run could go on there
 
     @property
     def earlier_steps(self) -> int:
-        """The steps taken on earlier topologies."""
+        """The steps taken before the last change."""
         return sum(leg.steps for leg in self.legs)
 
+    def at(self, step: int) -> Position:
+        """Another step of the same epoch, counted through all legs."""
+        if not isinstance(step, numbers.Integral) or step < 0:
+            raise ValueError(f"A step is an integer from 0 on, not {step!r}.")
+        position = self._replace(step=int(step) - self.earlier_steps, ended=())
+        while position.step < 0:
+            *legs, last = position.legs
+            kept = last._replace(steps=last.steps + position.step)
+            if kept.steps > 0 and last.mixed is not None:
+                raise ValueError(
+                    f"Step {step} is from before the mix changed its course, in step "
+                    f"{position.earlier_steps}. Use a state that was saved before that."
+                )
+            legs += [kept] * (kept.steps > 0)
+            position = position._replace(legs=tuple(legs), step=min(kept.steps, 0))
+        return position
 
-def save(position: Position, schedule: Schedule) -> dict[str, Any]:
+
+def following(position: Position, schedules: Schedules) -> Position:
+    """The start of the next epoch, given the end of this one."""
+    schedule = schedules(position.epoch, position.legs)
+    source = schedule.chain(schedule.context.rank)[0]
+    stated = source.changeable and source.most < ENDLESS
+    stated = stated or any(stage._limits for stage in schedule.stages)
+    if not stated or not schedule.even:
+        return Position(position.epoch + 1)
+    ended = (*position.legs, _leg(schedule, position.step))
+    return Position(position.epoch + 1, retired=position.retired, ended=ended)
+
+
+def save(position: Position, schedules: Schedules) -> dict[str, Any]:
     """A position as JSON values."""
-    now = Leg(schedule.context.world_size, _batch_size(schedule.stages), position.step)
+    now = _leg(schedules(position.epoch, position.legs), position.step)
+    stages = order.describe(_ordering(schedules(position.epoch)))
+    stages[:1] = [[*source, *position.retired] for source in stages[:1]]
+    ended = () if position.step else position.ended
+    rest = [stages, position.legs, now.mixed, ended]
     return {
         "version": FORMAT,
         "epoch": position.epoch,
-        "legs": [now._asdict()],
-        "order": [order.describe(_ordering(schedule)), list(map(list, position.legs))],
+        "legs": [{"world_size": now.world_size, "batch_size": now.batch_size, "steps": now.steps}],
+        "order": json.loads(json.dumps(rest)),
     }
 
 
-def load(state: Mapping[str, Any], schedule_at: Callable[[int], Schedule]) -> Position:
-    """The position that a state stands for. Raises unless it is one of this pipeline's."""
+def world_size_of(state: Mapping[str, Any]) -> int:
+    """The number of ranks that saved a state."""
+    return _parse(state)[2][-1].world_size
+
+
+def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = False) -> Position:
+    """The position that a state stands for. Raises unless this pipeline can go on from there."""
+    epoch, saved, legs, ended = _parse(state)
+    schedule = schedules(epoch)
+    stages, size = _ordering(schedule), elastic.batch_size(schedule.stages)
+    changes = _take_changes(saved, stages, state["version"])
+    first = state["version"] == 1
+    if (
+        difference := _first_difference(saved, stages)
+        if first
+        else order.difference(saved, stages, True)
+    ):
+        raise ValueError(f"The state {difference}. {_REMEDY}")
+    mixed = [] if first else order.changes(saved, stages)
+    changes += mixed
+    if legs[-1].batch_size != size and legs[-1].world_size == schedule.context.world_size:
+        changes.append(f"Batch({legs[-1].batch_size}), which is now {schedule.traits.batched}")
+    if changes and not allow_changes:
+        raise ValueError(
+            f"The state was saved with {'; and '.join(changes)}. If that is meant, pass "
+            "allow_changes=True to Loader, and the run goes on with the rows that it has not had."
+        )
+    known = stages[0][1].order_key or {} if stages else {}
+    pairs = saved[0][1:] if stages and stages[0][1].changeable else []
+    retired = tuple(pair for pair in pairs if pair[0] not in known)
+    position = _after(Position(epoch, retired=retired, ended=ended), legs, schedule, bool(mixed))
+    if ended and changes and not (position.step or position.legs):
+        earlier = Position(epoch - 1, retired=retired)
+        position = _if_unfinished(earlier, ended, schedules, bool(mixed)) or position._replace(
+            ended=()
+        )
+    if changes and not distributed.detect().rank and not schedule.context.rank:
+        logging.getLogger("evenfeed").warning(
+            "The run changes course at step %d of epoch %d. It had %s.",
+            position.earlier_steps + position.step,
+            position.epoch,
+            "; and ".join(changes),
+        )
+    return position
+
+
+def _parse(state: Mapping[str, Any]) -> tuple[int, list[Any], tuple[Leg, ...], tuple[Leg, ...]]:
+    """A state's epoch, stages, legs with the current one, and `Position.ended`."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("This is no loader state: pass what state_dict() returned.")
     if state["version"] not in (1, FORMAT):
@@ -57,34 +145,64 @@ def load(state: Mapping[str, Any], schedule_at: Callable[[int], Schedule]) -> Po
             f"versions up to {FORMAT}. Upgrade Evenfeed."
         )
     try:
-        epoch, saved = int(state["epoch"]), json.loads(json.dumps(state["order"]))
-        saved, earlier = (saved, []) if state["version"] == 1 else saved
-        *legs, last = *(Leg(*leg) for leg in earlier), *(Leg(**leg) for leg in state["legs"])
-        if min(epoch, last.steps, *(leg.steps for leg in legs)) < 0 or not all(saved):
+        epoch, rest = int(state["epoch"]), json.loads(json.dumps(state["order"]))
+        saved, earlier, mixed, ended = (rest, [], None, []) if state["version"] == 1 else rest
+        *legs, last = *map(_frozen_leg, earlier), *(Leg(**leg) for leg in state["legs"])
+        legs.append(last._replace(mixed=_frozen(mixed)))
+        if min(epoch, *(leg.steps for leg in legs)) < 0 or not all(saved):
             raise ValueError("a count is negative, or a stage has no name")
+        return epoch, saved, tuple(legs), tuple(map(_frozen_leg, ended))
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"The loader state is damaged: {error!r}.") from error
-    schedule = schedule_at(epoch)
-    compare = _first_difference if state["version"] == 1 else order.difference
-    if difference := compare(saved, _ordering(schedule)):
-        raise ValueError(f"The state {difference}. {_REMEDY}")
-    if last.world_size != schedule.context.world_size:
-        return Position(epoch, (*legs, last) if last.steps else tuple(legs))
-    if last.batch_size != _batch_size(schedule.stages):
-        raise ValueError(
-            f"The state was saved with Batch({last.batch_size}), and this recipe has "
-            f"{schedule.traits.batched}. The size can change only along with the world size."
-        )
-    return Position(epoch, tuple(legs), last.steps)
 
 
-def _batch_size(stages: Sequence[Stage]) -> int | None:
-    batching = Traits.of(stages).batched
-    return batching._run_length() if isinstance(batching, Batching) else None
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _ordering(schedule: Schedule) -> order.Ordering:
-    return order.ordering(schedule.stages, schedule.chain(0))
+def _frozen_leg(values: list[Any]) -> Leg:
+    return Leg(*_frozen(values))
+
+
+def _after(start: Position, legs: tuple[Leg, ...], schedule: Schedule, mixed: bool) -> Position:
+    """The position after some legs. The last of them goes on, unless something has changed."""
+    last, stages = legs[-1], schedule.stages
+    if mixed and any(leg.steps and leg.mixed is None for leg in legs):
+        stage, why, instead = elastic.obstacle(stages, schedule.chain(0)) or (None, None, None)
+        raise ValueError(f"The mix cannot change mid-epoch, because of {stage}: {why}. {instead}.")
+    if mixed or last[:2] != (schedule.context.world_size, elastic.batch_size(stages)):
+        return start._replace(legs=legs if last.steps else legs[:-1])
+    return start._replace(legs=legs[:-1], step=last.steps)
+
+
+def _if_unfinished(
+    start: Position, legs: tuple[Leg, ...], schedules: Schedules, mixed: bool
+) -> Position | None:
+    """The position after the legs of a finished epoch, if the run has been made longer."""
+    position = _after(start, legs, schedules(start.epoch), mixed)
+    schedule = schedules(position.epoch, position.legs)
+    return position if schedule.steps_before(position.step + 1) > position.step else None
+
+
+def _leg(schedule: Schedule, steps: int) -> Leg:
+    context = schedule.context
+    return elastic.leg_of(schedule.stages, schedule.chain(context.rank), context.world_size, steps)
+
+
+def _ordering(schedule: Schedule) -> list[tuple[Any, Any]]:
+    return list(order.ordering(schedule.stages, schedule.chain(0)))
+
+
+def _take_changes(saved: list[Any], stages: list[tuple[Any, Any]], version: int) -> list[str]:
+    """Remove a final `Take` from both, and say how it has changed."""
+    now = [stages.pop()] if stages and stages[-1][0]._limits else []
+    then = [saved.pop()] if len(saved) > len(stages) and saved[-1][0] == "Take" else []
+    if not (_first_difference if version == 1 else order.difference)(then, now):
+        return []
+    before = "no final Take"
+    if then:
+        before = "another final Take" if version == 1 else f"Take({dict(then[0][1:])['until']})"
+    return [f"{before}, which is now {now[0][0] if now else 'gone'}"]
 
 
 def _first_difference(saved: list[Any], stages: order.Ordering) -> str | None:
@@ -93,7 +211,6 @@ def _first_difference(saved: list[Any], stages: order.Ordering) -> str | None:
         return found
     for (_, then), (stage, plan) in zip(saved, stages, strict=True):
         if then != digest(order.first_values(plan))[:16]:
-            marks = (plan.order_key or {}).items()
-            names = " or ".join(name for name, _ in marks)
+            names = " or ".join(plan.order_key or {})
             return f"does not fit {stage}: it was saved with other {names}"
     return None

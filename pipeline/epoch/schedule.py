@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from pipeline.planning.context import Context
 from pipeline.planning.facts import CensusPlan
+from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
@@ -92,6 +93,10 @@ class Schedule:
         self.layout = self.plan.layout
         self._alone = not self.even or context.world_size == 1
 
+    def of_rank(self, rank: int) -> Schedule:
+        """The same epoch as another rank sees it. What has been counted is shared."""
+        return Schedule(self.stages, self.context.but(rank=rank), self.chain)
+
     @lazy
     def plans(self) -> list[Plan]:
         """Each rank's last plan."""
@@ -128,16 +133,28 @@ class Schedule:
 
     def heights(self, steps: Ints, real: Ints) -> Ints:
         """The number of rows, filler included, that a rank with so many real ones yields."""
-        if self.layout.remainder not in ("keep", "ragged"):
-            return np.full_like(steps, self.layout.width)
-        heights, short = np.maximum(real, 1), real < self.layout.width
-        for peer in () if self._alone or self.layout.remainder == "ragged" else self._peers(short):
-            heights[short] = np.maximum(heights[short], self.real(peer, steps[short]))
-            short &= heights < self.layout.width
+        heights = np.empty_like(steps)
+        for layout, at in self.layout.by_kind(steps):
+            heights[at] = self._heights(layout, steps[at], real[at])
         return heights
 
-    def filler_source(self) -> tuple[Plan, Ints]:
-        """The row to copy in a step with no real one: this rank's last, else another rank's."""
+    def _heights(self, layout: Layout, steps: Ints, real: Ints) -> Ints:
+        if layout.remainder not in ("keep", "ragged"):
+            return np.full_like(steps, layout.width)
+        heights, short = np.maximum(real, 1), real < layout.width
+        for peer in () if self._alone or layout.remainder == "ragged" else self._peers(short):
+            heights[short] = np.maximum(heights[short], self.real(peer, steps[short]))
+            short &= heights < layout.width
+        return heights
+
+    def filler_source(self, step: int) -> tuple[Plan, Ints]:
+        """The row to copy in a step with no real one: this rank's last, else another rank's.
+
+        Where steps differ in kind, it is from the same step of another rank.
+        """
+        for plan in self.plans if self.layout.kinds else ():
+            if len(positions := plan.positions(span(step, step + 1))):
+                return plan, positions[-1:]
         for rank in (self.context.rank, *range(self.context.world_size)):
             plan = self.chain(rank)[-1]
             for item in (plan.size - 1, plan.size - 2, 0):

@@ -32,6 +32,7 @@ class Activity:
         self.plans: weakref.WeakSet[Any] = weakref.WeakSet()
         self.progress: jobs.Progress | None = None
         self.resuming = False
+        self._peer: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Activity, ()
@@ -52,6 +53,15 @@ class Activity:
             for plan in list(self.plans):
                 plan.save()
 
+    def turn_to_peer(self, rank: Any) -> None:
+        """Hold the windows of only one other rank at a time."""
+        if rank != self._peer:
+            self._peer = rank
+            for plan in list(self.plans):
+                if plan.peer not in (None, rank):
+                    self.plans.discard(plan)
+                    plan.close()
+
     def close(self) -> None:
         """Store what was measured, and let go of files and rows."""
         for plan in list(self.plans):
@@ -69,6 +79,7 @@ class Context:
     rank: int = 0
     world_size: int = 1
     peer: bool = False  # whether this is another rank's plan, which is only counted
+    legs: tuple[Any, ...] = ()  # what a named Mix has given in this epoch: see `epoch/legs.py`
     team: Team = dataclasses.field(default_factory=Team)
     may_read: bool = True
     observe: Callable[[Any, Plan], None] | None = None
@@ -102,11 +113,6 @@ class Context:
             if self.observe:
                 self.observe(stages[place], plans[-1])
         return plans
-
-    def another_pass(self, number: int) -> Plan:
-        """This stage's upstream, shuffled anew."""
-        again = self.but(path=self.path[:-1], passes=(*self.passes, len(self.upstream), number))
-        return again.bind(self.upstream)[-1]
 
     def about_to_read(self, python: bool = False) -> None:
         """Called before planning reads any row. `python` says that a user's code will run."""

@@ -37,6 +37,9 @@ class _Counted(Selection):
     def count(self, limit: int) -> int:
         return self._counts.count(limit)
 
+    def pick(self, items: Ints) -> Ints:
+        return self._counts.find(items)[0]
+
     @lazy
     def lost(self) -> int:
         return self._counts.empty_rows()
@@ -55,8 +58,8 @@ class _Counted(Selection):
 class Kept(_Counted):
     """The rows whose fact is 1."""
 
-    def pick(self, items: Ints) -> Ints:
-        return self._counts.find(items)[0]
+    def used(self, items: int) -> int:
+        return int(self.pick(span(items - 1, items))[0]) + 1 if items else 0
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
         keeps = self._census.fact

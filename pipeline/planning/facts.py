@@ -62,6 +62,7 @@ class CensusPlan(Plan):
         self.stage, self._context, self._guard = stage, context, Guard()
         traits = stage._traits_within(context)
         self.common = not traits.split  # every rank needs the same facts
+        self.peer = (context.rank, context.world_size) if context.peer else None
         self.fact = Fact(
             context.path,
             context.once("name", stage.__str__),
@@ -167,6 +168,8 @@ class CensusPlan(Plan):
     def _measure(self, positions: Ints) -> pa.Array:
         context = self._context
         context.about_to_read(self.fact.python)
+        if self.peer is not None:
+            context.activity.turn_to_peer(self.peer)
         context.activity.plans.add(self)
         if context.activity.resuming and positions[0] < FEW_ROWS:
             warnings.warn(
@@ -189,8 +192,6 @@ class CensusPlan(Plan):
             self._unsaved += len(run)
             if self._unsaved >= self._window:
                 self.save()
-        if context.peer:
-            self.close()
         return columns.concat(found)
 
     def _made(self, work: Work) -> tuple[Rows, pa.Array]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import pyarrow as pa
 
 from pipeline.data.rows import Item, Rows, require_columns
+from pipeline.util.integers import Ints, span
 
 Batches = Callable[[slice, Any], Item]
 """Makes the batch for a run of some rows, given which of them are real."""
@@ -47,10 +48,12 @@ class Layout:
     split: bool = False  # whether ranks have other rows
     padding: Padding | None = None  # of the tokenizer upstream
     struct_fields: frozenset[str] = frozenset()  # the keys that Arrow may have added as nulls
+    given_tokens: tuple[int, ...] = ()  # of each leading row, those that earlier packs have had
     width: int = 1
     remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None for rows
     usual_rows: int | None = None  # in an item, where the width is only a bound
     collate: Callable[[Rows], Batches] | None = None
+    kinds: Callable[[Ints], Iterable[tuple[Layout, Ints]]] | None = None  # see `by_kind`
 
     def but(self, **changes: Any) -> Layout:
         """A copy with these changes."""
@@ -65,6 +68,10 @@ class Layout:
     def uniform(self) -> bool:
         """Whether every item fills its width."""
         return self.remainder in (None, "drop")
+
+    def by_kind(self, items: Ints) -> Iterable[tuple[Layout, Ints]]:
+        """The layouts of some items, each with its items' places. A mix of batches has several."""
+        return self.kinds(items) if self.kinds else [(self, span(0, len(items)))]
 
     def require(self, stage: object, names: Iterable[str]) -> None:
         """Raise if the schema is known and lacks one of these columns."""

@@ -72,19 +72,38 @@ def other_stages(names: list[str], stages: Ordering) -> str | None:
     )
 
 
-def difference(saved: list[Any], stages: Ordering) -> str | None:
-    """The first way in which some stages differ from what `describe` said of them."""
+def difference(saved: list[Any], stages: Ordering, lenient: bool = False) -> str | None:
+    """The first way in which some stages differ from what `describe` said of them.
+
+    If `lenient`, what is changeable in the source may differ.
+    """
     if found := other_stages([name for name, *_ in saved], stages):
         return found
     for (_, *pairs), (stage, plan) in zip(saved, stages, strict=True):
         then = dict(pairs)
         for name, option in (plan.order_key or {}).items():
+            if lenient and plan.changeable and (name in plan.changeable or name not in then):
+                continue  # one that was not saved belongs to a source that has joined a mix
             if then.get(name) != (now := _now(option)):
                 how = f"{name}={then.get(name)!r}, not {now!r}"
                 if isinstance(option, Mark) and then.get(name) is not None:
                     how = option.difference(then[name])
                 return f"does not fit {stage}: it was saved with {how}"
     return None
+
+
+def changes(saved: list[Any], stages: Ordering) -> list[str]:
+    """The changeable options that have changed, in stages without any `difference`."""
+    return [
+        f"{name} {_shown(then, option)}, which is now {_shown(_now(option), option)}"
+        for (_, *pairs), (_, plan) in zip(saved, stages, strict=True)
+        for name, then in pairs
+        if name in plan.changeable and then != _now(option := (plan.order_key or {})[name])
+    ]
+
+
+def _shown(value: Any, option: Any) -> str:
+    return option.difference(value) if isinstance(option, Mark) else repr(value)
 
 
 def files_mark(names: Sequence[str], digests: Sequence[str]) -> Mark:

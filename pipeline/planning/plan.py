@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from pipeline.data.rows import Rows
 from pipeline.planning.layout import Layout
+from pipeline.planning.origins import Origins
 from pipeline.util.integers import ENDLESS, Ints, distinct, runs, span
 from pipeline.util.memo import lazy
 
@@ -102,6 +103,9 @@ class Plan:
     order_key: Mapping[str, Any] | None = None
     """The options that decide the order here, alike on all ranks. Saved states hold them."""
 
+    changeable: frozenset[str] = frozenset()
+    """Those of its options that may differ when a state is loaded with `allow_changes`."""
+
     content_key: Any = None
     """What decides the rows' contents here. Stored censuses and caches are found by its hash."""
 
@@ -171,6 +175,22 @@ class Plan:
         """How many items here come from before each upstream item; None if the order changes."""
         return items
 
+    def used(self, items: int) -> int | None:
+        """How many leading upstream items the first items are made of; None if of any others."""
+        return items
+
+    def cut_at(self, items: int) -> int:
+        """How many tokens of the last of those have been used, if it has more. Otherwise 0."""
+        return 0
+
+    def trace(self, positions: Ints) -> Origins:
+        """Where these rows come from. Nothing is read for it, once the census is there."""
+        return self.upstream.trace(positions)
+
+    def progress(self, items: int) -> Any:
+        """What a plan that reads `Context.legs` has to know about its first items to go on."""
+        return None
+
     def cuts(self) -> Ints | None:
         """The items at which reading can start cheaply, then the size; None if it cannot jump."""
         cuts = self.upstream.cuts()
@@ -190,6 +210,10 @@ class Plan:
     def notes(self) -> Mapping[str, int | str]:
         """Details for `explain`. Numbers are summed over the ranks."""
         return {}
+
+    def phases(self) -> list[dict[str, Any]]:
+        """For `explain`, a line for each source in each phase of a named mix."""
+        return []
 
     def ancestry(self) -> Iterator[Plan]:
         """Every plan that this one is made from, sources first, and then itself."""
@@ -229,6 +253,9 @@ class Root(Plan):
         return np.ones_like(items)
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
+        return None
+
+    def used(self, items: int) -> int | None:
         return None
 
     def cuts(self) -> Ints | None:

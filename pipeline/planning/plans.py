@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.rows import Rows
+from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Fact, Plan, Root, RowFetcher, SourceFact, Work
 from pipeline.util.integers import ENDLESS, Ints, capped, groups
 from pipeline.util.memo import lazy
@@ -80,6 +81,12 @@ class Selection(Plan):
     def before(self, items: Ints) -> Ints | None:
         return None
 
+    def used(self, items: int) -> int | None:
+        return None
+
+    def trace(self, positions: Ints) -> Origins:
+        return self.upstream.trace(self.locate(positions))
+
 
 class Slice(Selection):
     """`upstream[start:stop:step]`."""
@@ -139,14 +146,23 @@ class Junction(Root):
         """Work whose rows are marked as coming from a branch."""
         return work
 
+    def traced(self, origins: Origins, number: int) -> Origins:
+        """Origins with the same marks as `labelled` gives to the rows."""
+        return origins
+
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        routes = self._routes(positions, self.layout.width)
+        routes = self._row_routes(positions)
         parts = [self.labelled(self.branch(n).read(there, fetcher), n) for n, there, _ in routes]
         return woven(parts, [at for _, _, at in routes])
 
+    def trace(self, positions: Ints) -> Origins:
+        routes = self._row_routes(positions)
+        parts = [self.traced(self.branch(n).trace(there), n) for n, there, _ in routes]
+        return Origins.merge(parts, [at for _, _, at in routes])
+
     def sizes(self, items: Ints) -> Ints:
         sizes = np.full_like(items, self.layout.width)
-        for number, there, at in () if self.layout.uniform else self._routes(items, 1):
+        for number, there, at in () if self.layout.uniform else self._routes(items):
             sizes[at] = self.branch(number).sizes(there)
         return sizes
 
@@ -155,18 +171,25 @@ class Junction(Root):
         return [found for plan in self.inputs() for found in plan.at_sources(anywhere)]
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
-        routes = self._routes(positions, 1)
+        routes = self._routes(positions)
         parts = [self.branch(number).facts(key, there) for number, there, _ in routes]
         return columns.merge(parts, [at for _, _, at in routes])
 
     def record(self, key: Any, positions: Ints, facts: pa.Array) -> None:
-        for number, there, at in self._routes(positions, 1):
+        for number, there, at in self._routes(positions):
             self.branch(number).record(key, there, columns.take(facts, at))
 
-    def _routes(self, positions: Ints, width: int) -> list[tuple[int, Ints, Ints]]:
-        numbers, items = self.route(positions // width)
-        there = items * width + positions % width
+    def _routes(self, items: Ints) -> list[tuple[int, Ints, Ints]]:
+        """For each branch: its number, its items that are among these, and their places."""
+        numbers, there = self.route(items)
         return [(number, there[at], at) for number, at in groups(numbers)]
+
+    def _row_routes(self, positions: Ints) -> list[tuple[int, Ints, Ints]]:
+        if not self.layout.batched:
+            return self._routes(positions)
+        items, slots = np.divmod(positions, self.layout.width)
+        routes = self._routes(items)
+        return [(n, there * self.branch(n).layout.width + slots[at], at) for n, there, at in routes]
 
 
 class Mapped(Plan):

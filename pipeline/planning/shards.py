@@ -19,6 +19,7 @@ from pipeline.data.columns import Column
 from pipeline.data.datatypes import struct_fields, without_views
 from pipeline.data.rows import Rows
 from pipeline.planning.layout import Layout, piece_rows
+from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Root, RowFetcher, Work
 from pipeline.planning.plans import done, then
 from pipeline.util import jobs
@@ -102,6 +103,10 @@ class Shards(Root):
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         work = done(fetcher.fetch(self, positions))
         return then(work, self.finish) if self.finish else work
+
+    def trace(self, positions: Ints) -> Origins:
+        shards, rows = find(self.shard_bounds, positions)
+        return Origins.of(positions, [self.name(shard) for shard in shards.tolist()], rows)
 
     def cuts(self) -> Ints | None:
         return distinct(self.group_bounds) if self.seekable else None

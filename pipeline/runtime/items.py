@@ -81,7 +81,8 @@ class Mender:
         if not item._empty:
             return None
         index = np.atleast_1d(np.asarray(item.index))
-        rows = self._nearest_good_row(step).take(index * 0).but(index=index, marks={})
+        rows = self._nearest_good_row(step).take(index * 0)
+        rows = rows.but(index=index, marks={n: v for n, v in rows.marks.items() if n != ERROR})
         made = Made(rows, np.zeros(len(rows), bool), {})
         (filler,) = ItemMaker.of(self._schedule).items(made, np.array([len(rows)]))
         filler.source = item.source
@@ -92,8 +93,10 @@ class Mender:
         plan = (
             self._schedule.plan
             if self._schedule.plan.count(1)
-            else self._schedule.filler_source()[0]
+            else self._schedule.filler_source(step)[0]
         )
+        kinds = plan.layout.by_kind
+        ((kind, _),) = kinds(span(step, step + 1))
         step, error, tried = min(step, plan.count(step + 1)), None, 0
         with contextlib.closing(Scan()) as scan:
             for distance in itertools.count(1):
@@ -105,7 +108,8 @@ class Mender:
                 if not near or tried > 2 * MOST_FAILURES + 2 * plan.layout.width:
                     break
                 for other in near:
-                    if len(positions := plan.positions(span(other, other + 1))):
+                    ((its_kind, _),) = kinds(item := span(other, other + 1))
+                    if its_kind is kind and len(positions := plan.positions(item)):
                         rows = plan.read(positions, scan.fetcher())()
                         if len(good := np.flatnonzero(~rows.failed())):
                             return rows.take(good[-1:] if other < step else good[:1])

@@ -64,7 +64,8 @@ def requests(
     Requests for some `workers` come in rounds of one size, so that all of them have as much to do.
     """
     plan, traits, fetcher = schedule.plan, schedule.traits, scan.fetcher()
-    if plan.layout.remote and not traits.shuffled and not is_measuring(schedule):
+    in_order = plan.layout.remote and not traits.shuffled and not plan.layout.kinds
+    if in_order and not is_measuring(schedule):
         # Asked for a window at a time, a source fetches many row groups at once.
         plan = Windowed(plan, plan.layout.items_in(plan.layout.window()), schedule.context)
     filler: Work | None = None
@@ -76,6 +77,7 @@ def requests(
             round_end = schedule.steps_before(start + wanted * workers) if workers > 1 else ENDLESS
             count = max(min(wanted, ceil_div(round_end - start, max(workers, 1))), 1)
         count = -(-(together - start % together) // stride) if together > 1 else count
+        count = 1 if plan.layout.kinds else count  # rows of other kinds do not go together
         following = start + count * stride
         end = schedule.steps_before(following + 1)
         steps, fetched = span(start, min(following, end), stride), scan.fetched
@@ -83,8 +85,8 @@ def requests(
             return
         real = schedule.real(plan, steps)
         work = _read(plan, steps[real > 0], together == 1, fetcher) if real.any() else None
-        if filler is None and not real.all():
-            donor, position = schedule.filler_source()
+        if (filler is None or plan.layout.kinds) and not real.all():
+            donor, position = schedule.filler_source(int(steps[real == 0][0]))
             filler = Once(donor.read(position, fetcher))
         heights = schedule.heights(steps, real)
         evened = partial(_evened, work, None if real.all() else filler, real, heights)

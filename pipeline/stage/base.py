@@ -57,6 +57,7 @@ class Stage(Options):
     _follows_collate: ClassVar[bool] = False
     _is_source: ClassVar[bool] = False
     _counts_per_rank: ClassVar[bool] = False
+    _limits: ClassVar[bool] = False  # whether it only ends the stream, after `Plan.most` items
 
     @_for_users
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -245,6 +246,11 @@ class Split(Stage):
     split_batches: bool
 
     _is_rowwise = False
+
+    @property
+    def _in_step(self) -> bool:
+        """Whether the ranks go through the upstream side by side."""
+        return self.level == "sample" or self.split_batches
 
     def _topology(self) -> Topology:
         raise NotImplementedError

@@ -23,6 +23,9 @@ class Traits:
     packed: Cause = None
     uncountable: Cause = None  # a census cannot see past it
     endless: Cause = None
+    named: Cause = None  # a mix whose rows say which source they are from
+    phased: Cause = None  # a mix whose shares change along the way
+    alternating: Cause = None  # a mix of batches
     multiplied: Cause = None  # a source row may be in several rows
     reordered: Cause = None  # rows no longer stand where they do in their files
     shuffled: Cause = None
@@ -50,6 +53,11 @@ class Traits:
         for stage in stages:
             if traits.collated and not stage._follows_collate:
                 stage._refuse(traits.collated, "only Map and Take can", "before")
+            if traits.alternating and not (stage._is_rowwise or stage._limits):
+                raise ValueError(
+                    f"{stage} cannot follow {traits.alternating}, which mixes batches. Put "
+                    f"{type(stage).__name__} into each of its sources."
+                )
             traits = stage._traits(traits)
             if not (stage._is_source or stage._is_rowwise):
                 traits = traits.but(reordered=traits.reordered or stage)

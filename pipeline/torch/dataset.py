@@ -80,8 +80,7 @@ class _Steps(Iterator[Item]):
         return item
 
     def state_dict(self) -> dict[str, Any]:
-        schedule = self._pipeline._schedule(self._epoch)
-        return resume.save(Position(self._epoch, (), self._step), schedule)
+        return resume.save(Position(self._epoch, (), self._step), self._pipeline._schedule)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         position = resume.load(state, self._pipeline._schedule)

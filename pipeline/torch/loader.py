@@ -39,7 +39,8 @@ class Loader:
 
     This process reads the data. Workers, if there are any, run the recipe's Python functions and
     collate. Other options are DataLoader's. `device` moves each batch there, and `progress` shows a
-    bar on rank 0.
+    bar on rank 0. With `allow_changes`, a state loads although the batch size, a final `Take`, or
+    the weights, phases or sources of a named `Mix` have changed.
 
     >>> from stages import Batch, Collate, FromIterable
     >>> recipe = FromIterable(lambda: ({"x": x} for x in range(5))) | Batch(2) | Collate()
@@ -62,6 +63,7 @@ class Loader:
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
         progress: bool = False,
+        allow_changes: bool = False,
         **options: Any,
     ) -> None:
         if not isinstance(pipeline, Pipeline):
@@ -73,10 +75,11 @@ class Loader:
         self.pipeline, self.num_workers, self.progress = pipeline, num_workers, progress
         self.device = None if device is None else torch.device(device)
         self.pin_memory, self._options = pin_memory, options
-        self._epoch = pipeline._epoch
+        self.allow_changes, self._epoch = allow_changes, pipeline._epoch
         self._resume_point = Position(-1)
         self._reached: int | None = None  # the latest iterator's step
         self._latest: object = None
+        self._moved: object = None  # the iterator that has to go on from `_resume_point`
         self._last_marks = Item()  # the latest batch's attributes, on the CPU; frameworks lose them
         self._workers = Workers(
             pipeline._stages, num_workers, {**options, "pin_memory": pin_memory}
@@ -94,6 +97,12 @@ class Loader:
         return self._epoch
 
     @property
+    def step(self) -> int:
+        """The next step of this epoch, counted from its start."""
+        position = self._position()
+        return position.earlier_steps + position.step
+
+    @property
     def meta(self) -> Meta:
         """What the next pass would yield from the start of its epoch."""
         return self.pipeline._schedule(self._epoch).meta
@@ -109,23 +118,20 @@ class Loader:
         if epoch != self._epoch:
             self._epoch, self._reached, self._latest = epoch, None, None
 
+    def seek(self, step: int) -> None:
+        """Go to any step of this epoch, without reading those before it. A running loop follows."""
+        running = self._latest
+        self._go_to(self._start().at(step), "Cannot seek to")
+        self._moved = running
+
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as JSON values that all ranks agree on."""
-        position = self._start()
-        if self._reached is not None:
-            position = position._replace(step=self._reached)
-        return resume.save(position, self._schedule(position))
+        return resume.save(self._position(), self.pipeline._schedule)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved place, which may be from another world size."""
-        position = resume.load(state, self.pipeline._schedule)
-        schedule = self._schedule(position)
-        with schedule.context.activity.waited_for(resuming=True):
-            steps = schedule.steps_before(position.step)
-        if position.step > steps and schedule.even:
-            raise ValueError(f"The state is at step {position.step} of an epoch of {steps}.")
-        self._resume_point, self._epoch = position, position.epoch
-        self._reached = self._latest = None
+        position = resume.load(state, self.pipeline._schedule, self.allow_changes)
+        self._go_to(position, "The state is at")
 
     def __len__(self) -> int:
         start = self._start()
@@ -136,6 +142,11 @@ class Loader:
 
     def __iter__(self) -> Iterator[Item]:
         # A generator, so that iter() alone does nothing: trainers call it before they set up.
+        while (yield from self._iterate()):
+            pass
+
+    def _iterate(self) -> Generator[Item, None, bool]:
+        """The batches up to the end of the epoch, or to a `seek`. Returns whether it was that."""
         start, ends = self._start(), None
         self._latest = this = object()
         self._reached, self._waiting, self._passing = start.step, 0.0, 0.0
@@ -148,12 +159,14 @@ class Loader:
                     self._reached = step
                     self._waiting, self._passing = self._waiting + now - asked, now - began
                     if ends:
-                        self._finish(start)
+                        self._finish(start._replace(step=step))
                 self._last_marks = marks
                 if not bar.disable:
                     bar.set_postfix_str(f"waited {self.waited:.0%}", refresh=False)
                     bar.update()
                 yield batch
+                if self._moved is this and self._epoch == start.epoch:
+                    return True
                 if (
                     self._latest not in (this, None)
                     and self._options.get("persistent_workers")
@@ -163,6 +176,20 @@ class Loader:
                 asked = time.perf_counter()
         if ends is None and self._latest is this:
             self._finish(start)
+        return False
+
+    def _go_to(self, position: Position, what: str) -> None:
+        schedule = self._schedule(position)
+        with schedule.context.activity.waited_for(resuming=True):
+            steps = position.earlier_steps + schedule.steps_before(position.step)
+        if (step := position.earlier_steps + position.step) > steps and schedule.even:
+            raise ValueError(f"{what} step {step} of an epoch of {steps}.")
+        self._resume_point, self._epoch = position, position.epoch
+        self._reached = self._latest = None
+
+    def _position(self) -> Position:
+        start = self._start()
+        return start if self._reached is None else start._replace(step=self._reached)
 
     def _start(self) -> Position:
         resumed = self._resume_point.epoch == self._epoch
@@ -171,8 +198,9 @@ class Loader:
     def _schedule(self, position: Position) -> Schedule:
         return self.pipeline._schedule(position.epoch, position.legs)
 
-    def _finish(self, start: Position) -> None:
-        self._epoch, self._resume_point, self._reached = start.epoch + 1, Position(-1), None
+    def _finish(self, end: Position) -> None:
+        self._resume_point = resume.following(end, self.pipeline._schedule)
+        self._epoch, self._reached = end.epoch + 1, None
 
     @contextlib.contextmanager
     def _batches(self, start: Position) -> Iterator[Iterator[Any]]:

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.data.keys import NULL
 from pipeline.util.integers import Hashes, Ints, ceil_div, generator, inverse, offsets, runs, span
-from stages.batch.keys import NULL
 
 _FREE = -1  # in place of a key that no other row has, or of a batch for a row that has none
 _FEW = 8  # when at most one row in so many can clash, the others are left in their order

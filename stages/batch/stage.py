@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeline.data import columns
+from pipeline.data.keys import hash_keys
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.facts import CensusPlan
@@ -32,7 +33,6 @@ from pipeline.util.integers import (
 )
 from pipeline.util.memo import lazy
 from stages.batch.dedup import arrange
-from stages.batch.keys import hash_keys
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -113,6 +113,9 @@ class _Runs(Plan):
 
     def before(self, items: Ints) -> Ints:
         return np.minimum(-(-items // self.layout.width), self.size)
+
+    def used(self, items: int) -> int:
+        return self.upstream.count(items * self.layout.width)
 
     def _batches(self, rows: int) -> int:
         dropping = self.layout.uniform and rows != ENDLESS

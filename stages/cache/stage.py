@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.planning.context import Context
+from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Plan
 from pipeline.planning.shards import Shards
 from pipeline.planning.source_plan import SourcePlan
@@ -18,6 +19,7 @@ from pipeline.stage.traits import Traits
 from pipeline.storage.folder import Folder
 from pipeline.storage.retry import redact
 from pipeline.util import jobs
+from pipeline.util.integers import Ints
 from stages.cache.parts import Parts
 from stages.cache.reading import CacheShards
 
@@ -52,6 +54,7 @@ class Cache(Stage):
             (upstream.split, "it would keep one rank's rows for all ranks"),
             (next(iter(upstream.random), None), "it would keep one epoch's results for all"),
             (upstream.endless, "it cannot keep an endless stream"),
+            (upstream.named, "its rows would lose their sources' names"),
         )
         for stage, why in reasons:
             if stage:
@@ -122,3 +125,6 @@ class _Cached(SourcePlan):
 
     def dropped(self) -> int:
         return self._origin.dropped()
+
+    def trace(self, positions: Ints) -> Origins:
+        return self._origin.trace(positions)

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import numbers
 import warnings
-from collections.abc import Sequence
-from fractions import Fraction
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
 
 from pipeline.core import Pipeline, Source
-from pipeline.planning import order
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import (
-    ENDLESS,
-)
-from stages.mix.weaving import Woven
-from stages.repeat import Passes
+from stages.mix.listed import Listed
+from stages.mix.named import Named
+
+
+class Phase(NamedTuple):
+    """A weight for each source, and how long they hold."""
+
+    weights: tuple[float, ...] | None
+    until: Any
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,152 +30,176 @@ class Mix(Source):
 
     Without weights, every row comes once. Weights count rows, and need `until`: `"first"` stops
     when a source runs out, `"all"` when the last one has, and a number after so many rows. A source
-    that runs out starts again, with a new order if it has a `Shuffle`. `index` counts through the
-    sources as if they were one.
+    that runs out starts again, with a new order if it has a `Shuffle`.
+
+    Give the sources names, in a dict, for all that a long run needs: `item.source`, phases,
+    `until="never"`, sources that are batches, and changes at resume. In a list, `index` counts
+    through the sources as if they were one.
 
     >>> from stages import FromIterable
     >>> a, b = FromIterable(lambda: [{"x": "a"}] * 6), FromIterable(lambda: [{"x": "b"}])
     >>> [len(Mix([a, b], [2, 1], until)) for until in ("first", "all", 100)]
     [3, 9, 100]
+    >>> mix = Mix({"a": a, "b": b}, {"a": 1}, until=3).then({"b": 1}, until=2)
+    >>> [(row.source, row.index) for row in mix]
+    [('a', 0), ('a', 1), ('a', 2), ('b', 0), ('b', 0)]
     """
 
-    pipelines: Sequence[Pipeline]
-    weights: Sequence[float] | None = None
-    until: Literal["first", "all"] | int | None = None
+    pipelines: Sequence[Pipeline] | Mapping[str, Pipeline] = dataclasses.field(hash=False)
+    weights: Sequence[float] | Mapping[str, float] | None = dataclasses.field(
+        default=None, hash=False
+    )
+    until: Literal["first", "all", "never"] | int | None = None
     _: dataclasses.KW_ONLY
     seed: int = 0
+    _later: tuple[Phase, ...] = dataclasses.field(default=(), repr=False)
 
     def __post_init__(self) -> None:
-        given = () if isinstance(self.pipelines, Pipeline) else tuple(self.pipelines)
-        if not given or not all(isinstance(each, Pipeline) for each in given):
-            raise TypeError("Mix takes a list of one or more pipelines.")
-        self._settle("pipelines", given)
+        given: Any = self.pipelines
+        if isinstance(given, Mapping):
+            if not all(isinstance(name, str) for name in given):
+                raise TypeError(f"The names of a Mix's sources must be text, not {list(given)}.")
+            self._settle("pipelines", dict(sorted(given.items(), key=lambda pair: pair[0])))
+        else:
+            self._settle("pipelines", () if isinstance(given, Pipeline) else tuple(given))
+        if not self._inner or not all(isinstance(each, Pipeline) for each in self._inner):
+            raise TypeError("Mix takes a list or a dict of one or more pipelines.")
         self._require_count("seed", least=0)
         if isinstance(self.until, numbers.Number):
             self._require_count("until", least=0)
         else:
-            self._require_choice("until", ("first", "all", None))
+            self._require_choice("until", ("first", "all", *["never"] * bool(self._names), None))
         if self.weights is not None:
-            weights = tuple(map(float, self.weights))
-            self._settle("weights", weights)
-            usable = any(weights) and all(0 <= weight < math.inf for weight in weights)
-            if len(weights) != len(given) or not usable:
-                raise ValueError(
-                    f"Mix needs a weight of 0 or more for each of its {len(given)} pipelines, and "
-                    f"not all 0, but got {list(weights)}."
-                )
+            weights = self._checked(self.weights)
+            self._settle("weights", dict(zip(self._names, weights, strict=False)) or weights)
             if self.until is None:
                 raise ValueError(
                     "Mix with weights needs until: 'first', 'all' or a number of rows."
                 )
         self._traits(Traits())
 
+    def then(self, weights: Mapping[str, float], until: int | Literal["never"]) -> Mix:
+        """This mix with a further phase of `until` rows. Each source goes on where it was."""
+        if not self._names:
+            raise TypeError("Only a named mix has phases. Give Mix a dict of pipelines.")
+        if self._gives_each_once or self._phases[-1].until == "never":
+            raise ValueError(
+                f"No phase can follow {self}. Give it weights, and a number for until."
+            )
+        if until in ("first", "all", None):
+            raise ValueError(
+                f"A further phase needs a number for until, or 'never', not {until!r}."
+            )
+        (phase,) = Mix(self.pipelines, weights, until)._phases
+        return dataclasses.replace(self, _later=(*self._later, phase))
+
+    def __str__(self) -> str:
+        later = (f".then({dict(self._weights_by_name(p) or ())}, {p.until!r})" for p in self._later)
+        return super().__str__() + "".join(later)
+
     @property
     def _inner(self) -> Sequence[Pipeline]:
-        return self.pipelines
+        given = self.pipelines
+        return tuple(given.values()) if isinstance(given, Mapping) else given
+
+    @property
+    def _names(self) -> list[str]:
+        return list(self.pipelines) if isinstance(self.pipelines, Mapping) else []
+
+    @property
+    def _phases(self) -> tuple[Phase, ...]:
+        weights = self.weights.values() if isinstance(self.weights, Mapping) else self.weights
+        return Phase(None if weights is None else tuple(weights), self.until), *self._later
+
+    @property
+    def _gives_each_once(self) -> bool:
+        return self.weights is None and self.until in (None, "first", "all")
+
+    def _weights_by_name(self, phase: Phase) -> list[Any] | None:
+        pairs = zip(self._names, phase.weights or (), strict=False)
+        return [[name, weight] for name, weight in pairs if weight] or None
+
+    def _checked(self, given: Any) -> tuple[float, ...]:
+        if isinstance(given, Mapping) != bool(self._names):
+            raise TypeError("Mix takes its pipelines and its weights both as lists, or as dicts.")
+        if self._names and (unknown := [name for name in given if name not in self._names]):
+            raise ValueError(
+                f"Mix has a weight for {unknown[0]!r}, but its sources are {self._names}."
+            )
+        weights = tuple(map(float, [given.get(name, 0) for name in self._names] or given))
+        usable = any(weights) and all(0 <= weight < math.inf for weight in weights)
+        if len(weights) != len(self._inner) or not usable:
+            raise ValueError(
+                f"Mix needs a weight of 0 or more for each of its {len(self._inner)} pipelines, "
+                f"and not all 0, but got {list(weights)}."
+            )
+        return weights
 
     def _show(self, value: Any) -> str:
         return f"{len(value)} sources" if value is self.pipelines else super()._show(value)
 
     def _traits(self, upstream: Traits) -> Traits:
-        each = [pipeline._traits_so_far() for pipeline in self.pipelines]
+        each = [pipeline._traits_so_far() for pipeline in self._inner]
+        self._require_alike(each)
         for traits in each:
-            self._require_rows(traits)
             if traits.endless and (self.weights is None or self.until == "all"):
                 raise ValueError(
                     f"{self} would never end, because of {traits.endless}. Remove that, and give "
                     "Mix weights and a number for until: it repeats its sources by itself."
                 )
-        if all(traits.endless for traits in each) and self.until == "first":
+        weighted = zip(each, self._phases[0].weights or [1] * len(each), strict=True)
+        if self.until == "first" and all(traits.endless for traits, weight in weighted if weight):
             raise ValueError(f"No source of {self} runs out. Give until a number of rows.")
-        splits = {t.split and dataclasses.replace(t.split, level="shard") for t in each}
-        if len(splits) > 1:
-            raise ValueError(
-                f"The sources of {self} are split differently. Put SplitByNode after Mix."
-            )
         merged = {
             field.name: next(filter(None, (getattr(traits, field.name) for traits in each)), None)
             for field in dataclasses.fields(Traits)
         }
         random = tuple(stage for traits in each for stage in traits.random)
-        multiplied = merged["multiplied"] or (None if self.until in (None, "first") else self)
+        once = self.until in (None, "first") and not self._later
+        multiplied = merged["multiplied"] or (None if once else self)
         traits = Traits().but(**merged).but(random=random, multiplied=multiplied, reordered=self)
-        stated = self.weights is not None and isinstance(self.until, int)
+        stated = self.weights is not None and self.until not in ("first", "all")
         traits = traits if stated else traits.needing_length(self)
-        return traits.but(endless=None, quota=self if stated and traits.counted else None)
-
-    def _plan(self, upstream: Plan, context: Context) -> Plan:
-        sources, firsts, orders = [], [], []
-        for number, pipeline in enumerate(self.pipelines):
-            inside, stages = context.but(path=(*context.path, number)), pipeline._stages
-            chain = inside.bind(stages)
-            end = inside.but(path=(*inside.path, len(stages)), upstream=stages)
-            sources.append(Passes(chain[-1], ENDLESS, end))
-            firsts.append(chain[-1])
-            orders.append(order.ordering(stages, chain))
-        context.once("warned", lambda: self._warn_of_twins(firsts))
-        plan = Woven(sources, firsts, functools.partial(self._counts, firsts), self.seed, context)
-        plan.most = self.until if isinstance(self.until, int) else ENDLESS
-        options = {"weights": self.weights, "until": self.until, "seed": self.seed}
-        plan.order_key = options | {"sources": _sources_mark(orders)}
-        return plan
-
-    def _warn_of_twins(self, plans: list[Plan]) -> None:
-        seen: dict[tuple[Any, ...], int] = {}
-        for number, (pipeline, plan) in enumerate(zip(self.pipelines, plans, strict=True)):
-            traits, rows = pipeline._traits_so_far(), plan.layout.source_rows
-            for stage in (traits.shuffled, *traits.random) if rows > 1 else ():
-                key = type(stage), getattr(stage, "seed", None), rows
-                if key[1] is not None and seen.setdefault(key, number) != number:
-                    warnings.warn(
-                        f"Sources {seen[key]} and {number} of {self} have as many rows, and the "
-                        f"same seed in {stage}, so they draw the same order or random numbers. "
-                        "Give each its own seed, or name them, as in Mix({'a': ..., 'b': ...}).",
-                        stacklevel=1,
-                    )
-                    return
-
-    def _counts(self, plans: list[Plan]) -> list[int]:
-        """How many rows to take from each source."""
-        stated = self.weights is not None and isinstance(self.until, int)
-        sizes = [plan.count(1) if stated else plan.size for plan in plans]
-        split = plans[0].layout.split
-        if self.weights is not None:
-            most = max(self.weights)
-            weights = [Fraction(each / most).limit_denominator(10**9) for each in self.weights]
-        elif isinstance(self.until, int):
-            weights = [Fraction(size) for size in sizes]
-        else:
-            return sizes
-        for number, (size, weight) in enumerate(zip(sizes, weights, strict=True)):
-            if not size and (weight or not any(weights)) and self.until not in ("first", 0):
-                where = " on some rank; put SplitByNode after Mix" if split else ""
-                raise ValueError(f"Source {number} of {self} has a share, but no rows{where}.")
-        shares = [weight / (sum(weights) or 1) for weight in weights]
-        ends = [size / share for size, share in zip(sizes, shares, strict=True) if share]
-        total = self.until
-        if not isinstance(total, int):
-            total = math.floor(min(ends)) if total == "first" else math.ceil(max(ends))
-        counts = [math.floor(total * share) for share in shares]
-        by_remainder = sorted(range(len(sizes)), key=lambda n: counts[n] - total * shares[n])
-        for number in by_remainder[: total - sum(counts)]:
-            counts[number] += 1
-        return counts
-
-
-def _sources_mark(orders: list[order.Ordering]) -> order.Mark:
-    """Stands for the stages that order each source's rows."""
-
-    def differs(saved: list[Any]) -> str:
-        if len(saved) != len(orders):
-            return f"{len(saved)} sources"
-        found = enumerate(map(order.difference, saved, orders))
-        return next(
-            f"another source {number}, whose state {text}" for number, text in found if text
+        endless = self if self._phases[-1].until == "never" else None
+        return traits.but(
+            endless=endless,
+            counted=None if endless else traits.counted,
+            quota=self if stated and traits.counted and not endless else None,
+            named=self if self._names else traits.named,
+            phased=self if self._later else traits.phased,
+            batched=traits.batched and self,
+            alternating=traits.batched and self,
         )
 
-    return order.Mark(
-        lambda: [[order.first_values(plan) for _, plan in each] for each in orders],
-        lambda: list(map(order.describe, orders)),
-        differs,
-    )
+    def _require_alike(self, each: Sequence[Traits]) -> None:
+        if len({t.split and dataclasses.replace(t.split, level="shard") for t in each}) > 1:
+            raise ValueError(
+                f"The sources of {self} are split differently. Put SplitByNode after Mix, or the "
+                "same one into each source."
+            )
+        for traits in each:
+            if traits.batched and not self._names:
+                raise ValueError(
+                    f"{self} cannot follow {traits.batched}: it works on rows, not on batches. Put "
+                    "Mix before it, or name the sources, as in Mix({'a': ..., 'b': ...})."
+                )
+            if traits.alternating:
+                raise ValueError(f"{self} cannot hold {traits.alternating}. Make one mix of both.")
+        for trait in ("batched", "collated"):
+            if len({bool(getattr(traits, trait)) for traits in each}) > 1:
+                raise ValueError(f"Either all sources of {self} are {trait}, or none is.")
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        return (Named if self._names else Listed)(self, context)
+
+    def _without_rows(self, source: Any, split: bool) -> ValueError:
+        where = " on some rank; put SplitByNode after Mix" if split else ""
+        return ValueError(f"Source {source} of {self} has a share, but no rows{where}.")
+
+    def _warn_of_unused(self, names: Sequence[Any], weights: Any, counts: Sequence[int]) -> None:
+        for name, weight, count in zip(names, weights or (), counts, strict=False):
+            if weight and not count and any(counts):
+                warnings.warn(
+                    f"The weight of source {name} in {self} is too small to give a single row.",
+                    stacklevel=1,
+                )

@@ -16,6 +16,7 @@ from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.counts import RowCounts
 from pipeline.planning.facts import CensusPlan
+from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.plans import Selection, then
 from pipeline.planning.windows import Groups, Windowed
@@ -73,7 +74,7 @@ class _Packs(Selection):
         super().__init__(upstream)
         self._lengths, self._stage, self._key, self.most = lengths, stage, context.path, ENDLESS
         self.layout = upstream.layout.but(
-            schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN
+            schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN, given_tokens=()
         )
         # The first release wrapped a large separator around, so what it stored is not used.
         self.content_key = [stage, 2] if (stage.separator or 0) >= 2**31 else stage
@@ -93,6 +94,16 @@ class _Packs(Selection):
         partly = np.bincount(which, pieces.lengths) < self._lengths.values(needed)
         work = fetcher.share(self._key, self.upstream, needed, partly)
         return then(work, functools.partial(_join, self._stage, pieces._replace(documents=which)))
+
+    def trace(self, positions: Ints) -> Origins:
+        pieces = self.pieces(positions)
+        origins = self.upstream.trace(pieces.documents)
+        starts = pieces.starts[origins.at]
+        return origins._replace(
+            at=np.repeat(span(0, len(positions)), pieces.counts)[origins.at],
+            start=starts.astype(object),
+            stop=(starts + pieces.lengths[origins.at]).astype(object),
+        )
 
     def notes(self) -> Mapping[str, int | str]:
         if self.size == ENDLESS:
@@ -118,19 +129,23 @@ class _Packs(Selection):
 
 
 class Concatenated(_Packs):
-    """The documents end to end, cut at every `length` tokens."""
+    """The documents end to end, cut at every `length` tokens.
+
+    After a change of world size, the first documents lack the tokens that were given before it.
+    """
 
     def __init__(self, lengths: CensusPlan, stage: Pack, context: Context) -> None:
         super().__init__(lengths, lengths, stage, context)
         self._counts = RowCounts(lengths, context)
+        self._given = offsets(lengths.layout.given_tokens)
 
     def count(self, limit: int) -> int:
         length = self._stage.length
         tokens = capped((limit - 1) * length + 1) if limit < ENDLESS else ENDLESS
-        return ceil_div(self._counts.count(tokens), length) if limit else 0
+        return ceil_div(self._tokens(tokens), length) if limit else 0
 
     def tokens(self) -> tuple[int, int]:
-        return self._counts.count(ENDLESS), 0
+        return self._tokens(ENDLESS), 0
 
     @lazy
     def lost(self) -> int:
@@ -143,19 +158,57 @@ class Concatenated(_Packs):
     def pieces(self, packs: Ints) -> _Pieces:
         starts = packs * self._stage.length
         ends = starts + self._stage.length
-        ends = np.minimum(ends, self._counts.count(int(ends.max())))
-        first, last = self._counts.find(starts)[0], self._counts.find(ends - 1)[0]
+        ends = np.minimum(ends, self._tokens(int(ends.max())))
+        first, last = self._find(starts)[0], self._find(ends - 1)[0]
         counts = last - first + 1
         documents, pack = runs(first, counts), np.repeat(span(0, len(packs)), counts)
-        begin, end = self._counts.before(documents), self._counts.before(documents + 1)
+        begin, end = self._before(documents), self._before(documents + 1)
         low, high = np.maximum(begin, starts[pack]), np.minimum(end, ends[pack])
+        skipped = self._given_before(documents + 1) - self._given_before(documents)
         real = high > low
         return _Pieces(
-            documents[real], (low - begin)[real], (high - low)[real], np.bincount(pack[real])
+            documents[real],
+            (low - begin + skipped)[real],
+            (high - low)[real],
+            np.bincount(pack[real]),
         )
 
     def before(self, items: Ints) -> Ints:
-        return -(-self._counts.before(items) // self._stage.length)
+        return -(-self._before(items) // self._stage.length)
+
+    def used(self, items: int) -> int:
+        return self._end_of(items)[0] + 1 if items else 0
+
+    def cut_at(self, items: int) -> int:
+        if not items:
+            return 0
+        document, token = self._end_of(items)
+        return (token + 1) % int(self._counts.counts(span(document, document + 1))[0])
+
+    def _end_of(self, packs: int) -> tuple[int, int]:
+        """The document in which the first packs end, and their last token's place in it."""
+        end = self._tokens(packs * self._stage.length)
+        document, token = self._find(span(end - 1, end))
+        return int(document[0]), int(token[0])
+
+    def _tokens(self, limit: int) -> int:
+        """The number of tokens that are to be given, or `limit` if there are that many."""
+        given = int(self._given[-1])
+        tokens = self._counts.count(capped(limit + given))
+        return tokens if tokens == ENDLESS else max(tokens - given, 0)
+
+    def _before(self, documents: Ints) -> Ints:
+        return self._counts.before(documents) - self._given_before(documents)
+
+    def _given_before(self, documents: Ints) -> Ints:
+        return self._given[np.minimum(documents, len(self._given) - 1)]
+
+    def _find(self, tokens: Ints) -> tuple[Ints, Ints]:
+        """The document that holds each token that is to be given, and its place there."""
+        if len(self._given) > 1:
+            cut = span(0, len(self._given) - 1)
+            tokens = tokens + self._given[np.searchsorted(self._before(cut), tokens, side="right")]
+        return self._counts.find(tokens)
 
 
 class Fitted(_Packs):

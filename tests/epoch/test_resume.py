@@ -109,7 +109,9 @@ def test_shard_level_divides_the_rest_anew(write):
     ("level", "stage", "message"),
     [
         ("sample", Shuffle(), "Put Shuffle before SplitByNode"),
-        ("shard", Repeat(), "Put Repeat before SplitByNode"),
+        ("shard", Repeat(2), "Put Repeat before SplitByNode"),
+        ("shard", Repeat() | Shuffle(), "Put Shuffle before Repeat"),
+        ("shard", Take(9), "Put Take before SplitByNode"),
     ],
 )
 def test_an_impossible_change_names_the_stage(write, level, stage, message):
@@ -130,7 +132,7 @@ def test_state_of_another_order_is_refused(write, tmp_path):
         )
 
     state = advance(Loader(recipe()), 2)[1]
-    assert len(json.dumps(state)) < 300
+    assert len(json.dumps(state)) < 400
     for other, message in [
         (recipe(seed=1), r"Shuffle\(seed=1\)"),
         (recipe(data=write(9, 8)), "ReadParquet.*other data"),
@@ -140,13 +142,13 @@ def test_state_of_another_order_is_refused(write, tmp_path):
         ),
         (recipe(least=2), "Filter"),
         (recipe(size=3), r"Batch\(3\)"),
-        (recipe() | Take(5), r"Batch \| Take"),
+        (recipe() | Take(5), "no final Take, which is now Take.5.*allow_changes"),
     ]:
         with pytest.raises(ValueError, match=message):
             resumed(other, state)
     for damaged, message in [
         ({}, "no loader state"),
-        ({**state, "version": 2}, "Upgrade"),
+        ({**state, "version": 3}, "Upgrade"),
         ({"version": 1}, "damaged"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -1,4 +1,4 @@
-"""Dedup keys as 64-bit hashes. Two values with one hash are merely kept apart for no reason."""
+"""Keys as 64-bit hashes. Censuses and hold-out sets depend on them, so they never change."""
 
 from __future__ import annotations
 

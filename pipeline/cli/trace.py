@@ -1,0 +1,32 @@
+"""`evenfeed trace`: which rows of which files were in a step."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+from pathlib import Path
+
+from tabulate import tabulate
+
+from pipeline.cli.peek import describe_item, tokenizer_of
+from pipeline.cli.target import on_rank
+from pipeline.core import Pipeline
+from pipeline.epoch import trace as tracing
+from pipeline.epoch.display import printable
+from pipeline.runtime.stream import stream
+
+
+def trace(pipeline: Pipeline, options: argparse.Namespace) -> None:
+    """Print a step's table, and if asked for, what each rank's model sees in it."""
+    state = json.loads(Path(options.state).read_bytes()) if options.state else None
+    state = state.get("loader", state) if isinstance(state, dict) else state  # as Trainer saves it
+    schedule, position = on_rank(pipeline, 0, options.world_size)._at_step(options.step, state)
+    table = tracing.trace(schedule, position)
+    filled = {n: c for n, c in table.to_pydict().items() if any(v is not None for v in c)}
+    lines = tabulate(filled, "keys", disable_numparse=True).splitlines()
+    for rank in dict.fromkeys(filled["rank"]) if options.text else ():
+        with contextlib.closing(stream(schedule.of_rank(rank), position.step)) as items:
+            shown = describe_item(next(items), tokenizer_of(pipeline, options.tokenizer))
+        lines += ["", f"Rank {rank}:", *shown]
+    print(*map(printable, lines), sep="\n")

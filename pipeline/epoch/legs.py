@@ -1,0 +1,93 @@
+"""The parts of an epoch between changes, and what is left of a rank's items after one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Junction
+from pipeline.util.integers import Ints, find, groups, offsets
+
+
+class Leg(NamedTuple):
+    """Steps of an epoch that were taken with one world size, batch size and mix."""
+
+    world_size: int
+    batch_size: int | None  # None unless batches are plain runs of rows
+    steps: Any  # for a source of a mix, it may be a tuple with a number for each rank
+    mixed: Any = None  # what a named mix gave: its `Plan.progress`
+
+    def steps_of(self, rank: int) -> int:
+        """The steps that a rank took."""
+        return int(self.steps[rank] if isinstance(self.steps, tuple) else self.steps)
+
+
+class Run(NamedTuple):
+    """Neighbouring items of the plan that some rank had, which is called their origin."""
+
+    origin: Hashable
+    start: int
+    stop: int
+    given_tokens: int = 0  # if it is one document, of which a pack has had the first tokens
+
+
+def between(runs: Sequence[Run], start: int, stop: int) -> list[Run]:
+    """The part of some runs, laid end to end, that lies between two places.
+
+    >>> [run[:3] for run in between([Run("a", 5, 8), Run("b", 0, 4)], 2, 5)]
+    [('a', 7, 8), ('b', 0, 2)]
+    """
+    part, at = [], 0
+    for origin, first, last, given in runs:
+        low, high = max(start - at, 0), min(stop - at, last - first)
+        if low < high:
+            part.append(Run(origin, first + low, first + high, given))
+        at += last - first
+    return part
+
+
+class Joined(Junction):
+    """Runs end to end. However many legs there were, it stays this flat.
+
+    `plan_of` gives an origin's plan, and `like` is any plan of the same stages.
+    """
+
+    def __init__(self, runs: Sequence[Run], plan_of: Callable[[Any], Plan], like: Plan) -> None:
+        self._plan_of, self._like = plan_of, like
+        numbers: dict[Hashable, int] = {}
+        lines = [(numbers.setdefault(run.origin, len(numbers)), *run[1:3]) for run in runs]
+        self._numbers, self._starts, self._stops = np.array(lines, np.int64).reshape(-1, 3).T
+        self._origins, self._bounds = list(numbers), offsets(self._stops - self._starts)
+        self._shifts: dict[Any, Any] = {}
+        given = tuple(run.given_tokens for run in runs if run.given_tokens)
+        super().__init__(int(self._bounds[-1]), like.layout.but(given_tokens=given))
+
+    def route(self, items: Ints) -> tuple[Ints, Ints]:
+        run, within = find(self._bounds, items)
+        return self._numbers[run], self._starts[run] + within
+
+    def branch(self, number: int) -> Plan:
+        return self._plan_of(self._origins[number])
+
+    def inputs(self) -> Sequence[Plan]:
+        return [self._like]
+
+    def totals(self, key: Any, items: Ints) -> Ints | None:
+        if not self.size or self._like.totals(key, items[:1] * 0) is None:
+            return None
+        if key not in self._shifts:
+            first = self._totals_in(key, self._numbers, self._starts)
+            inside = self._totals_in(key, self._numbers, self._stops) - first
+            self._shifts[key] = np.cumsum(inside, axis=0) - inside - first
+        run, within = find(self._bounds[:-1], items)
+        there = self._totals_in(key, self._numbers[run], self._starts[run] + within)
+        return np.asarray(self._shifts[key][run] + there)
+
+    def _totals_in(self, key: Any, numbers: Ints, items: Ints) -> Any:
+        totals: Any = np.zeros((len(items), 2), np.int64)
+        for number, at in groups(numbers):
+            totals[at] = self.branch(number).totals(key, items[at])
+        return totals

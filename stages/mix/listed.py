@@ -1,0 +1,126 @@
+"""The plan of a `Mix` whose sources are given as a list."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pipeline.data.rows import Rows
+from pipeline.planning import order
+from pipeline.planning.context import Context
+from pipeline.planning.origins import Origins
+from pipeline.planning.passes import Passes
+from pipeline.planning.plan import Work
+from pipeline.util.integers import ENDLESS, Ints, distinct, offsets, span
+from pipeline.util.memo import lazy
+from stages.mix.patterns import Pattern, Quotas, apportioned, rounded
+from stages.mix.weaving import Woven
+from stages.shuffle import LANES
+
+if TYPE_CHECKING:
+    from stages.mix.stage import Mix
+
+
+class Listed(Woven):
+    """So many rows of each source, spread evenly. `index` counts through all the sources."""
+
+    def __init__(self, mix: Mix, context: Context) -> None:
+        self._mix, self._sources, self._firsts, orders = mix, list[Passes](), [], []
+        for number, pipeline in enumerate(mix._inner):
+            inside, stages = context.but(path=(*context.path, number)), pipeline._stages
+            chain = inside.bind(stages)
+            end = inside.but(path=(*inside.path, len(stages)), upstream=stages)
+            self._sources.append(Passes(chain[-1], ENDLESS, end))
+            self._firsts.append(chain[-1])
+            orders.append(order.ordering(stages, chain))
+        super().__init__(self._sources, context)
+        self._indices = offsets([plan.layout.source_rows for plan in self._firsts])
+        self.most = mix.until if isinstance(mix.until, int) else ENDLESS
+        options = {"weights": mix.weights, "until": mix.until, "seed": mix.seed}
+        self.order_key = options | {"sources": _sources_mark(orders)}
+        context.once("warned", self._warn_of_twins)
+
+    @lazy
+    def patterns(self) -> Sequence[Pattern]:
+        return [Quotas(self._counts, self._mix.seed)]
+
+    def labelled(self, work: Work, number: int) -> Work:
+        return functools.partial(_labelled, work, int(self._indices[number]), number)
+
+    def traced(self, origins: Origins, number: int) -> Origins:
+        return origins._replace(index=origins.index + self._indices[number])
+
+    def cuts(self) -> Ints | None:
+        """Few enough blocks that starting each inside a row group of every source costs little."""
+        cuts = [plan.cuts() for plan in self._firsts]
+        if any(each is None for each in cuts):
+            return None
+        count = sum(len(each) - 1 for each in cuts if each is not None)
+        blocks = max(min(count, LANES), count // (4 * len(cuts)), 1)
+        return distinct(span(0, blocks + 1) * self.size // blocks)
+
+    def dropped(self) -> int:
+        return sum(map(Passes.dropped_until, self._sources, self._counts))
+
+    def notes(self) -> Mapping[str, int | str]:
+        return {
+            f"source {number}": f"{count / max(self.size, 1):.1%} share "
+            f"in {count / max(first.size, 1):.2f} passes"
+            for number, (first, count) in enumerate(zip(self._firsts, self._counts, strict=True))
+        }
+
+    @lazy
+    def _counts(self) -> list[int]:
+        """How many rows to take from each source."""
+        mix = self._mix
+        stated = mix.weights is not None and isinstance(mix.until, int)
+        sizes = [plan.count(1) if stated else plan.size for plan in self._firsts]
+        if mix.until is None or (mix.weights is None and not isinstance(mix.until, int)):
+            return sizes
+        weights: Any = sizes if mix.weights is None else rounded(mix._phases[0].weights or ())
+        for number, (size, weight) in enumerate(zip(sizes, weights, strict=True)):
+            if not size and (weight or not any(weights)) and mix.until not in ("first", 0):
+                raise mix._without_rows(number, self.layout.split)
+        counts = apportioned(sizes, weights, mix.until)
+        mix._warn_of_unused(range(len(counts)), mix._phases[0].weights, counts)
+        return counts
+
+    def _warn_of_twins(self) -> None:
+        seen: dict[tuple[Any, ...], int] = {}
+        for number, (pipeline, plan) in enumerate(zip(self._mix._inner, self._firsts, strict=True)):
+            traits, rows = pipeline._traits_so_far(), plan.layout.source_rows
+            for stage in (traits.shuffled, *traits.random) if rows > 1 else ():
+                key = type(stage), getattr(stage, "seed", None), rows
+                if key[1] is not None and seen.setdefault(key, number) != number:
+                    warnings.warn(
+                        f"Sources {seen[key]} and {number} of {self._mix} have as many rows, and "
+                        f"the same seed in {stage}, so they draw the same order or random numbers. "
+                        "Give each its own seed, or name them, as in Mix({'a': ..., 'b': ...}).",
+                        stacklevel=1,
+                    )
+                    return
+
+
+def _labelled(work: Work, first_index: int, number: int) -> Rows:
+    rows = work()
+    return rows.but(index=rows.index + first_index).salted(number)
+
+
+def _sources_mark(orders: list[order.Ordering]) -> order.Mark:
+    """Stands for the stages that order each source's rows."""
+
+    def differs(saved: list[Any]) -> str:
+        if len(saved) != len(orders):
+            return f"{len(saved)} sources"
+        found = enumerate(map(order.difference, saved, orders))
+        return next(
+            f"another source {number}, whose state {text}" for number, text in found if text
+        )
+
+    return order.Mark(
+        lambda: [[order.first_values(plan) for _, plan in each] for each in orders],
+        lambda: list(map(order.describe, orders)),
+        differs,
+    )

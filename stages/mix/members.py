@@ -1,0 +1,107 @@
+"""One source of a named mix, and the place that it has reached in earlier legs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pipeline.core import Pipeline
+from pipeline.epoch import elastic
+from pipeline.epoch.legs import Leg
+from pipeline.planning import order
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan
+from pipeline.planning.plans import Slice
+from pipeline.util.integers import ENDLESS
+from stages.repeat import Repeat
+
+
+class Progress(NamedTuple):
+    """What a named mix gave in one leg. A loader state holds it."""
+
+    done: int  # the rows of the whole run so far, as `until` counts them
+    first_end: int | None  # where a first phase that had no number for `until` ended
+    slots: int  # how far the pattern of `Shares` has got
+    sources: tuple[tuple[str, int | None, Any], ...]  # name, batch size, and items on each rank
+
+
+class Member:
+    """A source as an endless stream, from where it stood when this leg began."""
+
+    def __init__(self, name: str, pipeline: Pipeline, context: Context) -> None:
+        self.name, self._stages = name, pipeline._stages
+        traits = pipeline._traits_so_far()
+        self.batch_size, self._endless = elastic.batch_size(self._stages), bool(traits.endless)
+        inside = context.but(path=(*context.path, name), names=(*context.names, name), legs=())
+        self._context = inside if traits.split else inside.but(rank=0, world_size=1)
+        self.ranks = self._context.world_size
+        stages = self._stages if self._endless else (*self._stages, Repeat())
+        legs = _merged(self._own_legs(context.legs, bool(traits.split)))
+        # On the same ranks a source just goes on, and needs to know nothing of the other ranks.
+        self._given = Leg(self.ranks, self.batch_size, 0)
+        if legs and legs[-1][:2] == self._given[:2]:
+            self._given = legs.pop()
+        self._whole = elastic.bind(stages, self._context)
+        self._chain = elastic.bind(stages, self._context, tuple(legs)) if legs else self._whole
+        self._key = context.epoch, context.passes, self.ranks, tuple(legs)
+        self.stream: Any = self._chain(self._context.rank)[-1]
+        given = self._given.steps_of(self._context.rank)
+        self.plan: Plan = Slice(self.stream, given) if given else self.stream
+
+    def left(self) -> list[int]:
+        """How many items each rank has left of the first pass."""
+        sizes = self._first_passes(self._chain, self._key)
+        return [max(size - self._given.steps_of(rank), 0) for rank, size in enumerate(sizes)]
+
+    def size(self) -> int:
+        """The number of items in a whole pass, over all ranks."""
+        return min(sum(self._first_passes(self._whole, (*self._key[:3], ()))), ENDLESS)
+
+    def is_empty(self) -> bool:
+        """Whether this rank has no items. For a small source, all ranks give the same answer."""
+        small = self.plan.layout.source_rows < 64 * self.ranks
+        others = [self._chain(rank)[-1] for rank in range(self.ranks)] if small else []
+        return not all(plan.count(1) for plan in (self.stream, *others))
+
+    def mark(self) -> order.Mark:
+        """Stands for the stages that order its rows."""
+
+        def ordering() -> order.Ordering:
+            return order.ordering(self._stages, self._whole(0)[: len(self._stages)])
+
+        def differs(saved: list[Any]) -> str:
+            return (
+                f"another source {self.name!r}, whose state {order.difference(saved, ordering())}. "
+                "New files or another order join as a source with a new name"
+            )
+
+        return order.Mark(list, lambda: order.describe(ordering()), differs)
+
+    def _first_passes(self, chain: Any, key: Any) -> list[int]:
+        if self._endless:
+            return [ENDLESS] * self.ranks
+        ranks = range(self.ranks)
+        return self._context.once(
+            ("sizes", key), lambda: [chain(r)[-1].in_first_pass for r in ranks]
+        )
+
+    def _own_legs(self, legs: Sequence[Leg], split: bool) -> list[Leg]:
+        return [
+            Leg(leg.world_size if split else 1, size, items)
+            for leg in legs
+            for name, size, items in Progress(*leg.mixed).sources
+            if name == self.name
+        ]
+
+
+def _merged(legs: Sequence[Leg]) -> list[Leg]:
+    """Legs in which neighbours with the same ranks and batch size are one."""
+    merged: list[Leg] = []
+    for leg in legs:
+        if merged and merged[-1][:2] == leg[:2]:
+            last = merged.pop()
+            leg = leg._replace(
+                steps=tuple(last.steps_of(r) + leg.steps_of(r) for r in range(leg[0]))
+            )
+        merged.append(leg)
+    return merged

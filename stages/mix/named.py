@@ -1,0 +1,246 @@
+"""The plan of a `Mix` whose sources have names: it has phases, and goes on after any change."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from pipeline.data.rows import SOURCE, Rows
+from pipeline.planning.context import Context, WorkNeededError
+from pipeline.planning.layout import Batches, Layout
+from pipeline.planning.order import Mark
+from pipeline.planning.origins import Origins
+from pipeline.planning.passes import Passes
+from pipeline.planning.plan import Work
+from pipeline.util.integers import ENDLESS, Ints, ceil_div, groups, seed_from
+from pipeline.util.memo import lazy
+from stages.mix.members import Member, Progress
+from stages.mix.patterns import Pattern, Quotas, Shares, apportioned, rounded
+from stages.mix.weaving import Woven
+
+if TYPE_CHECKING:
+    from stages.mix.stage import Mix, Phase
+
+_MEMBER = "member"  # the mark that says whose collator a batch needs
+
+
+class _Stretch(NamedTuple):
+    """What is left of a phase, or a part of that."""
+
+    phase: int
+    pattern: Pattern
+    start: int  # in rows of the whole run, as `until` counts them
+    stop: int
+
+
+class Named(Woven):
+    """Rows, or batches. All ranks of split sources follow one pattern."""
+
+    changeable = frozenset(("phases", "sources", "batch sizes"))
+
+    def __init__(self, mix: Mix, context: Context) -> None:
+        self._mix, self._context = mix, context
+        self._members = [
+            Member(*pair, context) for pair in zip(mix._names, mix._inner, strict=True)
+        ]
+        super().__init__([member.plan for member in self._members], context)
+        self._ranks = self._members[0].ranks
+        self._rank = context.rank if self.layout.split else 0
+        self._earlier = (
+            Progress(*context.legs[-1].mixed) if context.legs else Progress(0, None, 0, ())
+        )
+        self.endless = mix._phases[-1].until == "never"
+        if all(isinstance(phase.until, int) for phase in mix._phases):
+            self.most = sum(stretch.pattern.size for stretch in self._laid_out(lambda _: [1]))
+        if self._branches[0].layout.batched:
+            self.layout = self._of_batches([plan.layout for plan in self._branches])
+        phases = [[mix._weights_by_name(phase), phase.until] for phase in mix._phases]
+        self.order_key = {
+            "seed": mix.seed,
+            "phases": Mark(list, lambda: phases, _phases_text),
+            "sources": mix._names,
+            "batch sizes": [[m.name, m.batch_size] for m in self._members if m.batch_size],
+            **{f"source {member.name}": member.mark() for member in self._members},
+        }
+
+    @lazy
+    def patterns(self) -> Sequence[Pattern]:
+        return [stretch.pattern for stretch in self._stretches]
+
+    def labelled(self, work: Work, number: int) -> Work:
+        return functools.partial(_labelled, work, self._members[number].name, self.layout.batched)
+
+    def traced(self, origins: Origins, number: int) -> Origins:
+        names = _within(self._members[number].name, origins.source)
+        return origins._replace(source=np.array(names, object))
+
+    def sizes(self, items: Ints) -> Ints:
+        """Where every batch comes once, a rank that has had all of a source's gets an empty one."""
+        if self.layout.uniform or not self._mix._gives_each_once:
+            return super().sizes(items)
+        sizes = np.zeros_like(items)
+        for number, there, at in self._routes(items):
+            if (real := there < self._left[number, self._rank]).any():
+                sizes[at[real]] = self.branch(number).sizes(there[real])
+        return sizes
+
+    def progress(self, items: int) -> Progress:
+        earlier, once = self._earlier, self._mix._gives_each_once
+        if not items:
+            return earlier._replace(sources=())
+        taken = np.repeat(self.taken(self.count(items))[:, None], self._ranks, axis=1)
+        if once and self.layout.batched:
+            taken = np.minimum(taken, self._left)
+        elif once and items > self._stretches[0].pattern.size:  # the ranks' last rows differ
+            extra = self._left - self._left.min(axis=1, keepdims=True)
+            before = np.cumsum(extra, axis=0) - extra
+            beyond = items - self._stretches[0].pattern.size
+            taken = self._left - extra + np.clip(beyond - before, 0, extra)
+        sources = tuple(
+            (member.name, member.batch_size, counts[0] if len(set(counts)) == 1 else tuple(counts))
+            for member, counts in zip(self._members, taken.tolist(), strict=True)
+            if any(counts)
+        )
+        if once:
+            done, slots = earlier.done + int(taken.sum()), earlier.slots + int(taken.sum(0).max())
+            return Progress(done, None, slots, sources)
+        items = self.count(items)
+        number = int(np.searchsorted(self._starts, items - 1, side="right")) - 1
+        stretch, first = self._stretches[number], self._stretches[0]
+        done = min(stretch.start + (items - int(self._starts[number])) * self._ranks, stretch.stop)
+        open_ended = not isinstance(self._mix._phases[0].until, int)
+        first_end = first.stop if number and open_ended else earlier.first_end
+        return Progress(max(done, earlier.done), first_end, earlier.slots + items, sources)
+
+    def dropped(self) -> int:
+        if self.size == ENDLESS:
+            return 0
+        taken = zip(self._members, self.taken(self.size).tolist(), strict=True)
+        return sum(m.stream.dropped_until(n) for m, n in taken if isinstance(m.stream, Passes))
+
+    def phases(self) -> list[dict[str, Any]]:
+        lines = []
+        for number, phase in enumerate(self._mix._phases):
+            counts = self._counts_in(number)
+            shares = (phase.weights or self._sizes) if counts is None else counts
+            for at, member in enumerate(self._members):
+                if shares[at] or (phase.weights and phase.weights[at]):
+                    line = {"phase": number + 1, "source": member.name, "rows": "endless"}
+                    line["share"] = f"{shares[at] / (sum(shares) or 1):.1%}"
+                    if counts is not None:
+                        line |= {"rows": counts[at], "passes": _passes(counts[at], member)}
+                    lines.append(line)
+        return lines
+
+    def _counts_in(self, phase: int) -> list[int] | None:
+        """Each source's items in a phase, over all ranks; None if it never ends."""
+        if self._mix._gives_each_once:
+            return self._sizes
+        (pattern,) = (stretch.pattern for stretch in self._stretches if stretch.phase == phase)
+        return (
+            None
+            if pattern.size == ENDLESS
+            else (pattern.taken(pattern.size) * self._ranks).tolist()
+        )
+
+    @lazy
+    def _stretches(self) -> list[_Stretch]:
+        if self._mix._gives_each_once:
+            return [_Stretch(0, pattern, 0, 0) for pattern in self._once_each()]
+        stretches = list(self._laid_out(self._weights))
+        for phase, pattern, _, _ in stretches if not self._context.peer else ():
+            weights = self._mix._phases[phase].weights
+            counts = pattern.taken(min(pattern.size, 2**50))
+            for member, count in zip(self._members, counts, strict=True):
+                if count and member.is_empty():
+                    raise self._mix._without_rows(repr(member.name), self.layout.split)
+            if not self._context.legs:
+                self._mix._warn_of_unused(
+                    list(map(repr, self._mix._names)), weights, counts.tolist()
+                )
+        return stretches
+
+    def _laid_out(self, weights_of: Callable[[Phase], Sequence[float]]) -> Iterator[_Stretch]:
+        """What is left of each phase, after what earlier legs have done."""
+        done, first_end, slots, _ = self._earlier
+        seed, end = self._mix.seed, 0
+        for number, phase in enumerate(self._mix._phases):
+            pattern: Pattern
+            if phase.until in ("first", "all") and first_end is None:
+                sizes = (self._left.min if phase.until == "first" else self._left.max)(axis=1)
+                counts = apportioned(sizes.tolist(), rounded(weights_of(phase)), phase.until)
+                pattern = Quotas(counts, seed)
+                end = done + pattern.size * self._ranks
+            else:
+                length = phase.until if isinstance(phase.until, int) else first_end or 0
+                end = ENDLESS if phase.until == "never" else end + length
+                size = ENDLESS if end == ENDLESS else ceil_div(max(end - done, 0), self._ranks)
+                pattern = Shares(weights_of(phase), size, slots, seed)
+            yield _Stretch(number, pattern, done, max(end, done))
+            done, slots = max(end, done), slots + pattern.size
+
+    def _once_each(self) -> list[Pattern]:
+        """The rows that all ranks have, and then this rank's further ones in order."""
+        least, most, seed = self._left.min(axis=1), self._left.max(axis=1), self._mix.seed
+        if self.layout.batched:
+            dropping = [plan.layout.uniform for plan in self._branches]
+            return [Quotas(np.where(dropping, least, most).tolist(), seed)]
+        extra = np.diag(self._left[:, self._rank] - least).tolist()
+        return [Quotas(counts, seed) for counts in (least.tolist(), *filter(any, extra))]
+
+    def _weights(self, phase: Phase) -> Sequence[float]:
+        if not any(weights := phase.weights or self._sizes) and phase.until != 0:
+            raise self._mix._without_rows(repr(self._members[0].name), False)
+        return weights
+
+    @lazy
+    def _left(self) -> np.ndarray:
+        """For each source and rank, the items that are left of the first pass."""
+        return np.array([member.left() for member in self._members], np.int64)
+
+    @lazy
+    def _sizes(self) -> list[int]:
+        return [member.size() for member in self._members]
+
+    def _of_batches(self, layouts: list[Layout]) -> Layout:
+        alike = len({(layout.width, layout.remainder) for layout in layouts}) == 1
+        collators = dict(zip(self._mix._names, (layout.collate for layout in layouts), strict=True))
+        return self.layout.but(
+            width=max(layout.width for layout in layouts),
+            remainder=layouts[0].remainder if alike else "ragged",
+            collate=functools.partial(_collate, collators) if layouts[0].collate else None,
+            kinds=self._kinds,
+        )
+
+    def _kinds(self, items: Ints) -> list[tuple[Layout, Ints]]:
+        return [(self.branch(number).layout, at) for number, at in groups(self.route(items)[0])]
+
+
+def _labelled(work: Work, name: str, batched: bool) -> Rows:
+    rows = work().salted(seed_from(name) % 2**62)
+    rows = rows.marked(SOURCE, _within(name, rows.marks[SOURCE]) if SOURCE in rows.marks else name)
+    return rows.marked(_MEMBER, name) if batched else rows
+
+
+def _within(name: str, inner: np.ndarray) -> list[str]:
+    return [name if each is None else f"{name}/{each}" for each in inner]
+
+
+def _collate(collators: Mapping[str, Any], rows: Rows) -> Batches:
+    return collators[rows.marks[_MEMBER][0]](rows)  # type: ignore[no-any-return]
+
+
+def _passes(count: int, member: Member) -> str | None:
+    """How often so many items go through a source, unless that would take a census."""
+    try:
+        return None if member.size() == ENDLESS else f"{count / max(member.size(), 1):.2f}"
+    except WorkNeededError:
+        return None
+
+
+def _phases_text(phases: list[Any]) -> str:
+    each = (f"{weights and dict(weights)} until {until!r}" for weights, until in phases)
+    return " then ".join(each)
