@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -8,10 +9,11 @@ from tests.helpers import TORCHRUN, WORDS, Writer, python
 
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
-    """Every test has a cache folder of its own, and is not under torchrun."""
+    """Every test has a cache folder of its own, and is not under a launcher."""
     monkeypatch.setenv("EVENFEED_CACHE", str(tmp_path / "evenfeed-cache"))
-    for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
+    launchers = ("RANK", "WORLD_SIZE", "LOCAL_", "SLURM_", "OMPI_", "PMI_")
+    for name in [name for name in os.environ if name.startswith(launchers)]:
+        monkeypatch.delenv(name)
     return tmp_path / "evenfeed-cache"
 
 

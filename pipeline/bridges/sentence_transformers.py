@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import sentence_transformers
+from datasets import DatasetDict
 
 from pipeline.bridges.transformers import TrainerMixin
 from pipeline.core import Pipeline
@@ -14,16 +15,45 @@ __all__ = ["SentenceTransformerTrainer"]
 
 
 class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTransformerTrainer):
-    """Takes recipes that end in `Tokenize(model.tokenizer, [columns]) | Batch | Collate`."""
+    """Takes recipes that end in `Tokenize(model.tokenizer, [columns]) | Batch | Collate`.
+
+    For several data sets, make a named `Mix` of such recipes. `loss` may then be a dict by name.
+    """
 
     _label_key = "label"
     train_dataset: Any
     eval_dataset: Any
 
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        loss: Any = None,
+        *more: Any,
+        **options: Any,
+    ) -> None:
+        if isinstance(loss, dict):  # it wants a dict of data sets then, and checks the names
+            train_dataset, eval_dataset = map(_by_name, (train_dataset, eval_dataset))
+        super().__init__(model, args, train_dataset, eval_dataset, loss, *more, **options)
+
     def preprocess_dataset(self, dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(dataset, (Pipeline, Loader)):
+        if isinstance(dataset, _ByName):
+            return next(iter(dataset.values()))
+        parts = dataset.values() if isinstance(dataset, dict) else [dataset]
+        if any(isinstance(part, (Pipeline, Loader)) for part in parts):
             return dataset
         return super().preprocess_dataset(dataset, *args, **kwargs)
+
+    def _for_model(self, batch: Any, loader: Loader | None) -> Any:
+        batch = super()._for_model(batch, loader)
+        if loader is not None and isinstance(self.loss, dict):
+            source = loader._last_marks.source[0]  # that of a mix within the mix goes on with "/"
+            batch["dataset_name"] = max(
+                (name for name in self.loss if f"{source}/".startswith(f"{name}/")), key=len
+            )
+        return batch
 
     def add_model_card_callback(self, *args: Any, **kwargs: Any) -> None:
         """The card describes its datasets by indexing them, which a stream does not allow."""
@@ -33,3 +63,19 @@ class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTra
         )
         super().add_model_card_callback(*args, **kwargs)
         self.train_dataset, self.eval_dataset = datasets
+
+
+class _ByName(DatasetDict):
+    """One recipe, under the name of each of its sources."""
+
+
+def _by_name(data: Any) -> Any:
+    if not isinstance(data, (Pipeline, Loader)):
+        return data
+    mix = (data.pipeline if isinstance(data, Loader) else data)._traits_so_far().alternating
+    if mix is None:
+        raise ValueError(
+            "A dict of losses needs a named mix of batches, as in Mix({'pairs': pairs | Batch(32) "
+            "| Collate(), ...})."
+        )
+    return _ByName(dict.fromkeys(mix._names, data))

@@ -110,7 +110,7 @@ class TrainerMixin(_Base):
                 warnings.warn("The recipe has no Collate, so the model gets lists.", stacklevel=1)
         if self._has_collator:
             warnings.warn(
-                "data_collator is not used for a recipe. Put a Map after Collate instead.",
+                "data_collator is not used for a recipe. Pass it as Collate(fn=...) instead.",
                 stacklevel=1,
             )
 
