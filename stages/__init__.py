@@ -5,7 +5,11 @@ from stages.batch_by_tokens import BatchByTokens
 from stages.cache import Cache
 from stages.collate import Collate
 from stages.files.read_arrow import ReadArrow
+from stages.files.read_files import ReadFiles
+from stages.files.read_json import ReadJson
 from stages.files.read_parquet import ReadParquet
+from stages.files.read_tar import ReadTar
+from stages.files.read_tokens import ReadTokens
 from stages.filter import Filter
 from stages.flat_map import FlatMap
 from stages.from_dataset import FromDataset
@@ -36,7 +40,11 @@ __all__ = [
     "Mix",
     "Pack",
     "ReadArrow",
+    "ReadFiles",
+    "ReadJson",
     "ReadParquet",
+    "ReadTar",
+    "ReadTokens",
     "Repeat",
     "Shuffle",
     "Skip",

@@ -17,7 +17,17 @@ from pipeline.planning.shards import Shards
 from pipeline.planning.windows import Windowed, window_items
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import ENDLESS, Ints, find, generator, groups, offsets, permuted, span
+from pipeline.util.integers import (
+    ENDLESS,
+    Ints,
+    distinct,
+    find,
+    generator,
+    groups,
+    offsets,
+    permuted,
+    span,
+)
 from pipeline.util.memo import Recent, lazy
 
 LANES = 16
@@ -145,7 +155,10 @@ class _Tabulated(Selection):
 
 
 class _Lanes(_Tabulated):
-    """The upstream's blocks in a random order, cut into equal lanes, taking from each in turn."""
+    """The upstream's blocks in a random order, cut into lanes, taking from each in turn.
+
+    Lanes are equal, unless the source has `whole_blocks`. Then the shorter ones end early.
+    """
 
     def __init__(self, upstream: Plan, window: int, seed: Seed, recent: Recent) -> None:
         super().__init__(upstream, window * max(_TABLE_ITEMS // window, 1), seed, recent)
@@ -167,14 +180,14 @@ class _Lanes(_Tabulated):
                 return None
             first, last = np.split(edges, 2)
             before = np.cumsum(last - first, axis=0) - (last - first)
-            lanes = self._lane_starts(span(0, self._count))
             self._block_totals[key] = before - first
-            self._block_totals[key, "lanes"] = self._totals_in_order(key, lanes).sum(axis=0)
+            self._block_totals[key, "lanes"] = self._totals_in_order(key, self._lanes[0]).sum(
+                axis=0
+            )
         # Each lane has given a prefix of its rows.
-        lanes = span(0, self._count)
-        reached = (
-            self._lane_starts(lanes) + (items[:, None] - lanes + self._count - 1) // self._count
-        )
+        (firsts, lengths), (place, lane) = self._lanes, self._turns(items)
+        given = place[:, None] + (span(0, len(firsts)) < lane[:, None])
+        reached = firsts + np.minimum(given, lengths)
         totals = self._totals_in_order(key, reached.ravel()).reshape(len(items), -1, 2).sum(axis=1)
         return np.asarray(totals - self._block_totals[key, "lanes"])
 
@@ -185,15 +198,19 @@ class _Lanes(_Tabulated):
         block, within = find(bounds[:-1], places)
         return self._block_totals[key][block] + self.upstream.totals(key, starts[block] + within)
 
-    def _lane_starts(self, lanes: Ints) -> Ints:
-        length, longer = divmod(self.size, self._count)
-        return lanes * length + np.minimum(lanes, longer)
+    def _turns(self, items: Ints) -> tuple[Ints, Ints]:
+        """Each item's place in its lane, and that lane."""
+        ends = np.append(0, self._lanes[1][::-1])  # the places at which one more lane has ended
+        going = span(len(ends) - 1, 0, -1)
+        stretch, within = find(offsets(np.diff(ends) * going)[:-1], items)
+        place, lane = np.divmod(within, going[stretch])
+        return ends[stretch] + place, lane
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         there = self.locate(positions)
         if self._blocks is None or fetcher.lane(0) is fetcher:
             return self.upstream.read(there, fetcher)
-        lanes = list(groups(positions // self.layout.width % self._count))
+        lanes = list(groups(self._turns(positions // self.layout.width)[1]))
         work = [self.upstream.read(there[at], fetcher.lane(lane)) for lane, at in lanes]
         return woven(work, [at for _, at in lanes])
 
@@ -201,13 +218,22 @@ class _Lanes(_Tabulated):
         items = window_items(self, self._window, number)
         assert self._blocks is not None
         starts, bounds = self._blocks
-        place, lane = np.divmod(items, self._count)
-        block, within = find(bounds, self._lane_starts(lane) + place)
+        place, lane = self._turns(items)
+        block, within = find(bounds, self._lanes[0][lane] + place)
         return starts[block] + within
 
-    @property
-    def _count(self) -> int:
-        return min(max(len(self._blocks[0]), _FEWEST_LANES), LANES) if self._blocks else 1
+    @lazy
+    def _lanes(self) -> tuple[Ints, Ints]:
+        """Where each lane starts among the blocks, and its length. The longest come first."""
+        assert self._blocks is not None
+        bounds = self._blocks[1]
+        count = min(max(len(bounds) - 1, _FEWEST_LANES), LANES)
+        length, longer = divmod(self.size, count)
+        edges = offsets(length + (span(0, count) < longer))
+        if self.layout.whole_blocks:
+            edges = distinct(bounds[np.searchsorted((bounds[:-1] + bounds[1:]) / 2, edges)])
+        order = np.argsort(-np.diff(edges), kind="stable")
+        return edges[order], np.diff(edges)[order]
 
     @lazy
     def _blocks(self) -> tuple[Ints, Ints] | None:

@@ -7,6 +7,7 @@ is the recipe up to the stage.
 
 import collections
 import itertools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -46,7 +47,7 @@ class Seen(list):
 
 
 def bag(items):
-    return collections.Counter(map(repr, items))
+    return collections.Counter(json.dumps(item, sort_keys=True) for item in items)
 
 
 def count_rows(items):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 
 import stages
 from pipeline import Loader, Source
+from pipeline.epoch.elastic import final_take
 from pipeline.runtime.parcels import stages_within
 from pipeline.runtime.stream import stream
 from stages import (
@@ -27,16 +29,23 @@ from stages import (
     FromDataset,
     FromIterable,
     Generate,
+    Map,
     Mix,
     ReadArrow,
+    ReadFiles,
+    ReadJson,
     ReadParquet,
+    ReadTar,
+    ReadTokens,
     SplitByNode,
 )
-from tests import model
+from tests import formats, model
 from tests.helpers import Writer, plain, plains
 from tests.model import Case, bag, count_rows
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(key|same seed|resumed run measures)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(key|same seed|resumed run|too small|pads with|leaves out)"
+)
 
 seeded = settings(
     derandomize=True,
@@ -70,6 +79,11 @@ def small_world():
         "stages.cache.parts._BATCH_ROWS": 4,
         "stages.cache.parts._PART_BATCHES": 2,
         "stages.mix.weaving._WINDOW": 8,
+        "stages.files.read_json._CHUNK_BYTES": 150,
+        "stages.files.read_json.GROUP_BYTES": 400,
+        "stages.files.read_tar.GROUP_BYTES": 4000,
+        "stages.files.token_file.GROUP_BYTES": 40,
+        "stages.files.read_files._BLOCK_FILES": 3,
     }
     with contextlib.ExitStack() as stack:
         for name, value in small.items():
@@ -109,6 +123,7 @@ class Tables(Source):
 
 SCHEMA = pa.Table.from_pylist([make_row(1)]).schema
 KINDS = ["parquet", "parquet", "file", "stream", "dataset", "iterable", "own"]
+KINDS += ["json", "json.gz", "tar", "tar.gz", "files", "tokens"]
 
 
 def draw_source(draw, write, first=1):
@@ -117,7 +132,7 @@ def draw_source(draw, write, first=1):
     rows = [make_row(first + n) for n in range(sum(sizes))]
     table, group = pa.Table.from_pylist(rows, SCHEMA), draw(st.integers(1, 9))
     files = [table.slice(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
-    kind = draw(st.sampled_from(KINDS))
+    kind = draw(st.sampled_from(KINDS if rows else KINDS[:7]))  # no rows, no columns
     if kind == "parquet":
         source = ReadParquet(write.tables(*files, group=group))
     elif kind == "own":
@@ -129,12 +144,44 @@ def draw_source(draw, write, first=1):
             FromIterable(lambda: rows, draw(st.sampled_from([None, len(rows)]))),
             [table],
         )
+    elif kind.startswith(("json", "tar", "files", "tokens")):
+        source, files = write_other_format(kind, write.tables(), files, first)
     else:
         source = ReadArrow(folder := write.tables())
         for number, part in enumerate(files):
             with getattr(pa.ipc, f"new_{kind}")(folder / f"{number}.arrow", SCHEMA) as writer:
                 writer.write_table(part, group)
     return source, rows, [file["id"].to_pylist() for file in files]
+
+
+def write_other_format(kind, folder, files, first):
+    if kind == "files":
+        for row in pa.concat_tables(files).to_pylist():
+            (folder / f"{row['id']:03}.json").write_text(json.dumps(row))
+        decode = Map(
+            lambda row: json.loads(row["bytes"]), remove_columns=["path", "folder", "bytes"]
+        )
+        return ReadFiles(folder) | decode, [pa.concat_tables(files)]
+    for number, table in enumerate(files):
+        path, rows = folder / f"{number}.{kind}", table.to_pylist()
+        if kind == "tokens":
+            formats.write_tokens(folder / str(number), [row["input_ids"] for row in rows])
+        elif kind.startswith("tar"):
+            formats.write_tar(path, {f"{row['id']}.json": json.dumps(row).encode() for row in rows})
+        else:
+            formats.write_json(path, rows)
+    if kind == "tokens":
+        return ReadTokens(folder) | Map(
+            functools.partial(with_fields, first), with_index=True
+        ), files
+    if kind.startswith("tar"):
+        decode = Map(lambda row: json.loads(row["json"]), remove_columns=["__key__", "json"])
+        return ReadTar(folder) | decode, files
+    return ReadJson(folder), files
+
+
+def with_fields(first, row, index):
+    return {name: value for name, value in make_row(first + index).items() if name not in row}
 
 
 def draw_branch(draw, write, first):
@@ -418,4 +465,6 @@ def check_resumes(draw, write):
         if steps == left:
             assert state["epoch"] == (1 if steps else 0)
             break
-    assert bag(seen) == bag(unbroken)
+    recipe = loaders(1)[0].pipeline
+    if final_take(recipe._stages, recipe._schedule().chain(0)) == len(recipe._stages):
+        assert bag(seen) == bag(unbroken)  # a final Take counts steps, whatever they hold

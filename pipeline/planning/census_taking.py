@@ -100,7 +100,8 @@ def _scan(source: Shards, censuses: Sequence[tuple[Census, Fact]], masks: dict[i
 
 def _tasks(source: Shards, shard: int, bits: Any, shards: int) -> list[_Task]:
     start, stop = source.shard_bounds[shard : shard + 2].tolist()
-    count = min(jobs.cores() // shards, (stop - start) // _TASK_ROWS) if source.seekable else 1
+    count = min(jobs.cores() // shards, (stop - start) // _TASK_ROWS)
+    count = count if source.seekable and not source.layout.whole_blocks else 1
     edges = np.linspace(start, stop, max(count, 1) + 1).astype(np.int64).tolist()
     if bits is None:
         return [_Task(shard, a, b, None) for a, b in itertools.pairwise(edges)]
@@ -123,6 +124,10 @@ def _measure(source: Shards, facts: Sequence[Fact], task: _Task) -> list[pa.Arra
 
 def measure_rows(source: Shards, facts: Sequence[Fact], positions: Ints) -> list[pa.Array]:
     """Each of some facts about the source rows at ascending positions."""
+    rules: list[Any] = [fact.from_lengths for fact in facts]
+    lengths = [rule and source.lengths_at(positions, rule[0]) for rule in rules]
+    if all(each is not None for each in lengths):
+        return [rule[1](each) for rule, each in zip(rules, lengths, strict=True)]
     reads: list[Any] = [fact.columns for fact in facts]
     names = None if None in reads else frozenset().union(*reads)
     with contextlib.closing(source.pieces(positions, names, threading.Event())) as pieces:

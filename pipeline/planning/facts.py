@@ -54,6 +54,7 @@ class CensusPlan(Plan):
         measure: Callable[[Rows], pa.Array],
         reads: Iterable[str] | None,
         content_key: Any,
+        from_lengths: Any = None,
     ) -> None:
         super().__init__(upstream)
         upstream.layout.require(stage, reads or ())
@@ -71,6 +72,7 @@ class CensusPlan(Plan):
             (self.content_key,),
             python=bool(traits.python or traits.sequential or upstream.layout.python),
             endless=upstream.endless,
+            from_lengths=from_lengths,
         )
         self._sources = upstream.at_sources(self.fact)
         self._scan: Scan | None = None
@@ -106,12 +108,11 @@ class CensusPlan(Plan):
 
     def is_stored(self) -> bool:
         """Whether every row's fact is in the census."""
-        censuses = (source.census(self.fact.key) for source, _ in self._sources)
-        return self.is_complete or all(census.is_complete() for census in censuses)
+        return self.is_complete or all(s.is_complete(self.fact.key) for s, _ in self._sources)
 
     def has_totals(self) -> bool:
         """Whether the census is complete, and sums of its facts come without a look at each."""
-        complete = all(source.census(self.fact.key).is_complete() for source, _ in self._sources)
+        complete = all(source.is_complete(self.fact.key) for source, _ in self._sources)
         return complete and self.upstream.totals(self.fact.key, span(0, 1)) is not None
 
     def is_void(self) -> bool:

@@ -44,6 +44,7 @@ class Layout:
     window_varies: bool = False  # whether a fixed shuffle's order depends on which are
     shuffled_rows: int = 0  # the window of the last shuffle
     remote: bool = False
+    whole_blocks: bool = False  # whether it is costly to begin reading inside a row group
     python: bool = False  # whether a built-in stage does slow work in Python for these rows
     split: bool = False  # whether ranks have other rows
     padding: Padding | None = None  # of the tokenizer upstream

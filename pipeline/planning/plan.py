@@ -41,6 +41,7 @@ class Fact:
     part: Plan | None = None  # the last plan on the way to the source that leaves rows out
     stop: int = ENDLESS  # no source row from here on gets to the stage
     suspect: tuple[str, str] | None = None  # a column and a pattern that version 1 got wrong
+    from_lengths: tuple[str, Callable[[Ints], pa.Array]] | None = None  # if a column's lengths tell
 
     def before(
         self,
@@ -53,7 +54,8 @@ class Fact:
         known = self.columns is not None and reads is not None
         needed = frozenset(self.columns or ()).difference(writes).union(reads or ())
         content = (content_key, *self.content_key)
-        return self.but(measure=measure, columns=needed if known else None, content_key=content)
+        columns = needed if known else None
+        return self.but(measure=measure, columns=columns, content_key=content, from_lengths=None)
 
     def but(self, **changes: Any) -> Fact:
         """A copy with these changes."""

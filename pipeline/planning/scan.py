@@ -104,7 +104,11 @@ class Scan:
 
     def _keep_budget(self) -> None:
         """Shrink the cursors that are cheapest to open again, until all fit the budget."""
-        lanes = (each for (source, _), each in self._cursors.items() if source.seekable)
+        lanes = (
+            each
+            for (source, _), each in self._cursors.items()
+            if source.seekable and not source.layout.whole_blocks
+        )
         cursors = sorted((c for each in lanes for c in each.values()), key=lambda c: c.passed)
         windows = sum(getattr(held, "weight", 0) for _, held in self._slots.values())
         budget, total = max(_CURSOR_BYTES, windows), sum(cursor.weight for cursor in cursors)

@@ -66,6 +66,10 @@ class Shards(Root):
         """The rows at these ascending positions, without decoding the others."""
         raise NotImplementedError
 
+    def lengths_at(self, positions: Ints, column: str) -> Ints | None:
+        """The lengths of these rows' lists, if they are known without reading the rows."""
+        return None
+
     def before_census(self) -> None:
         """Do whatever the helpers in a census would else each do for themselves."""
 

@@ -15,7 +15,7 @@ from pipeline.planning.plan import Fact, Plan, SourceFact
 from pipeline.planning.shards import Shards
 from pipeline.storage.fingerprint import digest
 from pipeline.util.distributed import Team
-from pipeline.util.integers import Ints
+from pipeline.util.integers import Ints, span
 
 T = TypeVar("T")
 
@@ -38,8 +38,20 @@ class SourcePlan(Plan):
     def census(self, key: Any) -> Census:
         """The census of a fact that has been asked for."""
         if key not in self._censuses:
-            self._censuses.setdefault(key, Census(self.shards, self._first_asked[key]))
+            fact = self._first_asked[key]
+            census, first = Census(self.shards, fact), span(0, self.shards.count(1))
+            if (
+                fact.from_lengths
+                and self.shards.lengths_at(first, fact.from_lengths[0]) is not None
+            ):
+                alone = self._context.but(team=Team())  # an index is quick to go through
+                take_census(self.shards, [(census, fact)], dict.fromkeys(census.shards), alone)
+            self._censuses.setdefault(key, census)
         return self._censuses[key]
+
+    def is_complete(self, key: Any) -> bool:
+        """Whether a fact is known for every row."""
+        return self.census(key).is_complete()
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         return self._mending(key, lambda: self.census(key).at(positions))

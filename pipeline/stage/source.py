@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
@@ -16,14 +17,15 @@ from pipeline.data.fields import MASK
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
-from pipeline.planning.order import Mark, fields_mark
+from pipeline.planning.order import Mark, fields_mark, files_mark
+from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Plan
 from pipeline.planning.shards import Pieces, Shards
 from pipeline.planning.source_plan import SourcePlan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
-from pipeline.util.integers import Ints
+from pipeline.util.integers import Ints, find, groups
 from pipeline.util.memo import lazy
 
 Piece: TypeAlias = "pa.RecordBatch | Mapping[str, Any]"
@@ -51,12 +53,20 @@ class BlockSource(Stage):
         """The rows with these ascending numbers. Define it if that is cheap for any rows."""
         raise NotImplementedError
 
+    def lengths(self, block: int, column: str) -> Any:
+        """The length of each of a block's lists in a column, if an index tells. `Pack` asks."""
+        return None
+
     def describe(self) -> Mapping[str, Any]:
         """Whichever of these are known.
 
         - `schema`: the rows' `pyarrow.Schema`.
         - `row_bytes`: about how large a row is. Default windows go by it.
         - `files`: a name and a number of blocks for each file. A file's blocks have one version.
+        - `file_of`: where each row is a file, a function from a row's number to that file's name.
+        - `contents`: a name and a hash, in hex, for each file. A saved state then holds these in
+          place of the source's fields and versions, so it survives when the files are copied.
+        - `whole_blocks`: true if blocks are so long that reading should begin only at their starts.
         - `remote`: true if reading mostly waits, so that many blocks should be read at once.
         - `take`: false if `take` is defined, but does not work for this data.
         """
@@ -86,12 +96,16 @@ class SourceShards(Shards):
             raise ValueError(f"{source} has {len(sizes)} blocks, and {edges[-1]} in its files.")
         weight, remote = max(known.get("row_bytes", 1), 1), known.get("remote", False)
         layout = Layout(known.get("schema"), row_bytes=weight, remote=remote)
+        layout = layout.but(whole_blocks=known.get("whole_blocks", False))
         super().__init__([sizes[a:b] for a, b in itertools.pairwise(edges)], layout)
         self.source, self.content_key = source, source
         self._names: list[str | None] = [name for name, _ in files]
         self.random_access = type(source).take is not BlockSource.take and known.get("take", True)
         blocks = Mark(list, self._digest_blocks, lambda _: "other data")
         self.order_key = {"fields": fields_mark(source), "blocks": blocks}
+        if contents := known.get("contents"):
+            self.order_key = {"files": files_mark(*zip(*contents, strict=True))}
+        self._file_of = known.get("file_of")
 
     def decode(self, group: int, names: Collection[str] | None) -> Pieces:
         stated, found = int(self.group_bounds[group + 1] - self.group_bounds[group]), 0
@@ -116,6 +130,20 @@ class SourceShards(Shards):
         if (found := len(next(iter(fields.values())))) != len(positions):
             raise ValueError(f"{self.source} is to take {len(positions)} rows, and gives {found}.")
         return Rows.at(positions, fields)
+
+    def lengths_at(self, positions: Ints, column: str) -> Ints | None:
+        blocks, within = find(self.group_bounds, positions)
+        lengths = np.empty_like(positions)
+        for block, at in groups(blocks):
+            if (known := self.source.lengths(block, column)) is None:
+                return None
+            lengths[at] = np.asarray(known)[within[at]]
+        return lengths
+
+    def trace(self, positions: Ints) -> Origins:
+        if self._file_of is None:
+            return super().trace(positions)
+        return Origins.of(positions, list(map(self._file_of, positions.tolist())), positions * 0)
 
     def identity(self, shard: int) -> Any:
         version = self.source.version(int(self.first_groups[shard]))

@@ -7,6 +7,7 @@ import io
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, wait
+from typing import Any
 
 BLOCK_BYTES = 4 * 2**20
 _POLL_SECONDS = 0.05
@@ -56,6 +57,11 @@ class BlockReader(io.RawIOBase):
                 parts.append(self._fetch(self._at, end))
             self._at += len(parts[-1])
         return b"".join(parts)
+
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
 
     def close(self) -> None:
         for thread in self._threads if self._stop.is_set() else ():

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
+import functools
 import glob
 import json
 import re
@@ -16,12 +18,25 @@ from pipeline.storage.retry import redact
 from pipeline.storage.systems import locate
 from pipeline.util.jobs import concurrently
 
+
+class Ignored(NamedTuple):
+    """The names that a search passes over, unless its pattern asks for them."""
+
+    hidden: tuple[str, ...]  # how the names of such files and folders begin
+    companions: str  # a regular expression for files
+
+
+_DESKTOP = r"thumbs\.db|desktop\.ini|.*_\$folder\$"
+_NOTES = (
+    r".*\.(md|txt|ya?ml|toml|crc|log|lock|py|ipynb|sql|png|jpe?g|pdf|md5|sha\d*)"
+    rf"|readme|licen[cs]e|notice|manifest|{_DESKTOP}"
+)
+
 # What writers and repositories leave beside their shards. Anything else is taken for a shard, so
 # that an unusual name gives an error and not a silent loss of rows.
-_COMPANION = re.compile(
-    r"(?i).*(\.(json|md|txt|ya?ml|toml|crc|log|lock|py|ipynb|sql|png|jpe?g|pdf|md5|sha\d*)|_\$folder\$)"
-    r"|readme|licen[cs]e|notice|manifest|thumbs\.db|desktop\.ini"
-)
+BESIDE_SHARDS = Ignored((".", "_"), rf"{_NOTES}|.*\.json")
+BESIDE_JSON = Ignored((".", "_"), rf"{_NOTES}|(dataset_(infos?|dict)|state|manifest)\.json")
+BESIDE_ANY = Ignored((".", "__MACOSX"), _DESKTOP)
 
 
 class Found(NamedTuple):
@@ -31,14 +46,24 @@ class Found(NamedTuple):
     root: str | None
 
 
-def find_files(patterns: Sequence[str], options: Mapping[str, Any]) -> list[Found]:
-    """The files of each pattern in turn, each pattern's in sorted order."""
+def find_files(
+    patterns: Sequence[str],
+    options: Mapping[str, Any],
+    ignored: Ignored = BESIDE_SHARDS,
+    broken_links: bool = False,
+) -> list[Found]:
+    """The files of each pattern in turn, each pattern's in sorted order.
+
+    A link to nothing is an error, or with `broken_links` a file without a size.
+    """
     remote = any("://" in pattern for pattern in patterns)
-    lists = concurrently(lambda pattern: _find(pattern, options), patterns, threads=remote)
-    return [found for files in lists for found in files]
+    find = functools.partial(_find, options, ignored, broken_links)
+    return [found for files in concurrently(find, patterns, threads=remote) for found in files]
 
 
-def _find(pattern: str, options: Mapping[str, Any]) -> list[Found]:
+def _find(
+    options: Mapping[str, Any], ignored: Ignored, broken_links: bool, pattern: str
+) -> list[Found]:
     system, path = locate(pattern, options, for_reading=True)
     web = isinstance(system, Remote) and system.is_web
     parts = (path.partition("?")[0] if web else path).split("/")
@@ -48,20 +73,26 @@ def _find(pattern: str, options: Mapping[str, Any]) -> list[Found]:
     if exact and not exact.is_folder and not (web and not parts[-1]):
         return [Found(_sized(exact), None)]
     root = "/".join(parts[: magic[0]]) if magic and not exact else path
-    try:
-        rest = parts[magic[0] :] if magic and not exact else ["**"]
-        files = _match(system, root.rstrip("/") or "/", rest) if exact or magic or web else []
-    except (FileNotFoundError, NotADirectoryError):
-        files = []
-    if not files:
-        raise FileNotFoundError(
-            f"No shard matches {redact(pattern)!r}. Check the path and the pattern."
-        )
+    rest = parts[magic[0] :] if magic and not exact else ["**"]
+
+    def matching(ignored: Ignored) -> list[File]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            if exact or magic or web:
+                return _match(system, root.rstrip("/") or "/", rest, ignored)
+        return []
+
+    if not (files := matching(ignored)):
+        advice = "Check the path and the pattern."
+        if exact and (others := matching(BESIDE_ANY)):
+            reader = "ReadJson" if matching(BESIDE_JSON) else "ReadFiles"
+            advice = f"For files such as {others[0].name}, use {reader}."
+        raise FileNotFoundError(f"No shard matches {redact(pattern)!r}. {advice}")
     unique = sorted({file.path: file for file in files}.values(), key=lambda file: file.path)
-    return [Found(file, root) for file in concurrently(_sized, unique, threads=web)]
+    sized = functools.partial(_sized, may_be_broken=broken_links)
+    return [Found(file, root) for file in concurrently(sized, unique, threads=web)]
 
 
-def _match(system: System, root: str, pattern: list[str]) -> list[File]:
+def _match(system: System, root: str, pattern: list[str], ignored: Ignored) -> list[File]:
     """Search level by level, listing the folders of a level at the same time."""
     files: list[File] = []
     level = [(root, pattern)]
@@ -70,14 +101,16 @@ def _match(system: System, root: str, pattern: list[str]) -> list[File]:
         steps = [
             step
             for (_, rest), children in zip(level, listings, strict=True)
-            for step in _steps(children, rest)
+            for step in _steps(children, rest, ignored)
         ]
         files += [file for file, rest in steps if not file.is_folder and not rest]
         level = [(file.path, rest or ["**"]) for file, rest in steps if file.is_folder]
     return files
 
 
-def _steps(children: list[File], pattern: list[str]) -> list[tuple[File, list[str]]]:
+def _steps(
+    children: list[File], pattern: list[str], ignored: Ignored
+) -> list[tuple[File, list[str]]]:
     """The children that the pattern's first part matches, each with the rest of the pattern."""
     part, *rest = pattern
     named = {child.path.rpartition("/")[2]: child for child in children}
@@ -94,11 +127,11 @@ def _steps(children: list[File], pattern: list[str]) -> list[tuple[File, list[st
     listed = _saved_dataset(named)
 
     def wanted(name: str, child: File) -> bool:
-        if name.startswith((".", "_")) and "=" not in name and name[0] != part[0]:
+        if name.startswith(ignored.hidden) and "=" not in name and name[0] != part[0]:
             return False
         if child.is_folder:
             return True
-        companion = not part.rpartition("*")[2] and _COMPANION.fullmatch(name)
+        companion = not part.rpartition("*")[2] and re.fullmatch(ignored.companions, name, re.I)
         return not companion and (listed is None or name in listed)
 
     visible = {name: child for name, child in named.items() if wanted(name, child)}
@@ -106,7 +139,7 @@ def _steps(children: list[File], pattern: list[str]) -> list[tuple[File, list[st
         return [(child, rest) for name, child in visible.items() if fnmatch.fnmatchcase(name, part)]
     deeper = [(child, pattern) for child in visible.values() if child.is_folder]
     if rest:
-        return deeper + _steps(children, rest)
+        return deeper + _steps(children, rest, ignored)
     return deeper + [(child, []) for child in visible.values() if not child.is_folder]
 
 
@@ -128,9 +161,11 @@ def _saved_dataset(named: Mapping[str, File]) -> set[str] | None:
     return listed
 
 
-def _sized(file: File) -> File:
+def _sized(file: File, may_be_broken: bool = False) -> File:
     """A web page's links come without sizes."""
     found = file if file.size is not None else file.system.info(file.path)
+    if found is None and may_be_broken:
+        return file
     if found is None:
         raise FileNotFoundError(f"{file.name} is listed, but does not exist. Is it a broken link?")
     if found.size is None:

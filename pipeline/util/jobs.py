@@ -107,6 +107,7 @@ def run(
     rows: Sequence[int],
     description: str,
     processes: bool,
+    unit: str = " rows",
 ) -> None:
     """Call `finish(task, work(task))` for every task, in any order and one call at a time.
 
@@ -116,7 +117,7 @@ def run(
     """
     waiting = collections.deque(range(len(tasks)))
     lock, over, abandoned = threading.Lock(), threading.Event(), threading.Event()
-    bar = Progress(total=sum(rows), desc=description, unit=" rows", unit_scale=True, delay=PATIENCE)
+    bar = Progress(total=sum(rows), desc=description, unit=unit, unit_scale=True, delay=PATIENCE)
 
     def drain(do: Callable[[T], R]) -> None:
         while True:

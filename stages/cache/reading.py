@@ -24,7 +24,8 @@ from pipeline.util.integers import Ints, distinct, find, offsets
 from stages.cache.objects import from_stored
 from stages.cache.parts import INDEX, byte_ranges
 from stages.files.file_set import Fields, FileSet, Shard
-from stages.files.footers import BadFileError, Footer
+from stages.files.footers import Footer
+from stages.files.foreign import BadFileError
 from stages.files.read_arrow import Arrow
 from stages.files.source import FileSetSource, FileShards
 

@@ -17,7 +17,8 @@ from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
 from pipeline.util.integers import Ints, find, groups, offsets, span
-from stages.files.footers import BadFileError, Footer, Format, decode_schema, is_damage
+from stages.files.footers import Footer, Format, decode_schema, is_damage
+from stages.files.foreign import BadFileError
 
 Fields = dict[str, Column]
 
@@ -51,6 +52,7 @@ class FileSet:
         self._fields = list(schema_without_views(schema))
         # Where some values come as Python objects, no schema describes the rows.
         self.schema = None if OBJECTS in schema.types else schema
+        self.whole_blocks = any(kind.has_whole_blocks(shard.footer) for shard in shards)
         self._first_groups = offsets([len(shard.footer.groups) for shard in shards])
         self._first_rows = offsets([sum(shard.footer.groups) for shard in shards])
         self._piece_rows = piece_rows(self.row_bytes(self.names))
@@ -129,8 +131,10 @@ class FileSet:
                 column = pa.repeat(shard.constants.get(field.name), count)
             if field.type != OBJECTS:
                 column = _cast(columns.to_arrow(column), field.type)
-            elif not isinstance(column, list):
-                column = columns.to_python(column)
+            else:  # as Arrow only where that changes nothing
+                column = columns.from_python(
+                    column if isinstance(column, list) else columns.to_python(column)
+                )
             made[field.name] = column
         return made
 

@@ -15,31 +15,18 @@ from pipeline.storage.downloads import local_root
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
 from pipeline.storage.folder import Folder
+from pipeline.storage.listing import BESIDE_SHARDS, Found
 from pipeline.storage.seals import seal_json, unseal_json
+from pipeline.util import jobs
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
 from pipeline.util.jobs import concurrently
+from stages.files.foreign import BadFileError, diagnosis
 from stages.files.schemas import unify
 
 FORMAT = 2
 
-_LOOKALIKES = {
-    b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull`",
-    b"<": "it is an HTML or XML page, perhaps the error page of a failed download",
-    b"{": "it is JSON or JSON Lines; use FromDataset(datasets.load_dataset('json', ...))",
-    b"\x1f\x8b": "it is compressed with gzip; unpack it",
-    b"PK\x03\x04": "it is a zip archive; unpack it",
-    b"PARE": "it is an encrypted Parquet file",
-    b"PAR1": "it is Parquet; read it with ReadParquet",
-    b"ARROW1": "it is an Arrow file; read it with ReadArrow",
-    b"\xff\xff\xff\xff": "it is an Arrow stream; read it with ReadArrow",
-}
-
-
-class BadFileError(ValueError):
-    """A file's content is not what it should be. A fault in reaching the file is never one."""
-
-    is_foreign = False  # whether it is a sound file that another reader takes
+_SAMPLE_BYTES = 4096
 
 
 class Footer(NamedTuple):
@@ -56,11 +43,13 @@ class Format:
     """How to read one kind of file."""
 
     name: str
-    magic: tuple[bytes, ...] = ()
+    reader: str  # the stage that takes it
+    ignored = BESIDE_SHARDS
+    key: Any = None  # the options that its footers depend on
     indexed = False  # whether a footer takes a pass over the file, which ranks should share
 
     def footer(self, file: File) -> Footer:
-        """Describe a file, or raise one of pyarrow's errors."""
+        """Describe a file, or raise a `BadFileError` or one of pyarrow's errors."""
         raise NotImplementedError
 
     def batches(
@@ -68,6 +57,14 @@ class Format:
     ) -> Generator[Piece, None, None]:
         """At least the named columns of a row group, about `rows` at a time."""
         raise NotImplementedError
+
+    def among(self, found: list[Found]) -> list[Found]:
+        """Those of the files that a search has found which are shards."""
+        return found
+
+    def has_whole_blocks(self, footer: Footer) -> bool:
+        """Whether a file can be read only from its start."""
+        return False
 
     def can_take(self, file: File, footer: Footer) -> bool:
         """Whether `take` works for a local file."""
@@ -95,6 +92,16 @@ def decode_schema(text: str) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
 
 
+def sample_digest(file: File, *facts: Any) -> str:
+    """Stands for the content of a file that has no footer: some of its bytes, and some facts."""
+    size = file.size or 0
+    starts = (0, size // 2, max(size - _SAMPLE_BYTES, 0))
+    samples = [
+        file.system.read(file, at, min(at + _SAMPLE_BYTES, size)) if size else b"" for at in starts
+    ]
+    return digest([size, *facts, list(map(digest, samples))])
+
+
 def is_damage(error: Exception) -> bool:
     """Whether an error is about a file's content. pyarrow raises a bare OSError for some."""
     if type(error) is OSError:
@@ -110,7 +117,7 @@ def read_footers(
     The ranks of a team divide the files that have to be read in full for that.
     """
     folder = Folder.at(local_root() / f"footers-v{FORMAT}")
-    name = f"{digest([kind.name, label])}.json"
+    name = f"{digest([kind.name, label, *([kind.key] if kind.key else [])])}.json"
     results: dict[str, Footer | BadFileError] = {**_recall(folder, name)}
     identities = [file.identity for file in files]
     new = {key: file for key, file in zip(identities, files, strict=True) if key not in results}
@@ -139,26 +146,23 @@ def _divided(files: list[File], kind: Format, team: Team) -> dict[str, Footer | 
 
 
 def _examine_all(files: list[File], kind: Format) -> list[Footer | BadFileError]:
-    remote = any(file.system.remote for file in files)
-    return concurrently(functools.partial(_examine, kind), files, threads=remote)
+    examine, sizes = functools.partial(_examine, kind), [file.size or 0 for file in files]
+    if any(file.system.remote for file in files) or not kind.indexed:
+        return concurrently(examine, files, threads=any(file.system.remote for file in files))
+    found: dict[File, Footer | BadFileError] = {}
+    jobs.run(examine, files, found.__setitem__, sizes, f"Indexing {kind.name}", True, unit="B")
+    return [found[file] for file in files]
 
 
 def _examine(kind: Format, file: File) -> Footer | BadFileError:
     try:
         return kind.footer(file)
+    except BadFileError as error:
+        return error
     except Exception as error:
         if not is_damage(error):
             raise
-        head = file.system.read(file, 0, min(file.size, 64)) if file.size else b""
-        start = head.removeprefix(b"\xef\xbb\xbf").lstrip()
-        if not head:
-            cause = "it is empty, as a failed download or write leaves it"
-        elif head.startswith(kind.magic):
-            cause = f"it is cut short or damaged, as by an unfinished download or write ({error})"
-        else:
-            causes = (cause for magic, cause in _LOOKALIKES.items() if start.startswith(magic))
-            cause = next(causes, f"it is in another format, and begins with {head[:16]!r}")
-        return BadFileError(f"{file.name} cannot be read as {kind.name}: {cause}")
+        return diagnosis(file, kind.name, kind.reader, error)
 
 
 def _recall(folder: Folder, name: str) -> dict[str, Footer]:

@@ -12,15 +12,13 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.storage.files import File
-from pipeline.storage.fingerprint import digest
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, find, groups, offsets
 from pipeline.util.memo import Recent
-from stages.files.footers import Footer, Format, encode_schema
+from stages.files.footers import Footer, Format, encode_schema, sample_digest
 from stages.files.source import FileSource
 
 _FILE_MAGIC = b"ARROW1"
-_SAMPLE_BYTES = 4096
 _MOST_MAPS = 1024  # files that stay mapped for `take`
 
 
@@ -39,7 +37,7 @@ class Arrow(Format):
     """Both IPC formats. A file has an index; for a stream, `Footer.offsets` stands in for one."""
 
     name = "Arrow"
-    magic: tuple[bytes, ...] = (_FILE_MAGIC, b"\xff\xff\xff\xff")
+    reader = "ReadArrow"
 
     def __init__(self) -> None:
         self._mapped = Recent(_MOST_MAPS)
@@ -62,12 +60,8 @@ class Arrow(Format):
                 starts = []
             elif reader.stats.num_dictionary_batches:  # a batch needs those before it
                 sizes, starts = [sum(sizes)], starts[:1]
-            samples = []
-            for start in (0, (file.size or 0) // 2, max((file.size or 0) - _SAMPLE_BYTES, 0)):
-                handle.seek(start)
-                samples.append(digest(handle.read(_SAMPLE_BYTES)))
         weights = [-(-weight // max(sum(sizes), 1)) for weight in weights]
-        mark = digest([file.size, sizes, samples])
+        mark = sample_digest(file, sizes)
         return Footer(sizes, weights, encode_schema(reader.schema), mark, starts)
 
     def batches(

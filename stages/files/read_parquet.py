@@ -36,7 +36,7 @@ class ReadParquet(FileSource):
 
 class _Parquet(Format):
     name = "Parquet"
-    magic: tuple[bytes, ...] = (b"PAR1",)
+    reader = "ReadParquet"
 
     def __init__(self) -> None:
         self._recent = Recent(32)

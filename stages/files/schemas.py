@@ -33,6 +33,21 @@ def unify(
     return pa.schema(fields)
 
 
+def union(
+    named: Iterable[tuple[str, dict[str, pa.DataType]]], columns: Sequence[str] | None
+) -> pa.Schema:
+    """`unify` for formats in which a row may lack any column. A type of null means that all do."""
+    files, types = list(named), dict[str, pa.DataType]()
+    for _, each in files:
+        types |= {n: kind for n, kind in each.items() if n not in types and kind != pa.null()}
+    if missing := [column for column in columns or () if column not in types]:
+        others = f", which has {list(types)}" if types else ""
+        raise ValueError(
+            f"There is no column {missing[0]!r} in {files[0][0]}{others}, or any other file."
+        )
+    return pa.schema({column: types[column] for column in columns or types})
+
+
 def _type_of(column: str, files: list[tuple[str, dict[str, pa.DataType]]]) -> pa.DataType:
     holder = next((name for name, types in files if column in types), None)
     if holder is None:

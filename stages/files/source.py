@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from pipeline.core import Source
 from pipeline.planning.context import Context
@@ -20,10 +18,9 @@ from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
 from pipeline.util.memo import lazy
 from stages.files.file_set import FileSet, Shard
-from stages.files.footers import BadFileError, Footer, Format, read_footers
+from stages.files.footers import Footer, Format, read_footers
+from stages.files.paths import PathSource
 from stages.files.schemas import partitions
-
-PathLike = str | os.PathLike[str]
 
 
 class FileSetSource(Source):
@@ -50,6 +47,8 @@ class FileSetSource(Source):
             "schema": files.schema,
             "row_bytes": files.row_bytes(files.names),
             "files": [(shard.file.name, len(shard.footer.groups)) for shard in files.shards],
+            "contents": [(shard.file.name, shard.footer.digest) for shard in files.shards],
+            "whole_blocks": files.whole_blocks,
             "remote": any(shard.file.system.remote for shard in files.shards),
             "take": all(map(files.can_take, files.shards)),
         }
@@ -65,8 +64,6 @@ class FileShards(SourceShards):
         super().__init__(source)
         self._files, self.content_key = source._listing, None
         self.layout = self.layout.but(widest_row_bytes=self._files.row_bytes(None))
-        digests = [shard.footer.digest for shard in self._files.shards]
-        self.order_key = {"files": files_mark([str(name) for name in self._names], digests)}
 
     def identity(self, shard: int) -> Any:
         return self.source.version(int(self.first_groups[shard]))
@@ -80,36 +77,19 @@ class FileShards(SourceShards):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class FileSource(FileSetSource):
-    """A source that finds files. It looks for them once, for all the pipelines made from it."""
+class FileSource(FileSetSource, PathSource):
+    """A source that finds files of one format, and reads them as one table."""
 
-    paths: PathLike | Sequence[PathLike]
     columns: Sequence[str] | None = None
-    _: dataclasses.KW_ONLY
-    storage_options: Mapping[str, Any] | None = dataclasses.field(
-        default=None, repr=False, hash=False
-    )
-    on_bad_file: Literal["error", "skip"] = "error"
 
     def __post_init__(self) -> None:
-        given = [self.paths] if isinstance(self.paths, (str, os.PathLike)) else self.paths
-        paths = tuple(os.fspath(path) for path in given)
-        self._settle("paths", paths[0] if len(paths) == 1 else paths)
-        self._settle("storage_options", copy.copy(self.storage_options))
+        super().__post_init__()
         self._require_names("columns")
-        self._require_choice("on_bad_file", ("error", "skip"))
-        if not paths or self.columns == ():
-            raise ValueError(
-                f"{type(self).__name__} needs at least one {'column' if paths else 'path'}."
-            )
+        if self.columns == ():
+            raise ValueError(f"{type(self).__name__} needs at least one column.")
 
     def _format(self) -> Format:
         raise NotImplementedError
-
-    def _show(self, value: Any) -> str:
-        if value is self.paths and isinstance(value, tuple):
-            return f"[{self._show(value[0])}, and {len(value) - 1} more]"
-        return super()._show(redact(value) if isinstance(value, str) else value)
 
     def _open(self, context: Context) -> Shards:
         team = context.team
@@ -129,31 +109,20 @@ class FileSource(FileSetSource):
                 )
         return shards
 
-    def _patterns(self) -> Sequence[Any]:
-        return (self.paths,) if isinstance(self.paths, (str, os.PathLike)) else self.paths
-
     def _label(self) -> list[str]:
         return [redact(p) if "://" in p else os.path.abspath(p) for p in self._patterns()]
 
     def _find(self) -> list[Found]:
-        return find_files(self._patterns(), self.storage_options or {})
+        kind = self._format()
+        return kind.among(find_files(self._patterns(), self.storage_options or {}, kind.ignored))
 
     @lazy
     def _listing(self) -> FileSet:
         found, kind = self._find(), self._format()
         results = read_footers([each.file for each in found], kind, self._label(), Team())
-        good, skipped = [], []
-        for each, result in zip(found, results, strict=True):
-            if isinstance(result, Footer):
-                good.append((each, result))
-            elif self.on_bad_file == "skip":
-                warnings.warn(f"{result}. It is skipped.", stacklevel=1)
-                skipped.append(each.file.name)
-            else:
-                skip = "" if result.is_foreign else " To go on without it, pass on_bad_file='skip'."
-                raise BadFileError(f"{result}.{skip}")
-        if not good:
-            raise BadFileError(f"None of the {len(found)} files of {self} can be read.")
+        good: list[tuple[Found, Any]] = [(found[at], results[at]) for at in self._sift(results)]
+        pairs = zip(found, results, strict=True)
+        skipped = [each.file.name for each, result in pairs if not isinstance(result, Footer)]
         # Writers often do not know the types when there are no rows.
         good = [pair for pair in good if sum(pair[1].groups)] or good[:1]
         values, types = partitions([each for each, _ in good], self.columns or ())

@@ -55,7 +55,7 @@ class Listed(Woven):
     def cuts(self) -> Ints | None:
         """Few enough blocks that starting each inside a row group of every source costs little."""
         cuts = [plan.cuts() for plan in self._firsts]
-        if any(each is None for each in cuts):
+        if any(each is None for each in cuts) or any(p.layout.whole_blocks for p in self._firsts):
             return None
         count = sum(len(each) - 1 for each in cuts if each is not None)
         blocks = max(min(count, LANES), count // (4 * len(cuts)), 1)

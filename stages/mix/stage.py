@@ -181,7 +181,7 @@ class Mix(Source):
             if traits.batched and not self._names:
                 raise ValueError(
                     f"{self} cannot follow {traits.batched}: it works on rows, not on batches. Put "
-                    "Mix before it, or name the sources, as in Mix({'a': ..., 'b': ...})."
+                    f"Mix before {type(traits.batched).__name__}, or give Mix a dict of sources."
                 )
             if traits.alternating:
                 raise ValueError(f"{self} cannot hold {traits.alternating}. Make one mix of both.")

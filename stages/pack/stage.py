@@ -16,10 +16,11 @@ from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows
 from pipeline.data.stacking import kind_of
 from pipeline.planning.context import Context
+from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import offsets, runs
+from pipeline.util.integers import Ints, offsets, runs
 from stages.pack.plans import (
     Concatenated,
     Fitted,
@@ -77,11 +78,23 @@ class Pack(Stage):
         schema = upstream.layout.schema
         reads = [IDS, MASK] if schema is None or MASK in schema.names else [IDS]
         content_key = ("tokens" if self.separator is None else "separated tokens", *reads)
-        lengths = self._census(upstream, context, self._lengths, reads, content_key)
+        rows, indexed = self._good_rows(upstream, context), (IDS, self._with_separators)
+        lengths = CensusPlan(
+            rows,
+            self,
+            context,
+            self._lengths,
+            reads,
+            content_key,
+            None if MASK in reads else indexed,
+        )
         return (Concatenated if self.strategy == "concat" else Fitted)(lengths, self, context)
 
     def _lengths(self, rows: Rows) -> pa.Array:
-        lengths = self._unpadded(rows, {IDS: Ragged.of(rows, IDS, self)})[IDS].lengths
+        ids = self._unpadded(rows, {IDS: Ragged.of(rows, IDS, self)})[IDS]
+        return self._with_separators(ids.lengths)
+
+    def _with_separators(self, lengths: Ints) -> pa.Array:
         separators = 0 if self.separator is None else lengths > 0
         return pa.array((lengths + separators).astype(np.int32))
 

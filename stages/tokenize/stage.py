@@ -7,31 +7,27 @@ import dataclasses
 import functools
 import os
 import re
-import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
-from pipeline.data.columns import Column
 from pipeline.data.datatypes import is_list, is_text, leaf_type
-from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
+from pipeline.data.fields import IDS, LABELS, MASK
 from pipeline.data.ragged import refuse_null
-from pipeline.data.rows import Rows, columns_of, require_columns
+from pipeline.data.rows import Rows, columns_of
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import span
 from pipeline.util.memo import lazy
-from stages.tokenize.chat import Chats
-from stages.tokenize.conversations import Message, as_written, messages_of, tools_of
 from stages.tokenize.encoder import Encoder, is_tokenizer
+from stages.tokenize.examples import Examples, Fields, holds_messages
 
 _ID_LISTS = pa.list_(pa.int32())
-_Fields = tuple[list[int], ...]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -43,16 +39,17 @@ class Tokenize(Stage):
     cuts the text and keeps the special tokens.
 
     `prompt` with `completion` name two columns of text or of conversations. They make one sequence,
-    with `labels` on the completion. `messages` names a column of conversations, with `labels` on
-    the assistant's turns, or with `learn="last"` on the last of them. `tools` names a column of the
-    tools that each conversation may call.
+    with `labels` on the completion. A list of completions, such as `["chosen", "rejected"]`, gives
+    `<column>_input_ids` and `<column>_labels` for each. `messages` names a column of conversations,
+    with `labels` on the assistant's turns, or with `learn="last"` on the last of them. `tools`
+    names a column of the tools that each conversation may call.
     """
 
     tokenizer: Any
     columns: str | Sequence[str] = "text"
     _: dataclasses.KW_ONLY
     prompt: str | None = None
-    completion: str | None = None
+    completion: str | Sequence[str] | None = None
     messages: str | None = None
     tools: str | None = None
     learn: Literal["all", "last"] = "all"
@@ -67,10 +64,11 @@ class Tokenize(Stage):
                 "Tokenize takes a tokenizers.Tokenizer, a fast transformers tokenizer, a file or a "
                 f"hub name, not a {type(self.tokenizer).__name__}."
             )
-        if not isinstance(self.columns, str):
-            self._require_names("columns")
+        for name in ("columns", "completion"):
+            if not isinstance(getattr(self, name), str):
+                self._require_names(name)
         self._require_count("max_length", optional=True)
-        if (self.prompt is None) != (self.completion is None):
+        if bool(self.prompt) != bool(self.completion):
             raise ValueError("Tokenize: prompt and completion go together.")
         forms = [self.columns != "text", bool(self.prompt), bool(self.messages)]
         if sum(forms) > 1 or not self.columns:
@@ -108,8 +106,16 @@ class Tokenize(Stage):
 
     @property
     def _inputs(self) -> list[str]:
-        named = [name for name in (self.prompt, self.completion, self.messages) if name]
-        return named or ([self.columns] if isinstance(self.columns, str) else list(self.columns))
+        if self._labelled:
+            return list(dict.fromkeys(name for parts in self._sequences.values() for name in parts))
+        return [self.columns] if isinstance(self.columns, str) else list(self.columns)
+
+    @property
+    def _sequences(self) -> dict[str, list[str]]:
+        """For the prefix of each sequence with labels, the columns that it is made of."""
+        if isinstance(self.completion, tuple):
+            return {f"{name}_": [str(self.prompt), name] for name in self.completion}
+        return {"": [str(name) for name in (self.prompt, self.completion, self.messages) if name]}
 
     @property
     def _labelled(self) -> bool:
@@ -118,13 +124,13 @@ class Tokenize(Stage):
     @property
     def _outputs(self) -> list[str]:
         if self._labelled:
-            return [IDS, LABELS]
+            return [prefix + field for prefix in self._sequences for field in (IDS, LABELS)]
         return [IDS] if isinstance(self.columns, str) else [f"{n}_input_ids" for n in self.columns]
 
     @property
     def _outdated(self) -> list[str]:
         """Fields that described the ids that these replace."""
-        prefixes = [name.removesuffix(IDS) for name in self._outputs if name != LABELS]
+        prefixes = [name.removesuffix(IDS) for name in self._outputs if name.endswith(IDS)]
         return [p + field for p in prefixes for field in (MASK, "token_type_ids")]
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
@@ -132,7 +138,7 @@ class Tokenize(Stage):
         chats = [
             n
             for n in self._inputs
-            if self.prompt and schema and _holds_messages(schema.field(n).type)
+            if self.prompt and schema and holds_messages(schema.field(n).type)
         ]
         if schema is not None and not self.messages and not chats:
             for name in self._inputs:
@@ -143,7 +149,7 @@ class Tokenize(Stage):
         )
         if self._labelled:
             plan.change_by(functools.partial(self._with_labels, upstream.layout.struct_fields))
-        if self.add_eos and not self.messages and not chats:
+        if self.add_eos and not self.messages and not chats and len(self._sequences) == 1:
             # The first release added a second EOS after one that blank space followed.
             eos = re.escape(encoder.backend.id_to_token(encoder.eos_id) or "")
             plan.suspect, plan.is_faulty = (self._inputs[-1], rf"{eos}\s+$"), encoder.ends_twice
@@ -173,87 +179,9 @@ class Tokenize(Stage):
         )
 
     def _with_labels(self, struct_fields: Collection[str], rows: Rows) -> Rows:
-        made = _as_columns(self._examples(self._encoder, struct_fields, rows), 2, None)
+        each = (Examples(self, parts, struct_fields) for parts in self._sequences.values())
+        made = [column for examples in each for column in _as_columns(examples.of(rows), 2, None)]
         return self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
-
-    def _examples(
-        self, encoder: Encoder, struct_fields: Collection[str], rows: Rows
-    ) -> Iterator[_Fields]:
-        """Each row's ids and labels. A mix may have prompts of text beside conversations."""
-        require_columns(self, self._inputs, rows.columns)
-        chats = (
-            np.ones(len(rows), bool) if self.messages else _are_chats(rows.columns[self._inputs[0]])
-        )
-        conversations = self._conversations(
-            encoder, struct_fields, rows.take(np.flatnonzero(chats))
-        )
-        completions = self._completions(encoder, rows.take(np.flatnonzero(~chats)))
-        for is_chat in chats.tolist():
-            yield next(conversations if is_chat else completions)
-
-    def _completions(self, encoder: Encoder, rows: Rows) -> Iterator[_Fields]:
-        """The two parts are encoded apart, as they are when the model is later prompted."""
-        before, after = encoder.frame if self.add_special_tokens else ([], [])
-        prompts, texts = (self._texts(rows, name) for name in self._inputs)
-        parts = encoder.ids(prompts, special=False), encoder.continuations(prompts, texts)
-        for prompt, completion in zip(*parts, strict=True):
-            asked, answered = before + prompt, completion + after
-            if self.add_eos and not encoder.has_ended(asked + answered):
-                answered.append(encoder.eos_id)
-            yield asked + answered, [IGNORED] * len(asked) + answered
-
-    def _conversations(
-        self, encoder: Encoder, struct_fields: Collection[str], rows: Rows
-    ) -> Iterator[_Fields]:
-        self._require_template(encoder)
-
-        def read(name: str, parse: Callable[[Any], Any]) -> list[Any]:
-            return rows.converted(
-                name, lambda column: list(map(parse, as_written(column, struct_fields))), self
-            )
-
-        chats = Chats(encoder)
-        parts = [read(name, messages_of) for name in self._inputs]
-        tools = (
-            read(self.tools, tools_of)
-            if self.tools and self.tools in rows.columns
-            else [None] * len(rows)
-        )
-        for at, (usable, *both) in enumerate(zip(tools, *parts, strict=True)):
-            messages = [message for part in both for message in part]
-            first = len(messages) - len(both[-1])  # a prompt's own answers are not learnt
-            turns = [n for n in range(first, len(messages)) if messages[n]["role"] == "assistant"]
-            try:
-                ids, labels = chats.encode(
-                    messages, usable, turns[-1:] if self.learn == "last" else turns
-                )
-            except Exception as error:  # a template may raise anything
-                raise ValueError(
-                    f"{self} cannot encode column {self._inputs[-1]!r} in source row "
-                    f"{rows.index[at]}: {error}."
-                ) from error
-            if set(labels) <= {IGNORED}:
-                self._warn_of_no_labels(messages[first:], rows.index[at])
-            if self.add_eos and not encoder.has_ended(ids) and encoder.eos_id not in ids[-2:]:
-                answered = messages[-1]["role"] == "assistant"
-                ids, labels = (
-                    [*ids, encoder.eos_id],
-                    [*labels, encoder.eos_id if answered else IGNORED],
-                )
-            yield ids, labels
-
-    def _warn_of_no_labels(self, messages: list[Message], row: int) -> None:
-        roles = sorted({str(message["role"]) for message in messages})
-        problem = (
-            f"source row {row} has no labels, since the template shows none of its answers."
-            if "assistant" in roles
-            else f"a conversation with the roles {roles} has no labels, since only turns with the "
-            "role 'assistant' are learnt. Rename the roles with Map."
-        )
-        warnings.warn(f"{self}: {problem}", stacklevel=1)
-
-    def _texts(self, rows: Rows, name: str) -> list[str]:
-        return list(self._checked(rows, name).to_pylist())
 
     def _checked(self, rows: Rows, name: str) -> pa.Array:
         """A column of text. Raises, with the row, if a value is anything else."""
@@ -287,18 +215,7 @@ class _ContentKey(NamedTuple):
         return tuple, (key,)
 
 
-def _holds_messages(kind: pa.DataType) -> bool:
-    return is_list(kind) or isinstance(kind, pa.JsonType)
-
-
-def _are_chats(prompts: Column) -> np.ndarray:
-    """Which prompts are conversations. Text stays text, even if it looks like JSON."""
-    if isinstance(prompts, list):
-        return np.array([isinstance(each, (list, tuple, np.ndarray)) for each in prompts])
-    return np.full(len(prompts), _holds_messages(prompts.type))
-
-
-def _as_columns(rows: Iterable[_Fields], count: int, ender: Encoder | None) -> list[pa.Array]:
+def _as_columns(rows: Iterable[Fields], count: int, ender: Encoder | None) -> list[pa.Array]:
     """Each row's ids, and perhaps its labels, as columns. `ender` adds its EOS where none is."""
     # `array` takes unsigned numbers three times as quickly, and only labels can be negative.
     values, lengths = [array.array(code) for code in "Ii"[:count]], []

@@ -226,10 +226,9 @@ def test_a_window_may_hold_more_than_2_gib_of_strings(tmp_path):
     [
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><title>403</title>", "HTML"),
-        (b'\xef\xbb\xbf{"text": "a"}\n{"text": "b"}\n', "JSON Lines"),
         (gzip.compress(b"rows", mtime=0), "gzip"),
         (b"", "empty"),
-        (b"id,text\n1,a\n", "another format"),
+        (b"\x00\x01", "another format"),
         (None, "cut short"),
     ],
 )

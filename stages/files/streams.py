@@ -1,0 +1,38 @@
+"""A file as a stream of bytes, unpacked if it is compressed."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from pipeline.storage.files import File
+from pipeline.util import jobs
+
+GROUP_BYTES = 4 * 2**20
+"""About how much of a file that can seek makes one block."""
+
+_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2"}
+
+
+def head_of(file: File, size: int = 512) -> bytes:
+    """A file's first bytes."""
+    return file.system.read(file, 0, min(file.size, size)) if file.size else b""
+
+
+def codec_of(file: File) -> str | None:
+    """What a file is compressed with, whatever its name says."""
+    head = head_of(file)
+    return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
+
+
+@contextlib.contextmanager
+def opened(file: File) -> Iterator[Any]:
+    """A buffered stream from a file's start. It can seek unless the file is compressed."""
+    raw = file.system.open(file, jobs.current_stop(), [(0, file.size or 0)])
+    with contextlib.closing(raw):
+        codec = codec_of(file)
+        yield io.BufferedReader(pa.CompressedInputStream(raw, codec) if codec else raw)

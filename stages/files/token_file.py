@@ -1,0 +1,113 @@
+"""One of Megatron's token files: a `.bin` of ids, and the `.idx` that says where they lie.
+
+The index is little-endian. After its header come each sequence's length (int32), each sequence's
+first byte in the `.bin` (int64), and each document's first sequence, then their count (int64).
+"""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.storage.files import File
+from pipeline.util.integers import Ints
+from pipeline.util.memo import Recent
+from stages.files.foreign import BadFileError, diagnosis
+from stages.files.streams import GROUP_BYTES, head_of
+
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+_maps = Recent(2048)
+
+
+class TokenFile:
+    """Making one checks that the two files belong together, and that neither is cut."""
+
+    def __init__(self, index: File, tokens: File) -> None:
+        self.index, self.tokens = index, tokens
+        head = head_of(index).ljust(_HEADER.size, b"\0")
+        magic, version, code, self._sequences, edges = _HEADER.unpack_from(head)
+        self._pointers = _HEADER.size + 4 * self._sequences
+        self._documents = self._pointers + 8 * self._sequences
+        if magic != b"MMIDIDX\0\0" or not edges or (index.size or 0) < self._documents + 8 * edges:
+            raise diagnosis(index, "a token file's index", "ReadTokens", "it is too short")
+        if version != 1 or code not in _TYPES:
+            raise BadFileError(
+                f"{index.name} is not of integers, or is too new: {version=}, {code=}"
+            )
+        self.dtype, self.size = np.dtype(_TYPES[code]), edges - 1
+        if self._read("<i8", self._documents, self.size, edges)[0] != self._sequences:
+            raise BadFileError(f"{index.name} has sequences that are in no document")
+        last = max(self._sequences - 1, 0), self._sequences
+        end = self._read("<i8", self._pointers, *last).sum()
+        end += self._read("<i4", _HEADER.size, *last).sum() * self.dtype.itemsize
+        if end != tokens.size:
+            raise BadFileError(
+                f"{tokens.name} has {tokens.size} bytes, and its index says {end}. It is cut "
+                "short, or belongs to another index"
+            )
+        self.block_rows = max(GROUP_BYTES * self.size // max(int(end), 1), 1)
+
+    def bounds(self, start: int, stop: int) -> Ints:
+        """The byte at which each of some neighbouring documents begins, then where the last ends."""
+        firsts = self._read("<i8", self._documents, start, stop + 1)
+        self._require_ascending(firsts, self._sequences)
+        pointers = self._read(
+            "<i8", self._pointers, firsts[0], min(firsts[-1] + 1, self._sequences)
+        )
+        pointers = np.append(pointers, self.tokens.size or 0)[: firsts[-1] - firsts[0] + 1]
+        lengths = self._read("<i4", _HEADER.size, firsts[0], firsts[-1]).astype(np.int64)
+        if not np.array_equal(np.diff(pointers), lengths * self.dtype.itemsize):
+            raise BadFileError(f"{self.index.name} is damaged: its lengths and places disagree.")
+        return self._require_ascending(pointers[firsts - firsts[0]], self.tokens.size or 0)
+
+    def read(self, start: int, stop: int) -> tuple[np.ndarray, Ints]:
+        """The tokens of some neighbouring documents, and each one's number of them."""
+        bounds = self.bounds(start, stop)
+        first, last = int(bounds[0]), int(bounds[-1])
+        content = self.tokens.system.read(self.tokens, first, last) if last > first else b""
+        self._check()
+        return np.frombuffer(content, self.dtype), np.diff(bounds) // self.dtype.itemsize
+
+    def take(self, documents: Ints) -> tuple[np.ndarray, Ints]:
+        """The same for any ascending documents of a local file."""
+        self._check()  # touching the map of a file that has been cut kills the process
+        index, tokens = _maps(_mapped, self.index), _maps(_mapped, self.tokens)
+        firsts = np.frombuffer(index, "<i8", self.size + 1, self._documents)
+        pointers = np.frombuffer(index, "<i8", self._sequences, self._pointers)
+        edges = self._require_ascending(
+            firsts[np.add.outer(documents, [0, 1]).ravel()], self._sequences
+        )
+        bounds, inside = np.full(len(edges), len(tokens)), edges < self._sequences
+        bounds[inside] = pointers[edges[inside]]
+        self._require_ascending(bounds, len(tokens))
+        # As byte strings, with the gaps between them, Arrow copies each document in one go.
+        buffers = [None, pa.py_buffer(bounds), tokens]
+        spans = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+        content = spans.take(np.arange(0, len(bounds), 2)).buffers()[2]
+        lengths = np.diff(bounds)[::2] // self.dtype.itemsize
+        return np.frombuffer(content, self.dtype, lengths.sum()), lengths
+
+    def _read(self, dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
+        first, last = (int(offset + np.dtype(dtype).itemsize * n) for n in (start, stop))
+        content = self.index.system.read(self.index, first, last) if last > first else b""
+        if len(content) < last - first:
+            self._check()
+        return np.frombuffer(content, dtype)
+
+    def _require_ascending(self, values: Ints, most: int) -> Ints:
+        if (np.diff(values, prepend=0, append=most) < 0).any():
+            raise BadFileError(f"{self.index.name} is damaged: its documents are out of order.")
+        return values
+
+    def _check(self) -> None:
+        for file in (self.index, self.tokens):
+            file.system.check(file)
+
+
+def _mapped(file: File) -> pa.Buffer:
+    with pa.memory_map(file.path) as handle:
+        return handle.read_buffer()

@@ -1,0 +1,187 @@
+"""Tars, folders and token files, and what all the readers have in common."""
+
+import gzip
+import shutil
+import tarfile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import webdataset
+
+from pipeline import Loader
+from stages import (
+    Pack,
+    ReadArrow,
+    ReadFiles,
+    ReadJson,
+    ReadParquet,
+    ReadTar,
+    ReadTokens,
+    Shuffle,
+    SplitByNode,
+)
+from stages.files import read_tar, token_file
+from tests.formats import write_json, write_tar, write_tokens
+from tests.helpers import plains
+from tests.storage.server import Server
+
+DOCUMENTS = [list(range(n * 10, n * 10 + n % 8)) for n in range(25)]
+WRITERS = {
+    ReadJson: lambda folder: write_json(folder / "a.jsonl", [{"ids": d} for d in DOCUMENTS]),
+    ReadTar: lambda folder: write_tar(folder / "a.tar", {f"{n}.cls": b"%d" % n for n in range(25)}),
+    ReadFiles: lambda folder: [
+        (folder / f"{n}.png").write_bytes(b"\x89PNG%d" % n) for n in range(25)
+    ],
+    ReadTokens: lambda folder: write_tokens(folder / "a", DOCUMENTS),
+}
+
+
+@pytest.fixture
+def folder(write, monkeypatch):
+    monkeypatch.setattr(read_tar, "GROUP_BYTES", 5000)
+    monkeypatch.setattr(token_file, "GROUP_BYTES", 50)
+    return write.tables()
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_a_tar_gives_what_webdataset_gives(folder, name):
+    keys = ["plain", "v1.2/dotted", "caf\xe9/" + "long" * 40, *map(str, range(20))]
+    with webdataset.TarWriter(str(folder / name)) as writer:
+        for n, key in enumerate(keys):
+            rare = {"seg.PNG": b"", "json": {"n": n}} if n % 7 == 5 else {}
+            writer.write({"__key__": key, "jpg": bytes([n]) * 511 * n, "cls": n, **rare})
+    columns = ["__key__", "cls", "jpg", "json", "seg.png"]
+    samples = webdataset.WebDataset(str(folder / name), shardshuffle=False)
+    expected = [{column: sample.get(column) for column in columns} for sample in samples]
+    assert list(ReadTar(folder)) == expected and len(expected) == 23
+    assert list(ReadTar(folder, "cls")) == [{"cls": row["cls"]} for row in expected]
+    assert sorted(ReadTar(folder) | Shuffle(window="all"), key=lambda row: row.index) == expected
+
+
+@pytest.mark.parametrize("style", [tarfile.GNU_FORMAT, tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
+def test_tars_as_people_make_them(folder, style):
+    key = "folder" * 20 + "/a"
+    members = {"README": b"", f"{key}.txt": b"a", "folder/._a.txt": b"", f"{key}.cls": b"1"}
+    first = write_tar(folder / "0.tar", members, format=style).read_bytes()
+    (folder / "0.tar").write_bytes(
+        first + write_tar(folder / "0.tar", {"b.txt": b"b"}).read_bytes()
+    )
+    pq.write_table(pa.table({"url": ["x"]}), folder / "0.parquet")
+    assert list(ReadTar(folder)) == [
+        {"__key__": key, "txt": b"a", "cls": b"1"},
+        {"__key__": "b", "txt": b"b", "cls": None},
+    ]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_tar_that_is_cut_anywhere_or_damaged_is_a_bad_file(folder, pack):
+    whole = write_tar(folder / "a.tar", {f"{n}.txt": b"x" * 600 for n in range(3)}).read_bytes()
+    cuts = [whole[:end] for end in (400, 512, 800, 1536, 1700, 3 * 1536)]
+    for content in [*cuts, whole[:1540] + b"!" + whole[1541:]]:
+        (folder / "a.tar").write_bytes(pack(content))
+        with pytest.raises(ValueError, match=r"a\.tar .*cut short or damaged.*on_bad_file"):
+            len(ReadTar(folder))
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["a.x", "b.x", "a.y"], "members of a lie apart"),
+        (["a.x", "a.X"], "two members of one name"),
+    ],
+)
+def test_a_tar_whose_samples_would_be_wrong_is_refused(folder, names, cause):
+    with pytest.raises(ValueError, match=cause):
+        len(ReadTar(write_tar(folder / "a.tar", [(name, b"") for name in names])))
+
+
+def test_each_file_is_a_row(folder):
+    files = {"cats/_DSC1.jpg": b"1", "cats/a.json": b"", "dogs/small/b.txt": b"22", "top.png": b"3"}
+    for path, content in {**files, "cats/.DS_Store": b"", ".git/x": b"", "Thumbs.db": b""}.items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(content)
+    parents = ["cats", "cats", "small", folder.name]
+    rows = zip(files, parents, files.values(), strict=True)
+    assert [tuple(row.values()) for row in ReadFiles(folder)] == list(rows)
+    assert [row["path"] for row in ReadFiles(folder / "*/*.jpg")] == ["cats/_DSC1.jpg"]
+    assert ReadFiles(folder).trace(3)["file"].to_pylist() == [str(folder / "top.png")]
+    (folder / "gone.jpg").symlink_to("nowhere")
+    with pytest.raises(ValueError, match=r"gone\.jpg is a broken link.*on_bad_file"):
+        len(ReadFiles(folder))
+    with pytest.warns(UserWarning, match="skipped"):
+        assert len(ReadFiles(folder, on_bad_file="skip")) == 4
+
+
+def test_token_files_give_a_row_for_each_document(folder):
+    large = [[2**40, 7], [], [5]]
+    prefix = write_tokens(folder / "a", DOCUMENTS)
+    for path in (folder, prefix, f"{prefix}.bin", f"{prefix}.idx", folder / "*.bin", folder / "*"):
+        assert [row["input_ids"] for row in ReadTokens(path)] == DOCUMENTS
+    write_tokens(folder / "b", large, "int64")
+    rows = sorted(ReadTokens(folder) | Shuffle(window="all"), key=lambda row: row.index)
+    assert [row["input_ids"] for row in rows] == DOCUMENTS + large
+
+
+def test_packing_takes_the_lengths_from_the_index(folder, monkeypatch):
+    write_tokens(folder / "a", DOCUMENTS)
+    recipe = ReadTokens(folder) | Shuffle(window="all") | SplitByNode(0, 1) | Pack(8, separator=1)
+    with monkeypatch.context() as patch:
+        patch.delattr(token_file.TokenFile, "read"), patch.delattr(token_file.TokenFile, "take")
+        assert len(recipe) == -(-sum(len(d) + 1 for d in DOCUMENTS if d) // 8)
+    tokens = [token for pack in recipe for token in pack["input_ids"]]
+    assert sorted(tokens) == sorted(t for d in DOCUMENTS if d for t in [*d, 1])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "damage", "cause"),
+    [
+        (".bin", lambda content: content[:-2], "cut short, or belongs to another index"),
+        (".idx", lambda content: content[:-2], "cut short or damaged"),
+        (".idx", lambda content: content[:17] + b"\7" + content[18:], "not of integers"),
+        (
+            ".idx",
+            lambda content: content[:38] + b"\7" + content[39:],
+            "lengths and places disagree",
+        ),
+        (".idx", None, "no .idx beside it"),
+    ],
+)
+def test_a_bad_token_file_is_named(folder, suffix, damage, cause):
+    path = write_tokens(folder / "a", DOCUMENTS).with_suffix(suffix)
+    path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
+    with pytest.raises(ValueError, match=cause):
+        list(ReadTokens(folder))
+
+
+@pytest.mark.parametrize("read", WRITERS)
+def test_any_url_gives_the_same_rows_and_a_state_survives_a_copy(folder, tmp_path, read):
+    WRITERS[read](folder)
+    shuffle = Shuffle(window=6)
+    expected, loader = plains(read(folder) | shuffle), Loader(read(folder) | shuffle)
+    next(iter(loader))
+    copy = shutil.copytree(folder, tmp_path / "copy" / folder.name, copy_function=shutil.copy)
+    with Server(copy.parent) as server:
+        for place in (copy, f"{server.url}/{folder.name}/"):
+            resumed = Loader(read(place) | shuffle)
+            resumed.load_state_dict(loader.state_dict())
+            assert plains(resumed) == expected[1:]
+
+
+@pytest.mark.parametrize("read", [ReadParquet, ReadArrow, ReadJson, ReadTar, ReadTokens])
+def test_a_reader_names_the_right_one(write, read):
+    def csv(folder):
+        (folder / "a.csv").write_text("id,text\n1,a\n")
+
+    others = {right.__name__: writer for right, writer in WRITERS.items() if right is not read}
+    others["FromDataset"] = csv
+    if read is not ReadParquet:
+        others["ReadParquet"] = lambda folder: pq.write_table(
+            pa.table({"a": np.arange(3)}), folder / "a"
+        )
+    for name, writer in others.items():
+        writer(folder := write.tables())
+        with pytest.raises((ValueError, FileNotFoundError), match=f"(with|use) {name}") as caught:
+            len(read(folder))
+        assert "on_bad_file" not in str(caught.value)

@@ -1,0 +1,127 @@
+import collections
+import gzip
+import json
+import math
+
+import pyarrow as pa
+import pytest
+
+from pipeline import Loader
+from stages import Batch, ReadJson, Shuffle
+from stages.files import read_json
+from tests.formats import write_json
+from tests.helpers import real
+
+ROWS = [
+    {"id": 0, "text": "caf\xe9 \u2028 \U0001f600", "value": 1, "deep": {"a": [1, 2.5]}},
+    {"id": 1, "text": "2024-01-02", "value": "007", "deep": {"b": None}},
+    {"id": 2, "text": "", "value": 2**70, "deep": [{"c": True}, {}]},
+    {"id": 3, "value": 1.0, "late": True},
+]
+EXPECTED = [dict.fromkeys(["id", "text", "value", "deep", "late"]) | row for row in ROWS]
+LINES = [json.dumps(row, ensure_ascii=False).encode() + b"\n" for row in ROWS]
+CLEAN = b"".join(LINES)
+
+
+@pytest.fixture
+def folder(write, monkeypatch):
+    monkeypatch.setattr(read_json, "_CHUNK_BYTES", 64)
+    monkeypatch.setattr(read_json, "GROUP_BYTES", 128)
+    return write.tables()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", CLEAN),
+        ("a.json", b"\xef\xbb\xbf" + CLEAN),
+        ("a.jsonl", b"".join(b"\xef\xbb\xbf" + line for line in LINES)),
+        ("a.ndjson", CLEAN.replace(b"\n", b"\r\n")),
+        ("a.jsonl", b"\n \t\r\n  ".join([b"", *LINES, b""])),
+        ("a.jsonl", CLEAN[:-1]),
+        ("a.json.gz", b"".join(gzip.compress(line, mtime=0) for line in LINES)),
+        ("a.jsonl.zst", b"".join(pa.compress(line, "zstd", asbytes=True) for line in LINES)),
+        ("misnamed.jsonl", gzip.compress(CLEAN, mtime=0)),
+    ],
+    ids=range(9),
+)
+def test_a_file_as_people_save_it_gives_the_rows_as_written(folder, name, content):
+    (folder / name).write_bytes(content)
+    (folder / "dataset_infos.json").write_text("{}")
+    assert repr([dict(row) for row in ReadJson(folder)]) == repr(EXPECTED)
+    assert list(ReadJson(folder, ["late"])) == [{"late": row["late"]} for row in EXPECTED]
+    shuffled = sorted(ReadJson(folder) | Shuffle(window="all"), key=lambda row: row.index)
+    assert shuffled == EXPECTED
+
+
+def test_keys_are_those_of_all_files(folder):
+    write_json(folder / "a.jsonl", [{"a": math.inf}])
+    write_json(folder / "b.jsonl", [{"b": "x"}])
+    assert list(ReadJson(folder)) == [{"a": math.inf, "b": None}, {"a": None, "b": "x"}]
+    assert list(ReadJson(folder, "b")) == [{"b": None}, {"b": "x"}]
+    with pytest.raises(ValueError, match="no column 'c'"):
+        len(ReadJson(folder, ["a", "c"]))
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (b'{"id": 4', "not one whole JSON object"),
+        (b'{"id": 4}{"id": 5}', "Extra data"),
+        (b"[4]", "no object"),
+        (b'{"id": "caf\xe9"}', "not UTF-8"),
+    ],
+)
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("columns", [None, "id"])
+def test_a_broken_line_is_named(folder, line, cause, pack, columns):
+    (folder / "a.jsonl").write_bytes(pack(CLEAN + b"\n" + line + b"\n" + CLEAN))
+    for window in (1, "all"):
+        with pytest.raises(ValueError, match=f"a.jsonl is broken in line 6: .*{cause}"):
+            list(ReadJson(folder, columns) | Shuffle(window=window))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (json.dumps(ROWS, indent=2).encode(), "holds a JSON array"),
+        (json.dumps(ROWS[0], indent=2).encode(), "line 1: it is not one whole JSON object"),
+        (gzip.compress(CLEAN * 50)[:-30], "cut short"),
+        (CLEAN.decode().encode("utf-16"), "UTF-16"),
+        (LINES[0] + b'{"text": "' + b"a" * 2000, "line 2: it is longer than"),
+        (b"", "empty"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_file_is_refused_with_its_cause_or_skipped(folder, monkeypatch, content, cause):
+    monkeypatch.setattr(read_json, "_MOST_LINE_BYTES", 1000)
+    (folder / "a.json").write_bytes(content)
+    (folder / "b.json").write_bytes(CLEAN)
+    with pytest.raises(ValueError, match=f"a.json.*{cause}"):
+        len(ReadJson(folder, "id"))
+    with pytest.warns(UserWarning, match="skipped"):
+        assert real(ReadJson(folder, on_bad_file="skip")) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("files", [1, 3, 40])
+def test_a_shuffle_or_a_resume_passes_over_a_compressed_file_once(folder, monkeypatch, files):
+    for n in range(files):
+        write_json(folder / f"{n:02}.jsonl.gz", [{"id": n * 100 + k} for k in range(30 + n)])
+    recipe, opened = ReadJson(folder) | Shuffle(window=8) | Batch(4), collections.Counter()
+    steps, original = len(recipe), read_json.opened
+    monkeypatch.setattr(read_json, "opened", lambda file: opened.update([file]) or original(file))
+    rows = real(recipe)
+    assert sorted(rows) == real(ReadJson(folder)) != rows
+    assert len({n // 100 for n in rows[:16]}) >= min(files, 12)
+    for start in (0, steps // 2):
+        opened.clear()
+        loader = Loader(recipe)
+        loader.seek(start)
+        assert real(loader) == rows[4 * start :] and max(opened.values()) == 1
+
+
+def test_a_file_is_indexed_once(folder, monkeypatch):
+    write_json(folder / "a.jsonl", ROWS)
+    assert len(ReadJson(folder)) == 4
+    monkeypatch.delattr(read_json, "opened")
+    assert list(ReadJson(folder)) == EXPECTED
