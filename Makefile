@@ -22,6 +22,9 @@ bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/speed.py
 	$(BENCH_VENV)/bin/python benchmarks/planning.py
 	$(BENCH_VENV)/bin/python benchmarks/scale.py
+	$(BENCH_VENV)/bin/python benchmarks/starting.py
+	$(BENCH_VENV)/bin/python benchmarks/images.py
+	$(BENCH_VENV)/bin/python benchmarks/formats.py
 
 # $(call install,<environment>,<extras>)
 define install

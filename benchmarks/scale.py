@@ -1,10 +1,10 @@
 """Memory, many shards, many ranks, and how much is decoded for nothing."""
 
-import contextlib
-import dataclasses
+import multiprocessing
 import resource
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -13,14 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import Result, isolated, show, versus
+from simulated import Simulated
 
-from pipeline.core import Source
-from pipeline.planning.context import Context
-from pipeline.planning.layout import Layout
-from pipeline.planning.scan import Scan
-from pipeline.planning.shards import Cursor, Shards
-from pipeline.runtime.stream import requests
-from stages import Batch, Collate, ReadParquet, Shuffle, SplitByNode
+from pipeline.planning.shards import Cursor
+from stages import Batch, Collate, Map, ReadParquet, Shuffle, SplitByNode
 
 
 def one_epoch(folder: str, collate: bool) -> Result:
@@ -36,45 +32,39 @@ def length(folder: str) -> Result:
     return {"rows": len(ReadParquet(folder) | Shuffle()), "seconds": time.perf_counter() - began}
 
 
-@dataclasses.dataclass(frozen=True)
-class Simulated(Source):
-    """The footers of 10,000 files, each with 100 row groups of 10,000 rows."""
-
-    def _open(self, context: Context) -> Shards:
-        return Shards([[10_000] * 100 for _ in range(10_000)], Layout(row_bytes=1000))
-
-
 def plan_one_rank(split_first: bool) -> Result:
-    """`meta`, and the source positions of the first batch, on the last of 1,024 ranks."""
+    """`meta`, and the files and rows of the first batch, on the last of 1,024 ranks."""
     began, split = time.perf_counter(), SplitByNode(1023, 1024)
     recipe = Simulated() | (split | Shuffle() if split_first else Shuffle() | split) | Batch(64)
     assert recipe.meta.total_rows == 10**10
-
-    def blanks(*_: object) -> object:
-        return ({"": pa.nulls(10_000)} for _ in range(1))
-
-    with mock.patch.object(Shards, "decode", blanks):
-        next(requests(recipe._schedule(), 0, 1, Scan().fetcher()))
+    plan = recipe._schedule().plan
+    plan.trace(plan.positions(np.arange(1)))
     return {"seconds": time.perf_counter() - began}
 
 
 def amplification(folder: Path, level: str, workers: int, ranks: int = 4) -> float:
-    """Bytes decoded over bytes delivered, for a middle rank. The workers run here, in turn."""
-    recipe = ReadParquet(folder) | Shuffle() | SplitByNode(1, ranks, level) | Batch(64)
-    decoded, delivered, advance = [], [], Cursor._advance
+    """Bytes decoded, in any process, over bytes delivered, for a middle rank."""
+    from pipeline import Loader
+
+    rows = ReadParquet(folder) | Shuffle() | SplitByNode(1, ranks, level)
+    recipe = rows | Map(_unchanged, batched=True, format="arrow") | Batch(64)
+    decoded, advance = multiprocessing.Value("q"), Cursor._advance
 
     def counting(cursor: Cursor) -> None:
         advance(cursor)
-        decoded.append(cursor._piece.columns["input_ids"].nbytes)
+        with decoded.get_lock():
+            decoded.value += cursor._piece.columns["input_ids"].nbytes
 
-    with mock.patch.object(Cursor, "_advance", counting):
-        for worker in range(max(workers, 1)):
-            with contextlib.closing(Scan()) as scan:
-                for request in requests(
-                    recipe._schedule(), worker, max(workers, 1), scan.fetcher()
-                ):
-                    delivered.append(request.work().columns["input_ids"].nbytes)
-    return sum(decoded) / sum(delivered)
+    with mock.patch.object(Cursor, "_advance", counting), warnings.catch_warnings(action="ignore"):
+        loader = Loader(
+            recipe | Collate(), workers, multiprocessing_context="fork" if workers else None
+        )
+        delivered = sum(4 * int(b["attention_mask"].sum() + len(b.valid)) for b in loader)
+    return decoded.value / delivered
+
+
+def _unchanged(rows: object) -> None:
+    pass
 
 
 def main() -> None:

@@ -27,8 +27,8 @@ CONTENDERS = {
     "1 ms map: Evenfeed, 2 workers": (c.evenfeed_slow_map, 2),
 }
 TARGETS = [
-    ("Evenfeed", "hand-written loop", 1.0),
-    ("Evenfeed, 2 workers", "hand-written loop", 0.35),
+    ("Evenfeed", "hand-written loop", 1.3),
+    ("Evenfeed, 2 workers", "Evenfeed", 0.9),
     ("Evenfeed", "datasets streaming, Arrow format", 4),
     ("Evenfeed", "datasets streaming, DataLoader, pad_sequence", 12),
     ("Evenfeed", "datasets streaming, DataLoader, numpy padding", 12),

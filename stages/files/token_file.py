@@ -52,7 +52,7 @@ class TokenFile:
         self.block_rows = max(GROUP_BYTES * self.size // max(int(end), 1), 1)
 
     def bounds(self, start: int, stop: int) -> Ints:
-        """The byte at which each of some neighbouring documents begins, then where the last ends."""
+        """Where each of some neighbouring documents begins, then where the last ends, in bytes."""
         firsts = self._read("<i8", self._documents, start, stop + 1)
         self._require_ascending(firsts, self._sequences)
         pointers = self._read(

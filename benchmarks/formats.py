@@ -1,0 +1,170 @@
+"""JSON Lines, tars and token files, each against the usual way to read them."""
+
+import functools
+import json
+import struct
+import time
+from collections.abc import Iterator
+
+import contenders
+import data
+import images
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from harness import Result, isolated, medians, show, timed, versus
+
+from pipeline import Loader
+from stages import Batch, Collate, Pack, ReadJson, ReadTar, ReadTokens, Shuffle
+
+FOLDER, SIZE, LENGTH, PACKS = data.FOLDER / "formats", 64, 2048, 8
+
+
+def build() -> None:
+    """The benchmark's text, four times over, as JSON Lines; and its tokens as a token file."""
+    images.build()
+    if (FOLDER / "tokens.idx").exists():
+        return
+    FOLDER.mkdir(exist_ok=True)
+    for number, path in enumerate(data.files("text")):
+        texts = pq.read_table(path)["text"].to_pylist() * 4
+        lines = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts))
+        for suffix in ("jsonl", "jsonl.zst"):
+            with pa.output_stream(FOLDER / f"{number}.{suffix}") as file:
+                file.write(lines.encode())
+    values, starts, lengths = contenders.ragged(pq.read_table(data.files("tokens")))
+    values[: lengths.sum()].astype("<u2").tofile(FOLDER / "tokens.bin")
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(lengths) + 1)
+    arrays = lengths.astype("<i4"), 2 * starts.astype("<i8"), np.arange(len(lengths) + 1)
+    (FOLDER / "tokens.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+
+
+def _files(suffix: str) -> list[str]:
+    return sorted(map(str, FOLDER.glob(f"*.{suffix}")))
+
+
+def evenfeed_json(suffix: str) -> Result:
+    """Batches of text. The index is made on the clock."""
+    recipe = ReadJson(_files(suffix), "text") | Shuffle() | Batch(SIZE)
+    return timed(lambda: (len(batch["text"]) for batch in Loader(recipe)))
+
+
+def datasets_json(suffix: str, arrow: bool) -> Result:
+    """Batches of text, shuffled as rows or in the Arrow format."""
+    import datasets
+
+    rows = datasets.load_dataset("json", data_files=_files(suffix), split="train", streaming=True)
+    rows = rows.select_columns("text").with_format("arrow" if arrow else None)
+    rows = rows.shuffle(0, buffer_size=contenders.BUFFER)
+    texts = (lambda column: column.to_pylist()) if arrow else list
+    return timed(lambda: (len(texts(batch["text"])) for batch in rows.iter(SIZE)))
+
+
+def indexing(columns: str | None) -> Result:
+    """Files a second."""
+    began = time.perf_counter()
+    len(ReadJson(_files("jsonl"), columns))
+    return {"rate": data.FILES / (time.perf_counter() - began)}
+
+
+def reading_bytes() -> Result:
+    """Files a second, a megabyte at a time from the page cache."""
+    began = time.perf_counter()
+    for path in _files("jsonl"):
+        with open(path, "rb", buffering=0) as file:
+            while file.read(2**20):
+                pass
+    return {"rate": data.FILES / (time.perf_counter() - began)}
+
+
+def evenfeed_tars() -> Result:
+    """Raw samples. The index is made on the clock."""
+    recipe = ReadTar(images.FOLDER / "*.tar") | Shuffle(window=1000)
+    return timed(lambda: (bool(sample["jpg"]) for sample in recipe))
+
+
+def webdataset_tars() -> Result:
+    """Raw samples, with a buffer of the same size."""
+    import webdataset
+
+    paths = sorted(map(str, images.FOLDER.glob("*.tar")))
+    samples = webdataset.WebDataset(paths, shardshuffle=data.FILES).shuffle(1000)
+    return timed(lambda: (bool(sample["jpg"]) for sample in samples))
+
+
+def evenfeed_tokens() -> Result:
+    """Packs a second."""
+    packs = ReadTokens(FOLDER / "tokens") | Shuffle(window="all") | Pack(LENGTH)
+    recipe = packs | Batch(PACKS, "drop") | Collate()
+    return timed(lambda: (len(batch["input_ids"]) for batch in Loader(recipe)))
+
+
+def memmap_loop() -> Result:
+    """The same ids and positions from a loop over a memory map."""
+    index = np.fromfile(FOLDER / "tokens.idx", np.uint8)
+    count = int(index[18:26].view("<u8")[0])
+    lengths, starts = index[34:][: 4 * count].view("<i4"), index[34 + 4 * count :].view("<i8") // 2
+    tokens = np.asarray(np.memmap(FOLDER / "tokens.bin", "<u2", "r"))
+    counting, size = np.arange(LENGTH), PACKS * LENGTH
+
+    def batches() -> Iterator[int]:
+        order, filled = np.random.default_rng(0).permutation(count), 0
+        ids, positions = np.empty((2, size), np.int64)
+        for start, left in zip(starts[order].tolist(), lengths[order].tolist(), strict=True):
+            while left:
+                taken = min(left, LENGTH - filled % LENGTH)
+                ids[filled : filled + taken] = tokens[start : start + taken]
+                positions[filled : filled + taken] = counting[:taken]
+                start, left, filled = start + taken, left - taken, filled + taken
+                if filled == size:
+                    batch = [
+                        torch.from_numpy(each).view(PACKS, LENGTH) for each in (ids, positions)
+                    ]
+                    yield len(batch[0])
+                    (ids, positions), filled = np.empty((2, size), np.int64), 0
+
+    return timed(batches)
+
+
+PAIRS = [
+    (
+        "JSON Lines, over `datasets` streaming",
+        (evenfeed_json, "jsonl"),
+        (datasets_json, "jsonl", False),
+        3,
+    ),
+    ("The same in its Arrow format", (evenfeed_json, "jsonl"), (datasets_json, "jsonl", True), 3),
+    (
+        "With zstd, over `datasets` streaming",
+        (evenfeed_json, "zst"),
+        (datasets_json, "zst", False),
+        3,
+    ),
+    ("The same in its Arrow format", (evenfeed_json, "zst"), (datasets_json, "zst", True), 3),
+    (
+        "Indexing with `columns`, over reading the bytes",
+        (indexing, "text"),
+        (reading_bytes,),
+        1 / 3,
+    ),
+    ("The same without `columns`", (indexing, None), (reading_bytes,), 1 / 3),
+    ("Raw samples from tars, over webdataset", (evenfeed_tars,), (webdataset_tars,), 2),
+    ("Packs from token files, over a memmap loop", (evenfeed_tokens,), (memmap_loop,), 0.8),
+]
+
+
+def main() -> None:
+    """Print each pair's rates and their ratio."""
+    build()
+    calls = {str(call): call for _, *both, _ in PAIRS for call in both}
+    found = medians({name: functools.partial(isolated, *call) for name, call in calls.items()}, 3)
+    lines = []
+    for label, *both, target in PAIRS:
+        ours, theirs = (found[str(call)]["rate"] for call in both)
+        lines.append([label, f"{ours:,.0f}", f"{theirs:,.0f}", *versus(ours / theirs, target)])
+    show(["Measure", "Evenfeed, a second", "Peer", "Ratio", "Target", "Met"], lines)
+
+
+if __name__ == "__main__":
+    main()
