@@ -90,7 +90,9 @@ def spdl_threads() -> Result:
 
     class Passes:
         def __iter__(self) -> Any:
-            steps = PipelineBuilder().add_source(np.random.permutation(COUNT).tolist())
+            steps = PipelineBuilder().add_source(
+                np.random.default_rng(0).permutation(COUNT).tolist()
+            )
             steps = steps.pipe(_from_file, concurrency=2).aggregate(SIZE)
             built = steps.pipe(torch.utils.data.default_collate).add_sink(3).build(num_threads=3)
             with built.auto_stop():

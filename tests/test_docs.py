@@ -5,8 +5,10 @@ import re
 import shlex
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import pipeline
 import stages
@@ -30,7 +32,15 @@ def folder(tmp_path, tokenizer, monkeypatch):
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "corpus/0.parquet")
     turns = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]
     (tmp_path / "chats").mkdir()
-    pq.write_table(pa.table({"messages": [turns] * 9}), tmp_path / "chats/0.parquet")
+    pq.write_table(
+        pa.table({"messages": [turns] * 9, "tools": ["[]"] * 9}), tmp_path / "chats/0.parquet"
+    )
+    pairs = [{"prompt": f"a {n} ", "chosen": f"b {n}", "rejected": f"c {n}"} for n in range(9)]
+    pq.write_table(pa.Table.from_pylist(pairs), tmp_path / "preferences")
+    pyarrow.csv.write_csv(pa.Table.from_pylist(rows), tmp_path / "rows.csv")
+    for number, name in enumerate(["cat", "dog"] * 5):
+        (tmp_path / "pictures" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (40, 30 + number)).save(tmp_path / f"pictures/{name}/{number}.jpg")
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     for name in ("openai-community/gpt2", "my-encoder"):  # a folder stands in for the hub
