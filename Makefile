@@ -1,19 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
+LOWEST_VENV ?= .venv-lowest
 
-.PHONY: test test-frameworks lint demo bench
+.PHONY: test test-frameworks test-lowest lint demo bench
 
 test: $(VENV)/has-dev
-	$(VENV)/bin/pytest -n 2 -m "not frameworks"
+	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks"
 
 test-frameworks: $(VENV)/has-dev
 	$(VENV)/bin/pytest -m frameworks
+
+test-lowest: $(LOWEST_VENV)/has-lowest
+	$(LOWEST_VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks"
 
 lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
 
 demo: $(VENV)/has-core
 	$(VENV)/bin/python recipes/sft.py
@@ -43,3 +48,12 @@ $(VENV)/has-dev: pyproject.toml constraints.txt
 $(BENCH_VENV)/has-bench: pyproject.toml constraints.txt
 	$(call install,$(BENCH_VENV),[bench])
 	$(BENCH_VENV)/bin/pip uninstall --quiet --yes torchvision
+
+# The test tools have no lower bounds, so they are added afterwards.
+$(LOWEST_VENV)/has-lowest: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST_VENV)
+	$(LOWEST_VENV)/bin/pip install --quiet uv
+	$(LOWEST_VENV)/bin/python -m uv pip install --quiet --resolution lowest-direct \
+		--editable ".[gcs,http,lightning,s3,sentence-transformers,torchdata,trl]"
+	$(LOWEST_VENV)/bin/python -m uv pip install --quiet --editable ".[dev]"
+	touch $@

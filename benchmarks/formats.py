@@ -44,21 +44,20 @@ def _files(suffix: str) -> list[str]:
     return sorted(map(str, FOLDER.glob(f"*.{suffix}")))
 
 
-def evenfeed_json(suffix: str) -> Result:
+def ours_json(suffix: str) -> Result:
     """Batches of text. The index is made on the clock."""
     recipe = ReadJson(_files(suffix), "text") | Shuffle() | Batch(SIZE)
     return timed(lambda: (len(batch["text"]) for batch in Loader(recipe)))
 
 
-def datasets_json(suffix: str, arrow: bool) -> Result:
-    """Batches of text, shuffled as rows or in the Arrow format."""
+def datasets_json(suffix: str, loader: bool) -> Result:
+    """Batches of text from a DataLoader, or from `iter`, which keeps them in Arrow until then."""
     import datasets
 
     rows = datasets.load_dataset("json", data_files=_files(suffix), split="train", streaming=True)
-    rows = rows.select_columns("text").with_format("arrow" if arrow else None)
-    rows = rows.shuffle(0, buffer_size=contenders.BUFFER)
-    texts = (lambda column: column.to_pylist()) if arrow else list
-    return timed(lambda: (len(texts(batch["text"])) for batch in rows.iter(SIZE)))
+    rows = rows.select_columns("text").shuffle(0, buffer_size=contenders.BUFFER)
+    batches = functools.partial(torch.utils.data.DataLoader, rows) if loader else rows.iter
+    return timed(lambda: (len(batch["text"]) for batch in batches(SIZE)))
 
 
 def indexing(columns: str | None) -> Result:
@@ -78,7 +77,7 @@ def reading_bytes() -> Result:
     return {"rate": data.FILES / (time.perf_counter() - began)}
 
 
-def evenfeed_tars() -> Result:
+def ours_tars() -> Result:
     """Raw samples. The index is made on the clock."""
     recipe = ReadTar(images.FOLDER / "*.tar") | Shuffle(window=1000)
     return timed(lambda: (bool(sample["jpg"]) for sample in recipe))
@@ -93,7 +92,7 @@ def webdataset_tars() -> Result:
     return timed(lambda: (bool(sample["jpg"]) for sample in samples))
 
 
-def evenfeed_tokens() -> Result:
+def ours_tokens() -> Result:
     """Packs a second."""
     packs = ReadTokens(FOLDER / "tokens") | Shuffle(window="all") | Pack(LENGTH)
     recipe = packs | Batch(PACKS, "drop") | Collate()
@@ -127,43 +126,28 @@ def memmap_loop() -> Result:
     return timed(batches)
 
 
-PAIRS = [
-    (
-        "JSON Lines, over `datasets` streaming",
-        (evenfeed_json, "jsonl"),
-        (datasets_json, "jsonl", False),
-        3,
-    ),
-    ("The same in its Arrow format", (evenfeed_json, "jsonl"), (datasets_json, "jsonl", True), 3),
-    (
-        "With zstd, over `datasets` streaming",
-        (evenfeed_json, "zst"),
-        (datasets_json, "zst", False),
-        3,
-    ),
-    ("The same in its Arrow format", (evenfeed_json, "zst"), (datasets_json, "zst", True), 3),
-    (
-        "Indexing with `columns`, over reading the bytes",
-        (indexing, "text"),
-        (reading_bytes,),
-        1 / 3,
-    ),
-    ("The same without `columns`", (indexing, None), (reading_bytes,), 1 / 3),
-    ("Raw samples from tars, over webdataset", (evenfeed_tars,), (webdataset_tars,), 2),
-    ("Packs from token files, over a memmap loop", (evenfeed_tokens,), (memmap_loop,), 0.8),
-]
+PAIRS = {
+    "JSON Lines, `datasets` and DataLoader": (3, (ours_json, "jsonl"), (datasets_json, "jsonl", 1)),
+    "JSON Lines, `datasets` and its `iter`": (3, (ours_json, "jsonl"), (datasets_json, "jsonl", 0)),
+    "zstd, `datasets` and DataLoader": (3, (ours_json, "zst"), (datasets_json, "zst", 1)),
+    "zstd, `datasets` and its `iter`": (3, (ours_json, "zst"), (datasets_json, "zst", 0)),
+    "Indexing with `columns`, reading bytes": (1 / 3, (indexing, "text"), (reading_bytes,)),
+    "Indexing without, reading bytes": (1 / 3, (indexing, None), (reading_bytes,)),
+    "Tars, webdataset": (2, (ours_tars,), (webdataset_tars,)),
+    "Token files, a memmap loop": (0.8, (ours_tokens,), (memmap_loop,)),
+}
 
 
 def main() -> None:
     """Print each pair's rates and their ratio."""
     build()
-    calls = {str(call): call for _, *both, _ in PAIRS for call in both}
+    calls = {str(call): call for _, *both in PAIRS.values() for call in both}
     found = medians({name: functools.partial(isolated, *call) for name, call in calls.items()}, 3)
     lines = []
-    for label, *both, target in PAIRS:
+    for label, (target, *both) in PAIRS.items():
         ours, theirs = (found[str(call)]["rate"] for call in both)
         lines.append([label, f"{ours:,.0f}", f"{theirs:,.0f}", *versus(ours / theirs, target)])
-    show(["Measure", "Evenfeed, a second", "Peer", "Ratio", "Target", "Met"], lines)
+    show(["Job and peer", "Evenfeed, a second", "Peer", "Ratio", "Target", "Met"], lines)
 
 
 if __name__ == "__main__":

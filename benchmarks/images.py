@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from pipeline import Loader
-from stages import Batch, Collate, Map, ReadParquet, Shuffle
+from stages import Batch, Collate, Map, ReadParquet, Repeat, Shuffle
 
 FOLDER, COUNT, SIZE = data.FOLDER / "images", 4800, 64
 
@@ -104,7 +104,8 @@ def spdl_threads() -> Result:
 def reader_alone() -> Result:
     """What the rank's own process can feed to workers whose function costs nothing."""
     free = Map(lambda row: None, remove_columns="jpg")
-    loader = Loader(ReadParquet(FOLDER / "parquet") | Shuffle() | free | Batch(SIZE) | Collate(), 2)
+    rows = ReadParquet(FOLDER / "parquet") | Shuffle() | Repeat()
+    loader = Loader(rows | free | Batch(SIZE) | Collate(), 2)
     return timed(lambda: (len(batch.valid) for batch in loader))
 
 

@@ -152,7 +152,7 @@ def late_pass(number: int) -> Result:
     return {"seconds": seconds, "trace": time.perf_counter() - began}
 
 
-def many_changes(endless: bool) -> Result:
+def many_changes(endless: bool, changes: int = 1000) -> Result:
     """The first batch after 1,000 changes of world size."""
 
     def recipe(world: int) -> Pipeline:
@@ -161,7 +161,7 @@ def many_changes(endless: bool) -> Result:
 
     len(ReadParquet(data.files("tokens")) | Pack(LENGTH))
     state = Loader(recipe(2)).state_dict()
-    state["order"][1] = [[2 + leg % 2, SIZE, 1] for leg in range(1000)]
+    state["order"][1] = [[2 + leg % 2, SIZE, 1] for leg in range(changes)]
     began, loader = time.perf_counter(), Loader(recipe(2))
     loader.load_state_dict(state)
     next(iter(loader))

@@ -1,8 +1,9 @@
-"""Pretraining on weighted sources: the standard library's code, and its prose."""
+"""Pretraining on weighted sources, with annealing: the standard library's code and prose."""
 
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow.compute as pc
 from samples import functions, write_shards
@@ -23,35 +24,45 @@ from stages import (
     Tokenize,
 )
 
-
-def packs(data: str, column: str, tokenizer: Tokenizer, cache: str | Path) -> Pipeline:
-    """One source as packs. It is tokenized once, however many epochs and runs follow."""
-    return (
-        ReadParquet(data, columns=[column])
-        | Filter(pc.utf8_length(pc.field(column)) >= 40)
-        | Tokenize(tokenizer, column)
-        | Cache(cache)
-        | Shuffle(seed=0)
-        | Pack(128)
-    )
+LENGTH, ANNEALING = 128, 0.2
 
 
-def recipe(sources: Sequence[Pipeline], weights: Sequence[float], size: int) -> Pipeline:
-    """Packed before they are mixed, so the weights are shares of tokens."""
-    return (
-        Mix(sources, weights, until="first")
-        | SplitByNode()
-        | Batch(size)
-        | Collate(shift_labels=True)
-    )
+def packs(data: str, column: str, tokenizer: Tokenizer, cache: str | Path | None) -> Pipeline:
+    """One source as this rank's packs. Documents are tokenized as the steps need them.
+
+    With a cache they are all tokenized first instead, once for all runs.
+    """
+    rows, order = ReadParquet(data, columns=[column]), Shuffle(seed=0) | SplitByNode()
+    tokens = Filter(pc.utf8_length(pc.field(column)) >= 40) | Tokenize(tokenizer, column)
+    return (rows | tokens | Cache(cache) | order if cache else rows | order | tokens) | Pack(LENGTH)
+
+
+def recipe(
+    sources: Sequence[Pipeline],
+    weights: Sequence[float],
+    size: int,
+    tokens: int = 400_000,
+    anneal: Sequence[float] | None = None,
+) -> Pipeline:
+    """Packed before they are mixed, so the weights are shares of tokens. It starts at once."""
+
+    def by_name(values: Sequence[Any]) -> dict[str, Any]:
+        names = (f"source {number}" for number in range(len(sources)))
+        return dict(zip(names, values, strict=True))
+
+    last = round(tokens * ANNEALING) // LENGTH
+    mix = Mix(by_name(sources), by_name(weights), until=tokens // LENGTH - last)
+    return mix.then(by_name(anneal or weights), last) | Batch(size) | Collate(shift_labels=True)
 
 
 def main() -> None:
     """Train on the given sources, or on samples."""
     parser = options(__doc__)
     parser.add_argument("--weights", nargs="+", type=float, help="one for each source in --data")
+    parser.add_argument("--anneal", nargs="+", type=float, help="the weights of the last fifth")
+    parser.add_argument("--tokens", type=int, default=400_000, help="in an epoch, on all ranks")
     parser.add_argument("--column", default="text")
-    parser.add_argument("--cache", help="where to keep the tokens; else in a temporary folder")
+    parser.add_argument("--cache", help="a folder, to tokenize everything ahead and keep it")
     parser.set_defaults(epochs=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -61,11 +72,11 @@ def main() -> None:
                 write_shards([{args.column: f[part]} for f in found], Path(folder, part))
                 for part in ("source", "docstring")
             ]
-            args.weights = args.weights or [2, 1]
+            args.weights, args.anneal = args.weights or [4, 1], args.anneal or [1, 1]
         tokenizer = get_tokenizer(args.tokenizer, args.data, [args.column])
-        cache = args.cache or Path(folder, "tokens")
-        sources = [packs(data, args.column, tokenizer, cache) for data in args.data]
-        batches = recipe(sources, args.weights or [1] * len(sources), args.batch_size)
+        sources = [packs(data, args.column, tokenizer, args.cache) for data in args.data]
+        weights = args.weights or [1] * len(sources)
+        batches = recipe(sources, weights, args.batch_size, args.tokens, args.anneal)
         train(lambda: LanguageModel(tokenizer.get_vocab_size()), batches, args.epochs)
 
 

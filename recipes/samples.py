@@ -7,6 +7,7 @@ import tokenize
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -36,12 +37,30 @@ def functions(pattern: str = "*.py") -> Iterator[dict[str, str]]:
                 }
 
 
-def write_shards(rows: list[dict[str, str]], folder: Path, count: int = 4) -> str:
+def conversations(count: int = 400) -> Iterator[tuple[list[Any], list[Any]]]:
+    """Conversations in which the assistant looks a function up with a tool, and their tools."""
+    documented = (function for function in functions() if function["docstring"])
+    for number, function in enumerate(itertools.islice(documented, count)):
+        tool, key = ("look_up", "name") if number % 2 else ("search", "query")
+        name, summary = function["name"], function["docstring"].splitlines()[0]
+        call = {"type": "function", "function": {"name": tool, "arguments": {key: name}}}
+        parameters = {"type": "object", "properties": {key: {"type": "string"}}}
+        chat = [
+            {"role": "user", "content": f"What does {name} do?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": summary},
+            {"role": "assistant", "content": f"Its manual says: {summary}"},
+        ]
+        yield chat, [{"type": "function", "function": {"name": tool, "parameters": parameters}}]
+
+
+def write_shards(rows: list[dict[str, Any]], folder: Path, count: int = 4) -> str:
     """Write the rows as Parquet files, and return their folder."""
     folder.mkdir(parents=True)
+    table = pa.Table.from_pylist(rows)
     for number in range(count):
-        part = rows[number * len(rows) // count : (number + 1) * len(rows) // count]
-        pq.write_table(pa.Table.from_pylist(part), folder / f"{number}.parquet", row_group_size=256)
+        part = table[number * len(rows) // count : (number + 1) * len(rows) // count]
+        pq.write_table(part, folder / f"{number}.parquet", row_group_size=256)
     return str(folder)
 
 

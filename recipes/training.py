@@ -16,11 +16,14 @@ from pipeline import Loader, Pipeline
 from stages import ReadParquet, SplitByNode, Take
 
 
-def options(description: str | None) -> argparse.ArgumentParser:
-    """The options that every recipe has."""
+def options(description: str | None, text: bool = True) -> argparse.ArgumentParser:
+    """The options that the recipes share."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--data", nargs="+", help="Parquet files, folders, globs or URLs")
-    parser.add_argument("--tokenizer", help="a tokenizer.json or a hub name; else one is trained")
+    if text:
+        parser.add_argument("--data", nargs="+", help="Parquet files, folders, globs or URLs")
+        parser.add_argument("--tokenizer", help="a file or a hub name; else one is trained")
+    else:
+        parser.add_argument("--data", nargs="+", help="folders, with a subfolder for each class")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=32)
     return parser

@@ -26,6 +26,7 @@ from pipeline.util.integers import (
     groups,
     offsets,
     permuted,
+    runs,
     span,
 )
 from pipeline.util.memo import Recent, lazy
@@ -81,7 +82,8 @@ class Shuffle(Stage):
         rows = self.window or layout.window()
         plan: Plan
         if isinstance(rows, str):
-            plan = _Everywhere(self._with_any_row(upstream, context), seed)
+            anywhere = self._with_any_row(upstream, context)
+            plan = _Everywhere(anywhere, WINDOW_ROWS, seed, context.recent("orders", 4))
         else:
             window = layout.items_in(rows)
             lanes = _Lanes(upstream, window, seed, context.recent("lanes", 2))
@@ -117,25 +119,6 @@ class _Picked(Plan):
         return self.upstream.read(positions, fetcher.anywhere())
 
 
-class _Everywhere(Selection):
-    """A uniform order over all items."""
-
-    def __init__(self, upstream: Plan, seed: Seed) -> None:
-        super().__init__(upstream)
-        self._seed = seed
-
-    def pick(self, items: Ints) -> Ints:
-        return (
-            self._table[items]
-            if self.size <= WINDOW_ROWS
-            else permuted(items, self.size, *self._seed)
-        )
-
-    @lazy
-    def _table(self) -> Ints:
-        return generator("all", *self._seed).permutation(self.size)
-
-
 class _Tabulated(Selection):
     """Another order, which is worked out a window at a time and then looked up."""
 
@@ -154,6 +137,20 @@ class _Tabulated(Selection):
         raise NotImplementedError
 
 
+class _Everywhere(_Tabulated):
+    """A uniform order over all items."""
+
+    def pick(self, items: Ints) -> Ints:
+        if self.size > WINDOW_ROWS and len(items) and np.ptp(items) > 2 * self._window:
+            return permuted(items, self.size, *self._seed)  # too far apart to be worth tables
+        return super().pick(items)
+
+    def _table(self, number: int) -> Ints:
+        if self.size <= WINDOW_ROWS:
+            return generator("all", *self._seed).permutation(self.size)
+        return permuted(window_items(self, self._window, number), self.size, *self._seed)
+
+
 class _Lanes(_Tabulated):
     """The upstream's blocks in a random order, cut into lanes, taking from each in turn.
 
@@ -169,16 +166,13 @@ class _Lanes(_Tabulated):
         return items if self._blocks is None else super().pick(items)
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
-        if self._blocks is None or ((items == 0) | (items == self.size)).all():
+        if self._cuts is None or ((items == 0) | (items == self.size)).all():
             return self.upstream.totals(key, items)
-        starts, bounds = self._blocks
         if key not in self._block_totals:
-            edges: Any = self.upstream.totals(
-                key, np.concatenate([starts, starts + np.diff(bounds)])
-            )
+            edges = self.upstream.totals(key, self._cuts)
             if edges is None:
                 return None
-            first, last = np.split(edges, 2)
+            first, last = edges[self._order], edges[self._order + 1]
             before = np.cumsum(last - first, axis=0) - (last - first)
             self._block_totals[key] = before - first
             self._block_totals[key, "lanes"] = self._totals_in_order(key, self._lanes[0]).sum(
@@ -200,7 +194,11 @@ class _Lanes(_Tabulated):
 
     def _turns(self, items: Ints) -> tuple[Ints, Ints]:
         """Each item's place in its lane, and that lane."""
-        ends = np.append(0, self._lanes[1][::-1])  # the places at which one more lane has ended
+        lengths = self._lanes[1]
+        if items.max(initial=0) < lengths[-1] * len(lengths):  # no lane has ended yet
+            places = items // len(lengths)
+            return places, items - places * len(lengths)
+        ends = np.append(0, lengths[::-1])  # the places at which one more lane has ended
         going = span(len(ends) - 1, 0, -1)
         stretch, within = find(offsets(np.diff(ends) * going)[:-1], items)
         place, lane = np.divmod(within, going[stretch])
@@ -218,9 +216,14 @@ class _Lanes(_Tabulated):
         items = window_items(self, self._window, number)
         assert self._blocks is not None
         starts, bounds = self._blocks
-        place, lane = self._turns(items)
-        block, within = find(bounds, self._lanes[0][lane] + place)
-        return starts[block] + within
+        (place, lanes), table = self._turns(items), np.empty_like(items)
+        for lane, at in groups(lanes):  # each gives one stretch of a few blocks
+            first = self._lanes[0][lane] + place[at[0]]
+            low, high = np.searchsorted(bounds, [first + 1, first + len(at)])
+            edges = np.clip(bounds[low - 1 : high + 1], first, first + len(at))
+            skipped = edges[:-1] - bounds[low - 1 : high]
+            table[at] = runs(starts[low - 1 : high] + skipped, np.diff(edges))
+        return table
 
     @lazy
     def _lanes(self) -> tuple[Ints, Ints]:
@@ -238,11 +241,18 @@ class _Lanes(_Tabulated):
     @lazy
     def _blocks(self) -> tuple[Ints, Ints] | None:
         """Where each block starts upstream, and here. None if lanes are of no use."""
-        cuts = self.upstream.cuts() if self._shuffled < self.size < ENDLESS else None
-        if cuts is None:
+        if self._cuts is None:
             return None
-        order = generator("blocks", *self._seed).permutation(len(cuts) - 1)
-        return cuts[order], offsets(np.diff(cuts)[order])
+        return self._cuts[self._order], offsets(np.diff(self._cuts)[self._order])
+
+    @lazy
+    def _cuts(self) -> Ints | None:
+        return self.upstream.cuts() if self._shuffled < self.size < ENDLESS else None
+
+    @lazy
+    def _order(self) -> Ints:
+        assert self._cuts is not None
+        return generator("blocks", *self._seed).permutation(len(self._cuts) - 1)
 
 
 class _Permuted(_Tabulated):
@@ -250,16 +260,21 @@ class _Permuted(_Tabulated):
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
         ends = items == self.count(int(items.max(initial=0)) + 1)
-        totals = self.upstream.totals(key, np.where(ends, items, items - items % self._window))
-        for at in () if totals is None else np.flatnonzero(~ends & (items % self._window > 0)):
-            item = int(items[at])
+        edges = np.where(ends, items, items - items % self._window)
+        inside = np.flatnonzero(edges < items)
+        # Go from the nearer edge of each window.
+        later = inside[items[inside] - edges[inside] > self._window // 2]
+        edges[later] = np.minimum(edges[later] + self._window, self.size)
+        totals = self.upstream.totals(key, edges)
+        for at in () if totals is None else inside:
+            item, edge = int(items[at]), int(edges[at])
             if (key, item) not in self._partial:  # neighbouring ranks ask about the same item
-                if len(self._partial) > 4096:
+                if len(self._partial) > 2**16:
                     self._partial.clear()
-                # The order within the window does not matter for a sum.
-                rows = np.sort(self.pick(span(item - item % self._window, item)))
+                rows = self.pick(span(min(item, edge), max(item, edge)))
+                rows.sort()  # which is quicker to look up, and has the same sum
                 self._partial[key, item] = total_of(self.upstream.facts(key, rows))
-            totals[at] += self._partial[key, item]  # type: ignore[index]
+            totals[at] += np.multiply(self._partial[key, item], 1 if edge < item else -1)  # type: ignore[index]
         return totals
 
     @lazy

@@ -122,17 +122,30 @@ class Tables(Source):
 
 
 SCHEMA = pa.Table.from_pylist([make_row(1)]).schema
-KINDS = ["parquet", "parquet", "file", "stream", "dataset", "iterable", "own"]
-KINDS += ["json", "json.gz", "tar", "tar.gz", "files", "tokens"]
+READERS = {
+    "parquet": ReadParquet,
+    "file": ReadArrow,
+    "stream": ReadArrow,
+    "dataset": FromDataset,
+    "iterable": FromIterable,
+    "own": Tables,
+    "json": ReadJson,
+    "json.gz": ReadJson,
+    "tar": ReadTar,
+    "tar.gz": ReadTar,
+    "files": ReadFiles,
+    "tokens": ReadTokens,
+}
+KINDS = list(READERS)
 
 
-def draw_source(draw, write, first=1):
+def draw_source(draw, write, first=1, kinds=KINDS):
     """A source, its rows, and the numbers of the rows in each of its files."""
     sizes = draw(st.lists(st.integers(0, 14), min_size=1, max_size=4))
     rows = [make_row(first + n) for n in range(sum(sizes))]
     table, group = pa.Table.from_pylist(rows, SCHEMA), draw(st.integers(1, 9))
     files = [table.slice(sum(sizes[:n]), size) for n, size in enumerate(sizes)]
-    kind = draw(st.sampled_from(KINDS if rows else KINDS[:7]))  # no rows, no columns
+    kind = draw(st.sampled_from(kinds if rows else KINDS[:6]))  # no rows, no columns
     if kind == "parquet":
         source = ReadParquet(write.tables(*files, group=group))
     elif kind == "own":
@@ -300,15 +313,29 @@ def test_every_recipe_keeps_the_laws():
             used.update(map(type, check_laws(data.draw, write)))
 
     check()
-    ours = {getattr(stages, name) for name in stages.__all__}
-    theirs = {Tables, model.Lengths, model.ByKey, model.EveryOtherBackwards}
+    ours = {getattr(stages, name) for name in stages.__all__} - {*READERS.values()}
+    theirs = {model.Lengths, model.ByKey, model.EveryOtherBackwards}
     assert (ours | theirs) - used == set()
 
 
-def check_laws(draw, write):
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_source_keeps_the_laws(kind):
+    used = set()
+
+    @settings(seeded, max_examples=EXAMPLES // 20)
+    @given(st.data())
+    def check(data):
+        with small_world() as write:
+            used.update(map(type, check_laws(data.draw, write, [kind])))
+
+    check()
+    assert READERS[kind] in used
+
+
+def check_laws(draw, write, kinds=KINDS):
     """Returns the stages that were held to the laws on some rows."""
-    mixed = draw(st.integers(0, 3)) == 0
-    source, rows, more = draw_mix(draw, write) if mixed else draw_source(draw, write)
+    mixed = len(kinds) > 1 and draw(st.integers(0, 3)) == 0
+    source, rows, more = draw_mix(draw, write) if mixed else draw_source(draw, write, 1, kinds)
     files, dropped = (None, more) if mixed else (more, 0)
     cases = draw_cases(draw, write, source._traits_so_far())
     epoch, world = draw(st.integers(0, 2)), draw(st.integers(1, 4))
@@ -386,7 +413,7 @@ def check_laws(draw, write):
                 longest = max(map(len, tokens))
                 assert batch["input_ids"].tolist() == [t + [0] * (longest - len(t)) for t in tokens]
     assert rows == before
-    used = [*stages_within(recipe._stages), source, *[Collate()] * bool(remainder)]
+    used = [*stages_within(recipe._stages), recipe._stages[0], *[Collate()] * bool(remainder)]
     return used if meta.total_rows else []
 
 

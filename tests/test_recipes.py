@@ -2,11 +2,12 @@
 
 import re
 import shutil
-import zipfile
+import subprocess
 
 import pytest
 
 from tests.helpers import ROOT, TORCHRUN, python
+from tests.stages.test_templates import FOLDER
 
 pytestmark = pytest.mark.frameworks
 
@@ -22,12 +23,23 @@ def test_with_no_arguments(name):
     assert_learns(python(f"recipes/{name}.py", HF_HUB_OFFLINE="1"))
 
 
+def test_images_go_on_past_the_corrupt_one():
+    result = python("recipes/images.py")
+    assert_learns(result)
+    assert "The row becomes filler" in result.stderr
+
+
+def test_tool_calls_with_a_public_tokenizer_and_template():
+    options = ["--messages", "m", "--chat-template", FOLDER / "qwen3.jinja", "--epochs", "1"]
+    assert_learns(python("recipes/sft.py", *options, "--batch-size", "8"))
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         ("sft", ["--prompt", "a", "--completion", "b"]),
         ("contrastive", ["--columns", "a", "b", "--batch-size", "4"]),
-        ("pretrain", ["--column", "b", "--batch-size", "4"]),
+        ("pretrain", ["--column", "b", "--batch-size", "4", "--tokens", "9999"]),
     ],
 )
 def test_with_ones_own_files_and_tokenizer_on_two_ranks(name, options, write, tokenizer, tmp_path):
@@ -40,17 +52,24 @@ def test_with_ones_own_files_and_tokenizer_on_two_ranks(name, options, write, to
     assert_learns(python(*launch, f"recipes/{name}.py", *own, *options, GLOO_SOCKET_IFNAME="lo"))
 
 
-def test_a_wheel_works_outside_the_checkout(write, tmp_path):
+@pytest.mark.parametrize("form", ["wheel", "git URL"])
+def test_an_installed_copy_works_outside_the_checkout(form, write, tmp_path):
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(
         ROOT, copy, ignore=shutil.ignore_patterns(".*", "benchmarks", "build", "*.egg-info")
     )
-    python("-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, copy)
-    (wheel,) = tmp_path.glob("*.whl")
-    names = zipfile.ZipFile(wheel).namelist()
-    assert {"pipeline/py.typed", "stages/py.typed"} <= set(names)
-    assert any(name.endswith("LICENSE") for name in names)
-    python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site, wheel)
+    if form == "wheel":
+        python("-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", tmp_path, copy)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        shutil.copy(ROOT / ".gitignore", copy)
+        git = ["git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+        for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+            subprocess.run([*git, *command], check=True, capture_output=True)
+        package = f"git+{copy.as_uri()}"
+    python("-m", "pip", "install", "--quiet", "--no-deps", "--target", site, package)
+    assert (site / "pipeline/py.typed").exists() and (site / "stages/py.typed").exists()
+    assert list(site.glob("evenfeed-*/**/LICENSE"))
     job = f"import stages\nprint(stages.__file__)\nrecipe = stages.ReadParquet({str(write(7))!r})"
     (tmp_path / "job.py").write_text(job)
     printed = python(

@@ -126,7 +126,7 @@ def _step(
     if step != "training_step" and isinstance(batch, Item):
         batch = without_filler(batch, marks.valid)
     module, real = trainer.lightning_module, int(np.count_nonzero(marks.valid))
-    with _replaced(module, "log", functools.partial(_log, module.log, real)):
+    with _replaced(module, "log", functools.partial(_log, module.log, real, trainer.world_size)):
         result = original(batch, *args)
     if result is None or real:
         return result
@@ -145,10 +145,13 @@ def _has_rows(value: Any, valid: Any) -> bool:
     return bool(getattr(value, "shape", ())[:1] == valid.shape)
 
 
-def _log(original: Any, real: int, name: str, value: Any, *args: Any, **options: Any) -> None:
+def _log(
+    original: Any, real: int, ranks: int, name: str, value: Any, *args: Any, **options: Any
+) -> None:
     """Log a value with the weight of the batch's real rows, unless it is given another."""
     if not real and not isinstance(value, torch.nn.Module):  # a torchmetrics metric is a module
         value, options["batch_size"] = no_loss(torch.as_tensor(value).detach()), 0
     elif options.get("batch_size") is None:
         options["batch_size"] = real
+    options["batch_size"] *= ranks  # Lightning averages the ranks' weights by integer division
     original(name, value, *args, **options)

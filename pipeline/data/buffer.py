@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pipeline.data.rows import Rows
-from pipeline.data.spans import Scattered
+from pipeline.data.spans import scattered
 from pipeline.util.integers import Ints, find, offsets
 
 # Joining pieces makes taking rows cheap. The limit keeps string offsets far below 32 bits.
@@ -16,15 +16,15 @@ _MOST_SCATTERED_PIECES = 1024  # each adds to the cost of every take
 class RowBuffer:
     """Rows of one source, found by their position. It empties the list that it is given.
 
-    Lists of numbers, such as token ids, stay in the pieces that they were decoded in.
+    Text, bytes and lists of numbers stay in the pieces that they were decoded in.
     """
 
     def __init__(self, pieces: list[Rows]) -> None:
         self._names = dict.fromkeys(name for piece in pieces for name in piece.columns)
         self._scattered, self.weight = {}, sum(piece.weight() for piece in pieces)
         for name in self._names if len(pieces) <= _MOST_SCATTERED_PIECES else ():
-            if Scattered.can_hold(parts := [piece.columns.get(name) for piece in pieces]):
-                self._scattered[name] = Scattered(parts)
+            if take := scattered([piece.columns.get(name) for piece in pieces]):
+                self._scattered[name] = take
         self._find = _Finder(np.concatenate([piece.index for piece in pieces]))
         pieces[:] = [piece.without(self._scattered) for piece in reversed(pieces)]
         self._segments = _joined(pieces)
@@ -37,7 +37,7 @@ class RowBuffer:
             rows = self._segments[0].take(places)
         else:
             rows = Rows.gather(self._segments, *find(self._bounds, places))
-        fields = {**rows.columns, **{n: lists.take(places) for n, lists in self._scattered.items()}}
+        fields = {**rows.columns, **{name: take(places) for name, take in self._scattered.items()}}
         return rows.holding({name: fields[name] for name in self._names if name in fields})
 
 

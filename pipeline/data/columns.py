@@ -40,8 +40,10 @@ ABSENT = _Absent.ABSENT
 """Stands where a row lacks a column that other rows have."""
 
 _PLAIN = {str, bytes, int, bool, list, type(None)}
-_LOSSLESS = [pa.string(), pa.binary(), pa.int64(), pa.bool_()]
-_LOSSLESS += [pa.list_(pa.int64()), pa.list_(pa.bool_())]
+
+LOSSLESS = [pa.string(), pa.binary(), pa.int64(), pa.bool_()]
+LOSSLESS += [pa.list_(pa.int64()), pa.list_(pa.bool_())]
+"""The types in which Arrow gives back the Python values that went in."""
 
 
 def is_tensor(value: object) -> bool:
@@ -76,7 +78,7 @@ def from_python(values: list[Any]) -> Column:
         array = pa.array(values)
     except (pa.ArrowException, OverflowError, UnicodeError):
         return values
-    lossless = isinstance(array, pa.Array) and array.type in _LOSSLESS
+    lossless = isinstance(array, pa.Array) and array.type in LOSSLESS
     return array if lossless else values
 
 
@@ -139,16 +141,18 @@ def to_numpy(column: Column) -> np.ndarray:
     ([1, 'a'], [1152921504606846977, None])
     """
     if isinstance(column, list) or isinstance(column.type, pa.BaseExtensionType):
-        values = list(map(as_array, to_python(column)))
+        values = list(map(as_array, column if isinstance(column, list) else to_python(column)))
         with contextlib.suppress(ValueError):  # their shapes differ
             array = np.array(values)
             if array.dtype.kind not in "SU" and not _is_rounded(array, values):
-                return array
-        return np.fromiter(values, dtype=object, count=len(values))
+                return detached(array) if array.dtype == object else array
+        return np.fromiter(map(detached, values), dtype=object, count=len(values))
     if is_list(column.type) and column.null_count:
         valid = column.is_valid().to_numpy(zero_copy_only=False)
         lists = iter(to_numpy(column.drop_null()))
         return np.fromiter((next(lists) if ok else None for ok in valid), object, len(column))
+    if column.type.num_fields and not is_list(column.type) and _has_null_integers(column):
+        return np.fromiter(column.to_pylist(), object, len(column))  # which Arrow would make floats
     if not is_list(column.type):
         array = np.array(column.to_numpy(zero_copy_only=False))
         if column.null_count and pa.types.is_integer(leaf_type(column.type)):
@@ -160,6 +164,15 @@ def to_numpy(column: Column) -> np.ndarray:
     if len(lengths) and (lengths == lengths[0]).all():
         return flat.reshape(len(lengths), lengths[0], *flat.shape[1:])
     return np.fromiter(np.split(flat, bounds[1:-1]), dtype=object, count=len(lengths))
+
+
+def _has_null_integers(column: pa.Array) -> bool:
+    """Whether there is a null among integers, at any depth."""
+    if isinstance(column, pa.StructArray):
+        return any(map(_has_null_integers, column.flatten()))
+    if hasattr(column, "values"):
+        return _has_null_integers(column.values)
+    return bool(column.null_count and pa.types.is_integer(column.type))
 
 
 def _is_rounded(array: np.ndarray, values: list[Any]) -> bool:

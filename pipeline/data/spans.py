@@ -1,8 +1,13 @@
-"""Lists of numbers, moved as byte strings: Arrow copies a list one element at a time."""
+"""Moving long values with few copies.
+
+Lists of numbers are moved as byte strings, since Arrow copies a list one element at a time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +17,12 @@ from pipeline.util.integers import Ints
 
 _VIEW = np.dtype("V16")  # a length, and either the bytes or where they are
 _MOST_VIEWED_BYTES = 2**31 - 1
+_STRINGS = {  # as bytes, text is spared another check of its UTF-8
+    **dict.fromkeys((pa.binary(), pa.string()), pa.binary()),
+    **dict.fromkeys((pa.large_binary(), pa.large_string()), pa.large_binary()),
+}
+
+Taker = Callable[[Ints], Any]
 
 
 def is_flat_numbers(column: object) -> bool:
@@ -29,35 +40,60 @@ def take_lists(lists: pa.Array, rows: Ints) -> pa.Array:
     return _as_lists(taken, lists.type)
 
 
-class Scattered:
-    """Several arrays of lists as one column. Nothing is copied until rows are taken.
+def scattered(parts: Sequence[Any]) -> Taker | None:
+    """A function that takes rows from several arrays as if they were one, and copies no others.
 
-    >>> Scattered([pa.array([[1, 2], []]), pa.array([[3]])]).take(np.array([2, 0])).to_pylist()
+    There is one for text, bytes and lists of numbers, and for structs that hold any of those.
+
+    >>> scattered([pa.array([[1, 2], []]), pa.array([[3]])])(np.array([2, 0])).to_pylist()
     [[3], [1, 2]]
     """
+    kind = getattr(parts[0], "type", None)
+    for part in parts:
+        if not isinstance(part, pa.Array) or part.type != kind:
+            return None
+        if part.get_total_buffer_size() > _MOST_VIEWED_BYTES:
+            return None
+    if not isinstance(kind, pa.BaseExtensionType) and kind in _STRINGS:
+        return partial(_take_strings, _Views([p.view(_STRINGS[kind]) for p in parts]), kind)
+    if all(map(is_flat_numbers, parts)):
+        return partial(_take_lists, _Views(list(map(_as_strings, parts))), kind)
+    if not isinstance(kind, pa.StructType):
+        return None
+    fields = [[part.field(number) for part in parts] for number in range(kind.num_fields)]
+    takers = list(map(scattered, fields))
+    if not any(takers):
+        return None
+    every = [taker or pa.concat_arrays(f).take for taker, f in zip(takers, fields, strict=True)]
+    return partial(_take_structs, every, pa.concat_arrays([p.is_null() for p in parts]), kind)
 
-    def __init__(self, parts: Sequence[pa.Array]) -> None:
-        self._type = parts[0].type
-        strings = pa.chunked_array([_as_strings(part) for part in parts])
-        joined = pa.concat_arrays(strings.cast(pa.binary_view()).chunks)
+
+class _Views:
+    """Where each value of some arrays of bytes lies."""
+
+    def __init__(self, parts: list[pa.Array]) -> None:
+        joined = pa.concat_arrays(pa.chunked_array(parts).cast(pa.binary_view()).chunks)
         _, views, *self._contents = joined.buffers()
         self._views = np.frombuffer(views, _VIEW, len(joined))
+        self._valid = joined.is_valid() if joined.null_count else None
 
-    @staticmethod
-    def can_hold(parts: Sequence[pa.Array]) -> bool:
-        """Whether these are lists of numbers, all of one type."""
-        return all(
-            is_flat_numbers(part)
-            and part.type == parts[0].type
-            and part.get_total_buffer_size() <= _MOST_VIEWED_BYTES
-            for part in parts
-        )
+    def take(self, rows: Ints, kind: pa.DataType) -> pa.Array:
+        valid = self._valid and self._valid.take(rows).buffers()[1]
+        buffers = [valid, pa.py_buffer(self._views[rows]), *self._contents]
+        return pa.Array.from_buffers(pa.binary_view(), len(rows), buffers).cast(kind)
 
-    def take(self, rows: Ints) -> pa.Array:
-        """These rows, in this order."""
-        buffers = [None, pa.py_buffer(self._views[rows]), *self._contents]
-        views = pa.Array.from_buffers(pa.binary_view(), len(rows), buffers, null_count=0)
-        return _as_lists(views.cast(pa.large_binary()), self._type)
+
+def _take_strings(views: _Views, kind: pa.DataType, rows: Ints) -> pa.Array:
+    return views.take(rows, _STRINGS[kind]).view(kind)
+
+
+def _take_lists(views: _Views, kind: pa.DataType, rows: Ints) -> pa.Array:
+    return _as_lists(views.take(rows, pa.large_binary()), kind)
+
+
+def _take_structs(fields: list[Taker], nulls: pa.Array, kind: pa.DataType, rows: Ints) -> pa.Array:
+    taken = [take(rows) for take in fields]
+    return pa.StructArray.from_arrays(taken, fields=list(kind), mask=nulls.take(rows))
 
 
 def _as_strings(lists: pa.Array) -> pa.Array:

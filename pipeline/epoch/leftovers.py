@@ -213,9 +213,10 @@ class _Continued(Junction):
         if any(part.totals(key, span(0, 1)) is None for part in self._parts):
             return None
         parts: Any = self._parts
-        ends = [part.totals(key, span(part.size, part.size + 1))[0] for part in parts[:-1]]
-        before = np.cumsum([(0, 0), *ends], axis=0)
         numbers, within = self.route(items)
+        passed = parts[: numbers.max(initial=0)]
+        ends = [part.totals(key, span(part.size, part.size + 1))[0] for part in passed]
+        before = np.cumsum([(0, 0), *ends], axis=0)
         totals: Any = before[numbers]
         for number, at in groups(numbers):
             totals[at] += parts[number].totals(key, within[at])

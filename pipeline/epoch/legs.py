@@ -61,7 +61,7 @@ class Joined(Junction):
         lines = [(numbers.setdefault(run.origin, len(numbers)), *run[1:3]) for run in runs]
         self._numbers, self._starts, self._stops = np.array(lines, np.int64).reshape(-1, 3).T
         self._origins, self._bounds = list(numbers), offsets(self._stops - self._starts)
-        self._shifts: dict[Any, Any] = {}
+        self._before: dict[Any, Ints] = {}  # for each fact, its totals before the first runs
         given = tuple(run.given_tokens for run in runs if run.given_tokens)
         super().__init__(int(self._bounds[-1]), like.layout.but(given_tokens=given))
 
@@ -78,16 +78,22 @@ class Joined(Junction):
     def totals(self, key: Any, items: Ints) -> Ints | None:
         if not self.size or self._like.totals(key, items[:1] * 0) is None:
             return None
-        if key not in self._shifts:
-            first = self._totals_in(key, self._numbers, self._starts)
-            inside = self._totals_in(key, self._numbers, self._stops) - first
-            self._shifts[key] = np.cumsum(inside, axis=0) - inside - first
         run, within = find(self._bounds[:-1], items)
-        there = self._totals_in(key, self._numbers[run], self._starts[run] + within)
-        return np.asarray(self._shifts[key][run] + there)
+        before = self._before.get(key, np.zeros((1, 2), np.int64))
+        if len(before) <= run.max(initial=0):  # only as far as is asked, since runs may be many
+            new = slice(len(before) - 1, run.max())
+            inside = self._totals_between(key, new, self._stops[new])
+            before = self._before[key] = np.concatenate([before, before[-1] + inside.cumsum(0)])
+        totals: Ints = before[run]
+        run, at = run[within > 0], within > 0
+        totals[at] += self._totals_between(key, run, self._starts[run] + within[at])
+        return totals
 
-    def _totals_in(self, key: Any, numbers: Ints, items: Ints) -> Any:
-        totals: Any = np.zeros((len(items), 2), np.int64)
-        for number, at in groups(numbers):
-            totals[at] = self.branch(number).totals(key, items[at])
+    def _totals_between(self, key: Any, runs: Any, stops: Ints) -> Ints:
+        """The totals of some runs, each from its start to a place in its origin."""
+        totals = np.zeros((len(stops), 2), np.int64)
+        for number, at in groups(self._numbers[runs]):
+            edges = np.concatenate([self._starts[runs][at], stops[at]])
+            first, last = np.split(np.asarray(self.branch(number).totals(key, edges)), 2)
+            totals[at] = last - first
         return totals

@@ -146,7 +146,8 @@ class SourceShards(Shards):
         return Origins.of(positions, list(map(self._file_of, positions.tolist())), positions * 0)
 
     def identity(self, shard: int) -> Any:
-        version = self.source.version(int(self.first_groups[shard]))
+        first, last = self.first_groups[shard : shard + 2].tolist()
+        version = self.source.version(first) if first < last else ""
         if version is None or self._code is None:
             return None
         size = int(self.shard_bounds[shard + 1] - self.shard_bounds[shard])

@@ -15,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -56,16 +57,19 @@ class Workers:
         """The batches from a step on, each with whether it is the last."""
         maker, mender = ItemMaker.of(schedule), Mender(schedule)
         sent: collections.deque[Request | Exception] = collections.deque()
+        envelopes = _Envelopes()
         with contextlib.closing(
             fetched(schedule, start, 1, workers=self._loader.num_workers)
         ) as requests:
-            self._sampler.messages = self._messages(requests, maker, sent)
+            self._sampler.messages = self._messages(requests, maker, sent, envelopes)
             with self._running() as results:
                 for result in results:
                     request = sent.popleft()
                     assert isinstance(request, Request)
                     if result is None:  # it could not be sent
                         result = _made(request, maker, to_tensors, self._finish)
+                    else:
+                        envelopes.take_back_oldest()
                     for step, (batch, marks) in zip(request.steps.tolist(), result, strict=True):
                         if (filler := mender.mended(marks, step)) is not None:
                             batch = self._finish(to_tensors(filler))
@@ -73,12 +77,14 @@ class Workers:
         for error in sent:
             raise error  # type: ignore[misc]
 
-    def _messages(self, requests: Iterator[Request], maker: ItemMaker, sent: Any) -> Iterator[Any]:
+    def _messages(
+        self, requests: Iterator[Request], maker: ItemMaker, sent: Any, envelopes: _Envelopes
+    ) -> Iterator[Any]:
         packed_maker = list(map(bytes, parcels.pack(maker, self._stages)))
         try:
             for request in requests:
                 try:
-                    message = packed_maker, _message(parcels.pack(request, self._stages))
+                    message = packed_maker, envelopes.filled(parcels.pack(request, self._stages))
                     sent.append(request._replace(work=None))  # type: ignore[arg-type]
                 except (pickle.PicklingError, TypeError):  # an iterable's rows may hold anything
                     message = None
@@ -89,6 +95,8 @@ class Workers:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[Iterator[Any]]:
+        # Forked workers would share this memory, and keep a copy of it once it is used again.
+        pa.default_memory_pool().release_unused()
         results: Any = iter(self._loader)
         keep = self._loader.persistent_workers
         try:
@@ -130,7 +138,7 @@ class _Making(Dataset[Any]):
         packed_maker, (content, sizes) = message
         if packed_maker != self._maker[0]:
             self._maker = packed_maker, parcels.unpack(packed_maker, self._stages)
-        content = np.asarray(content).data
+        content = np.array(np.asarray(content)).data  # a copy, since its envelope is used again
         parts = [content[start:][:size] for start, size in zip(_starts(sizes), sizes, strict=False)]
         return _made(parcels.unpack(parts, self._stages), self._maker[1], to_parcel, self._finish)
 
@@ -147,15 +155,33 @@ def _marks(item: Item) -> Item:
     return Item() if item._errors is None else item.holding({})
 
 
-def _message(parts: list[Any]) -> tuple[Any, list[int]]:
-    """Some buffers as one, in shared memory if they are large and there is room."""
-    sizes = list(map(len, parts))
-    starts = _starts(sizes)
-    shared = shared_bytes(starts[-1]) if starts[-1] > _PIPED_BYTES else None
-    content = np.zeros(starts[-1], np.uint8) if shared is None else shared.numpy()
-    for start, part in zip(starts, parts, strict=False):
-        content[start : start + len(part)] = np.frombuffer(part, np.uint8)
-    return content if shared is None else shared, sizes
+class _Envelopes:
+    """The shared memory in which requests travel. New pages cost far more than filling them."""
+
+    def __init__(self) -> None:
+        self._away: collections.deque[torch.Tensor | None] = collections.deque()
+        self._spare: list[torch.Tensor] = []
+
+    def filled(self, parts: list[Any]) -> tuple[Any, list[int]]:
+        """Some buffers as one, in shared memory if they are large and there is room."""
+        sizes = list(map(len, parts))
+        *starts, size = _starts(sizes)
+        shared = self._envelope(size) if size > _PIPED_BYTES else None
+        content = np.zeros(size, np.uint8) if shared is None else shared.numpy()
+        for start, part in zip(starts, parts, strict=True):
+            content[start : start + len(part)] = np.frombuffer(part, np.uint8)
+        self._away.append(shared)
+        return content if shared is None else shared[:size], sizes
+
+    def take_back_oldest(self) -> None:
+        """The earliest request that was still away has been answered."""
+        if (shared := self._away.popleft()) is not None:
+            self._spare.append(shared)
+
+    def _envelope(self, size: int) -> torch.Tensor | None:
+        if self._spare and len(shared := self._spare.pop()) >= size:
+            return shared
+        return shared_bytes(size + size // 4)
 
 
 def _starts(sizes: list[int]) -> list[int]:

@@ -93,12 +93,14 @@ def groups(labels: Ints) -> Iterator[tuple[int, Ints]]:
     if low == high:
         yield low, span(0, len(labels))
         return
-    # numpy sorts 16-bit keys by radix, in linear time.
-    keys = (labels - low).astype(np.uint16) if high - low < 2**16 else labels
-    order = np.argsort(keys, kind="stable")
-    edges = [0, *(np.flatnonzero(np.diff(labels[order])) + 1).tolist(), len(labels)]
+    if (labels[:-1] <= labels[1:]).all():
+        order = span(0, len(labels))
+    else:  # numpy sorts 8-bit and 16-bit keys by radix, in linear time
+        order = np.argsort((labels - low).astype(np.min_scalar_type(high - low)), kind="stable")
+        labels = labels[order]
+    edges = [0, *(np.flatnonzero(labels[:-1] != labels[1:]) + 1).tolist(), len(labels)]
     for start, stop in itertools.pairwise(edges):
-        yield int(labels[order[start]]), order[start:stop]
+        yield int(labels[start]), order[start:stop]
 
 
 def seed_from(*parts: int | str) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
 from pipeline.data.ragged import Ragged
 from pipeline.util.integers import Ints, ceil_div
+from pipeline.util.memo import lazy
 
 
 class Shape(NamedTuple):
@@ -28,7 +29,13 @@ class Frame:
     def __init__(self, starts: Ints, kept: Ints, width: int, pad_left: bool) -> None:
         self.starts = starts  # of the `width` values that each row is copied from
         self.width, self._kept, self._pad_left = width, kept, pad_left
-        self.mask = _masks(width, pad_left, padding=False)[kept]
+        self.is_full = kept[0] == width and bool((kept == width).all())
+
+    @lazy
+    def mask(self) -> np.ndarray:
+        """1 where there is a token."""
+        mask: np.ndarray = _masks(self.width, self._pad_left, padding=False)[self._kept]
+        return mask
 
     def padding(self) -> np.ndarray:
         """True where `mask` is 0."""
@@ -73,6 +80,10 @@ class Padder:
 
     def fill(self, frame: Frame) -> np.ndarray:
         """A batch of the field, as a new array."""
+        first, count = frame.starts[0], len(frame.starts)
+        if frame.is_full and frame.starts[-1] - first == (count - 1) * frame.width:  # as packs are
+            run = self._values[first : first + count * frame.width]
+            return run.reshape(count, frame.width, *run.shape[1:]).astype(self._dtype)
         rows = _rows(self._values, frame.starts, frame.width)
         if self._zeroing:  # which takes one pass
             return np.asarray(np.multiply(rows, frame.mask, dtype=np.int64, casting="unsafe"))

@@ -131,7 +131,8 @@ class FileSet:
                 column = pa.repeat(shard.constants.get(field.name), count)
             if field.type != OBJECTS:
                 column = _cast(columns.to_arrow(column), field.type)
-            else:  # as Arrow only where that changes nothing
+            elif isinstance(column, list) or column.type not in columns.LOSSLESS:
+                # As Arrow only where that changes nothing.
                 column = columns.from_python(
                     column if isinstance(column, list) else columns.to_python(column)
                 )

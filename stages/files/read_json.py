@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.json as pa_json
 
+from pipeline.data.columns import unchunked
 from pipeline.data.datatypes import OBJECTS
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
@@ -27,6 +31,8 @@ _CHUNK_BYTES = 2**19  # small enough to stay in a processor's cache while its li
 _MOST_LINE_BYTES = 2**27
 _MOST_KEYS = 10_000
 _BLANK = b"\xef\xbb\xbf \t\r\n"  # with a byte-order mark
+_EXACT_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_DECODER = msgspec.json.Decoder(dict[str, Any])
 
 
 class ReadJson(FileSource):
@@ -61,7 +67,31 @@ class _Lines(NamedTuple):
             filled[at] = bool(content[starts[at] : stops[at]].strip(_BLANK))
         return cls(content, first, starts[filled], stops[filled], len(stops))
 
-    def parsed(self, file: File, most: int | None = None) -> list[dict[str, Any]]:
+    def columns(self, file: File, names: Collection[str]) -> Piece:
+        """Arrow reads text and integers exactly, and without the GIL. It would change the rest."""
+        types = {
+            name: _EXACT_TYPES.get(type(row.get(name)))
+            for row in self.one_by_one(file, 1)
+            for name in names
+        }
+        if types and all(types.values()):
+            reading = pa_json.ReadOptions(use_threads=False, block_size=len(self.content) + 1)
+            parsing = pa_json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore")
+            with contextlib.suppress(pa.ArrowInvalid):  # a later line has another type
+                table = pa_json.read_json(pa.BufferReader(self.content), reading, parsing)
+                table.validate(full=True)
+                if len(table) == len(self.starts):
+                    return dict(zip(table.column_names, map(unchunked, table.columns), strict=True))
+        return _columns(self.parsed(file), names)
+
+    def parsed(self, file: File) -> list[dict[str, Any]]:
+        """msgspec is the quicker. `json` also takes NaN, and says which line is broken."""
+        with contextlib.suppress(ValueError, RecursionError):
+            if len(rows := _DECODER.decode_lines(self.content)) == len(self.starts):
+                return rows
+        return self.one_by_one(file)
+
+    def one_by_one(self, file: File, most: int | None = None) -> list[dict[str, Any]]:
         rows = []
         for start, stop in zip(self.starts[:most].tolist(), self.stops.tolist(), strict=False):
             try:
@@ -114,7 +144,7 @@ class _JsonLines(Format):
         """The keys in some lines. For given columns it is enough to see their names somewhere."""
         if not self.key:
             return dict.fromkeys(itertools.chain.from_iterable(lines.parsed(file)))
-        found = [key for row in lines.parsed(file, int(first)) for key in row if key in known]
+        found = [key for row in lines.one_by_one(file, int(first)) for key in row if key in known]
         for name in (name for name, kind in known.items() if kind != OBJECTS):
             spellings = (
                 json.dumps(name, ensure_ascii=escaped).encode() for escaped in (True, False)
@@ -126,11 +156,11 @@ class _JsonLines(Format):
         self, file: File, footer: Footer, group: int, names: Collection[str], rows: int
     ) -> Generator[Piece, None, None]:
         if footer.offsets:
-            yield _columns(_block(file, footer, group).parsed(file), names)
+            yield _block(file, footer, group).columns(file, names)
             return
         with opened(file) as stream:
             for lines in _chunks(file, stream):
-                yield _columns(lines.parsed(file), names)
+                yield lines.columns(file, names)
 
     def has_whole_blocks(self, footer: Footer) -> bool:
         return not footer.offsets

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Collection, Generator
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,6 +21,8 @@ from stages.files.source import FileSource
 _TAIL_BYTES = 8  # the footer's length, then the magic
 _BUFFER_BYTES = 2**16  # with none, pyarrow reads a whole column chunk at once
 _FIRST_PIECE_ROWS = 32
+_PAGE_ROWS = 1024  # writers end a page only after so many values
+_MOST_AHEAD = 64 * 2**20
 _UNBUFFERED_BYTES = 2**20
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 
@@ -68,29 +72,47 @@ class _Parquet(Format):
         metadata, schema = self._recent(_metadata, file), decode_schema(footer.schema)
         columns = zip(schema.names, _leaves(schema), strict=True)
         leaves = [leaf for name, leaves in columns if name in names for leaf in leaves]
-        ranges = [_byte_range(metadata.row_group(group).column(leaf)) for leaf in leaves]
-        small = sum(end - start for start, end in ranges) <= _UNBUFFERED_BYTES
-        with contextlib.closing(file.system.open(file, jobs.current_stop(), ranges)) as handle:
-            parquet = pq.ParquetFile(
-                handle,
-                metadata=metadata,
-                pre_buffer=False,
-                buffer_size=0 if small else _BUFFER_BYTES,
-                page_checksum_verification=True,
-            )
-            # A footer does not tell how long the values in a dictionary are. So where there may be
-            # one, the first piece is small, and the later ones go by the size of those before.
-            unknown = any(
-                metadata.schema.column(leaf).physical_type == "BYTE_ARRAY" for leaf in leaves
-            )
-            count = min(rows, _FIRST_PIECE_ROWS) if unknown else rows
-            # By number, since names are taken for paths, and "a.b" may be a plain name.
-            for batch in parquet.reader.iter_batches(count, [group], leaves, use_threads=False):
-                if unknown:
-                    fitting = piece_rows(batch.get_total_buffer_size() // max(batch.num_rows, 1))
-                    count = min(rows, fitting, 32 * count)
-                    parquet.reader.set_batch_size(count)
-                yield batch
+        pieces, ahead = _decoded(file, metadata, group, leaves, rows), collections.deque[Any]()
+        # The reader keeps a page twice, packed and unpacked. Where that is the whole row group, as
+        # with pictures, it takes less memory to decode it all and let the reader go.
+        chunks = (metadata.row_group(group).column(leaf) for leaf in leaves)
+        room = 2 * sum(chunk.total_uncompressed_size for chunk in chunks)
+        with contextlib.closing(pieces):
+            for piece in (
+                pieces if footer.groups[group] <= _PAGE_ROWS and room <= _MOST_AHEAD else ()
+            ):
+                ahead.append(piece)
+                if (room := room - piece.get_total_buffer_size()) < 0:
+                    break
+            while ahead:
+                yield ahead.popleft()
+            yield from pieces
+
+
+def _decoded(
+    file: File, metadata: pq.FileMetaData, group: int, leaves: list[int], rows: int
+) -> Generator[pa.RecordBatch, None, None]:
+    ranges = [_byte_range(metadata.row_group(group).column(leaf)) for leaf in leaves]
+    small = sum(end - start for start, end in ranges) <= _UNBUFFERED_BYTES
+    with contextlib.closing(file.system.open(file, jobs.current_stop(), ranges)) as handle:
+        parquet = pq.ParquetFile(
+            handle,
+            metadata=metadata,
+            pre_buffer=False,
+            buffer_size=0 if small else _BUFFER_BYTES,
+            page_checksum_verification=True,
+        )
+        # A footer does not tell how long the values in a dictionary are. So where there may be
+        # one, the first piece is small, and the later ones go by the size of those before.
+        unknown = any(metadata.schema.column(leaf).physical_type == "BYTE_ARRAY" for leaf in leaves)
+        count = min(rows, _FIRST_PIECE_ROWS) if unknown else rows
+        # By number, since names are taken for paths, and "a.b" may be a plain name.
+        for batch in parquet.reader.iter_batches(count, [group], leaves, use_threads=False):
+            if unknown:
+                fitting = piece_rows(batch.get_total_buffer_size() // max(batch.num_rows, 1))
+                count = min(rows, fitting, 32 * count)
+                parquet.reader.set_batch_size(count)
+            yield batch
 
 
 def _footer_bytes(file: File) -> bytes:

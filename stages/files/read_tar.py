@@ -165,5 +165,17 @@ def _piece(samples: list[_Sample], names: Collection[str]) -> Piece:
     rows = [
         {KEY: key, **{name: member.content for name, member in parts}} for key, parts in samples
     ]
-    types = {name: pa.string() if name == KEY else pa.large_binary() for name in names}
-    return {name: pa.array([row.get(name) for row in rows], types[name]) for name in names}
+    values = {name: [row.get(name) for row in rows] for name in names}
+    return {
+        n: pa.array(each, pa.string()) if n == KEY else _joined(each) for n, each in values.items()
+    }
+
+
+def _joined(contents: list[Any]) -> pa.Array:
+    """One copy into memory of the right size, where `pa.array` would grow it step by step."""
+    present = pa.array([content is not None for content in contents], pa.bool_())
+    bounds = offsets([len(content or b"") for content in contents])
+    buffer = pa.allocate_buffer(bounds[-1])
+    pa.FixedSizeBufferWriter(buffer).writelines(filter(None, contents))
+    buffers = [present.buffers()[1], pa.py_buffer(bounds), buffer]
+    return pa.Array.from_buffers(pa.large_binary(), len(contents), buffers)

@@ -66,7 +66,7 @@ class FileShards(SourceShards):
         self.layout = self.layout.but(widest_row_bytes=self._files.row_bytes(None))
 
     def identity(self, shard: int) -> Any:
-        return self.source.version(int(self.first_groups[shard]))
+        return self._files.version(self._files.shards[shard])
 
     def former_identity(self, shard: int) -> Any:
         return self._files.former_identity(self._files.shards[shard])

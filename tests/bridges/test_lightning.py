@@ -6,7 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from pipeline import Loader
 from pipeline.bridges.lightning import EvenfeedCallback
-from stages import Batch, Collate, ReadParquet, SplitByNode
+from stages import Batch, Collate, Filter, ReadParquet, SplitByNode
 from tests.training import COLUMNS, Classifier, uneven
 
 pytestmark = pytest.mark.frameworks
@@ -78,3 +78,29 @@ def test_lightning(torchrun, write):
                 whole["losses"][rank["done"][name] :], abs=1e-5
             ), name
             assert np.allclose(resumed["weights"], whole["weights"], atol=1e-5), name
+
+
+class Evaluating(lightning.LightningModule):
+    def validation_step(self, batch):
+        self.log("mean", batch["id"].double().mean(), sync_dist=True)
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return batch["id"]
+
+
+def evaluation(folder, data):
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp", logger=False, callbacks=[EvenfeedCallback()]
+    )
+    kept = ReadParquet(data) | SplitByNode() | Filter(lambda row: row["id"] < 15)
+    loader = Loader(kept | Batch(4, "pad") | Collate())
+    means = [run(Evaluating(), loader)[0]["mean"] for run in (trainer.validate, trainer.test)]
+    return means, torch.cat(trainer.predict(Evaluating(), loader)).tolist()
+
+
+def test_filler_stays_out_of_evaluation(torchrun, write):
+    means, predictions = zip(*torchrun(evaluation, 2, write(20)), strict=True)
+    assert means == ([pytest.approx(7)] * 2,) * 2
+    assert predictions == ([*range(10)], [*range(10, 15)])

@@ -1,9 +1,12 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
 
+from pipeline import Loader
+from pipeline.bridges.accelerate import prepare_loader, tell_deepspeed
 from pipeline.bridges.transformers import Trainer
 from stages import Batch, Collate, Filter, ReadParquet, Repeat, SplitByNode
 from tests.training import COLUMNS, Classifier, uneven
@@ -111,3 +114,28 @@ def test_what_the_trainer_cannot_use_is_named(write, tmp_path):
         Trainer(Classifier(), options, train_dataset=rows | Batch(2)).get_train_dataloader()
     with pytest.warns(UserWarning, match="data_collator is not used"):
         Trainer(Classifier(), options, list, rows | Batch(2) | Collate()).get_train_dataloader()
+
+
+def test_the_workers_start_as_the_arguments_say(write, tmp_path):
+    options = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "spawn"}
+    recipe = ReadParquet(write(4, **COLUMNS)) | Batch(2) | Collate()
+    trainer = Trainer(Classifier(), arguments(tmp_path, **options), train_dataset=recipe)
+    context = trainer.get_train_dataloader()._workers._loader.multiprocessing_context
+    assert context.get_start_method() == "spawn"
+
+
+def test_deepspeed_is_told_the_recipes_batch_size(write):
+    settings = {"train_micro_batch_size_per_gpu": 8, "train_batch_size": 64}
+    accelerator = mock.Mock(**{"state.deepspeed_plugin.deepspeed_config": settings})
+    tell_deepspeed(accelerator, Loader(ReadParquet(write(9)) | Batch(3)))
+    assert settings == {"train_micro_batch_size_per_gpu": 3, "train_batch_size": 24}
+
+
+@pytest.mark.parametrize(("backend", "split"), [("deepspeed", (3, 4)), ("torch", (1, 2))])
+def test_only_deepspeeds_sequence_parallel_ranks_load_rows_of_their_own(write, backend, split):
+    config = mock.Mock(sp_backend=backend, sp_size=2, non_data_parallel_size=2)
+    accelerator = mock.Mock(parallelism_config=config, process_index=3, num_processes=4)
+    rows = ReadParquet(write(9))
+    prepare_loader(accelerator, Loader(rows | SplitByNode(*split)), checkpoint=False)
+    with pytest.raises(ValueError, match="data-parallel rank {} of {}".format(*split)):
+        prepare_loader(accelerator, Loader(rows), checkpoint=False)

@@ -106,6 +106,27 @@ def test_profile(run):
     assert "The bottleneck is Map(slow)." in text
 
 
+def test_trace(run, tmp_path):
+    recipe = "rows | SplitByNode() | Tokenize(tokenizer, 'c') | Pack(5) | Batch(1) | Collate()"
+    status, text = run("trace", recipe, "--step", "1", "--world-size", "2", "--text")
+    table = [line.split() for line in text.splitlines()]
+    assert status == 0
+    assert table[0] == ["rank", "slot", "valid", "index", "file", "row", "start", "stop"]
+    assert [line[3:4] + line[5:] for line in table[2:4]] == [
+        ["1", "1", "4", "7"],
+        ["2", "2", "0", "1"],
+    ]
+    assert table[2][4].endswith("000.parquet") and "Rank 1:" in text
+    assert "c c c \\x1b[31m<script>" in text and "\x1b" not in text
+    status, text = run("trace", recipe, "--step", "999")
+    assert status == 2 and "999" in text
+    (tmp_path / "state.json").write_text("{}")
+    assert (
+        "no loader state"
+        in run("trace", recipe, "--step", "1", "--state", f"{tmp_path}/state.json")[1]
+    )
+
+
 def test_census(run, cache):
     assert run("census", "rows | Filter(lambda row: row['id'] < 5)") == (
         0,

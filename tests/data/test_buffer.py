@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -35,6 +36,31 @@ def test_a_buffer_gives_back_the_rows_of_its_pieces(parts, layout, element, data
     assert (list(rows.columns), rows.columns["ids"].type) == (["ids", "at"], kind)
     assert rows.to_columns(None) == {"ids": [expected[at] for at in wanted], "at": wanted}
     assert rows.index.tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pa.string(),
+        pa.large_string(),
+        pa.binary(),
+        pa.struct(
+            {"bytes": pa.large_binary(), "width": pa.int8(), "in": pa.struct({"x": pa.utf8()})}
+        ),
+    ],
+    ids=str,
+)
+def test_text_bytes_and_pictures_are_taken_from_where_they_lie(kind):
+    values = [None if n % 5 == 0 else "é" * n for n in range(30)]
+    if pa.types.is_struct(kind):
+        values = [{"bytes": v, "width": n, "in": v and {"x": v}} for n, v in enumerate(values)]
+        values[7] = None
+    column = pa.array(values, kind)
+    pieces = [Rows.at(np.arange(a, b), {"x": column[a:b]}) for a, b in [(11, 30), (0, 1), (1, 11)]]
+    buffer, wanted = RowBuffer(pieces), np.random.default_rng(0).integers(30, size=99)
+    assert list(buffer._scattered) == ["x"]
+    buffer.take(wanted).columns["x"].validate(full=True)
+    assert buffer.take(wanted).columns["x"] == column.take(wanted)
 
 
 def test_a_rare_row_does_not_keep_its_row_group_in_memory(write):

@@ -1,9 +1,10 @@
+import dataclasses
 import json
 import shutil
 
 import pytest
 
-from pipeline import Loader
+from pipeline import Loader, Stage
 from stages import Batch, Filter, Map, Mix, Pack, ReadParquet, Repeat, Shuffle, SplitByNode, Take
 from tests.helpers import Log, plains, real
 
@@ -155,3 +156,38 @@ def test_state_of_another_order_is_refused(write, tmp_path):
             resumed(recipe(), damaged)
     moved = recipe(shutil.copytree(data, tmp_path / "moved")) | Map(lambda row: None)
     assert plains(resumed(moved, state)) == plains(recipe())[2:]
+
+
+def test_a_thousand_changes_of_world_size(write):
+    rows = ReadParquet(write(3000))
+    state = Loader(rows | SplitByNode(0, 1) | Batch(1)).state_dict()
+    state["order"][1] = [[1 + leg % 2, 1, 1] for leg in range(1000)]
+    loader = Loader(rows | SplitByNode(0, 1) | Batch(1))
+    loader.load_state_dict(state)
+    left = [*range(3000)]
+    for leg in range(1000):
+        firsts = {left[0], left[-(len(left) // 2)]} if leg % 2 else {left[0]}
+        left = [n for n in left if n not in firsts]
+    assert real(loader) == left
+
+
+def test_a_refusal_names_the_option_or_the_file(write):
+    @dataclasses.dataclass(frozen=True)
+    class Listed(Stage):
+        order: tuple
+
+        def select(self, size, epoch):
+            return self.order
+
+    def recipe(seed=0, order=tuple(range(200))):
+        return ReadParquet(folder) | Shuffle(seed) | Listed(order)
+
+    folder = write(100, 100)
+    state = Loader(recipe()).state_dict()
+    with pytest.raises(ValueError, match=r"Shuffle.*seed"):
+        Loader(recipe(seed=1)).load_state_dict(state)
+    with pytest.raises(ValueError, match=r"Listed.*order"):
+        Loader(recipe(order=(*range(99), 100, 99, *range(101, 200)))).load_state_dict(state)
+    (write(101) / "000.parquet").replace(folder / "001.parquet")
+    with pytest.raises(ValueError, match=r"001\.parquet"):
+        Loader(recipe()).load_state_dict(state)

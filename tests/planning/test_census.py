@@ -26,6 +26,7 @@ from stages import (
     Map,
     Mix,
     Pack,
+    ReadArrow,
     ReadParquet,
     Shuffle,
     Skip,
@@ -350,3 +351,12 @@ def test_an_edit_to_installed_code_is_noticed(tmp_path, monkeypatch, how):
         keys.append(fingerprint(cleaning.clean))
         assert fingerprint(cleaning.a) != fingerprint(cleaning.b)
     assert keys[0] != keys[1] == keys[2]
+
+
+def test_a_last_file_without_a_row_group_has_a_key(tmp_path):
+    for number, rows in enumerate([[{"input_ids": [1, 2]}], []]):
+        table = pa.Table.from_pylist(rows, pa.schema({"input_ids": pa.list_(pa.int8())}))
+        with pa.ipc.new_file(tmp_path / f"{number}.arrow", table.schema) as writer:
+            writer.write_table(table)
+    for pattern, packs in (("*.arrow", 2), ("1.arrow", 0)):
+        assert len(ReadArrow(tmp_path / pattern) | Pack(1) | Cache(tmp_path / "kept")) == packs

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from stages import Batch, Collate, Map, ReadParquet, SplitByNode
+from stages import Batch, Collate, Map, Pack, ReadParquet, SplitByNode
 from tests.helpers import plain, source
 
 X = -100
@@ -218,3 +218,12 @@ def test_a_column_that_is_not_asked_for_is_not_looked_at(other):
     assert plain(batch) == {"input_ids": [[5, 6], [7, 0]], "@index": [0, 1], "@valid": [True, True]}
     with pytest.raises(ValueError, match=f"'{other}' has a null in source row 1"):
         list(rows | Batch(2) | Collate(columns=["input_ids", other]))
+
+
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks"])
+def test_causal_labels_heed_trls_masks_packed_or_not(mask):
+    rows = source({"input_ids": [5, 6, 7], mask: [0, 0, 1]}, {"input_ids": [8, 9], mask: [0, 1]})
+    (padded,) = rows | Batch(2) | Collate(causal_labels=True)
+    (packed,) = rows | Pack(5) | Batch(1) | Collate(causal_labels=True)
+    assert padded["labels"].tolist() == [[-100, -100, 7], [-100, 9, -100]]
+    assert packed["labels"].tolist() == [[-100, -100, 7, -100, 9]]

@@ -8,7 +8,7 @@ import pytest
 from datasets import Dataset
 from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 
-from stages import Batch, Map, Mix, ReadParquet, Repeat, Shuffle, Skip, SplitByNode, Take
+from stages import Batch, Cache, Map, Mix, ReadParquet, Repeat, Shuffle, Skip, SplitByNode, Take
 from tests.helpers import real, source
 
 
@@ -168,3 +168,45 @@ def test_dedup_needs_no_more_batches_than_sentence_transformers(write):
     columns = {"anchor": keys[0], "positive": keys[1]}
     theirs = list(NoDuplicatesBatchSampler(Dataset.from_dict(columns), 16, drop_last=False))
     assert len(ReadParquet(write.tables(columns)) | Batch(16, dedup=list(columns))) <= len(theirs)
+
+
+def test_a_shuffle_of_all_rows_is_uniform(write, tmp_path):
+    rows = ReadParquet(write(4, 3)) | Cache(tmp_path / "kept") | Shuffle(window="all")
+    orders = np.array([real(rows.at_epoch(epoch)) for epoch in range(350)])
+    assert (np.sort(orders) == np.arange(7)).all()
+    counts = np.array([np.bincount(place, minlength=7) for place in orders.T])
+    assert ((counts - 50) ** 2 / 50).sum() < 75  # chi-squared, with about 36 degrees of freedom
+    with pytest.raises(ValueError, match="Cache"):
+        len(ReadParquet(write(70_000)) | Shuffle(window="all"))
+
+
+def test_a_batch_by_a_column_has_one_value_of_it(write):
+    rows = ReadParquet(write(30, language=lambda n: "aab"[n % 3], key=lambda n: n // 6))
+    batches = list(rows | Batch(4, dedup="key", by="language"))
+    assert all(
+        len(set(b["language"])) == 1 and len(set(b["key"])) == len(b["key"]) for b in batches
+    )
+    assert sorted(real(batches)) == [*range(30)] and len(batches) == 5 + 3
+
+
+@pytest.mark.parametrize("no", [0, np.False_])
+def test_any_false_fixes_the_order(write, no):
+    rows = ReadParquet(write(30)) | Shuffle(reshuffle=no)
+    assert real(rows) == real(rows.at_epoch(1))
+
+
+def test_pipelines_cut_from_one_source_share_its_files(write):
+    rows = ReadParquet(folder := write(5))
+    assert len(rows | Take(9)) == 5
+    (write(3) / "000.parquet").rename(folder / "new.parquet")
+    assert len(rows | Skip(1)) == 4 and len(ReadParquet(folder)) == 8
+
+
+def test_orders_that_are_alike_or_unlike_by_accident_are_warned_of(write, monkeypatch):
+    a, b = (ReadParquet(write(9)) for _ in "ab")
+    with pytest.warns(UserWarning, match="same seed.*Give each its own seed"):
+        list(Mix([a | Shuffle(), b | Shuffle()]))
+    monkeypatch.setattr("pipeline.planning.layout.WINDOW_BYTES", 4000)
+    wide = ReadParquet(write(9, text=lambda n: f"{n}" * 999), "id")
+    with pytest.warns(UserWarning, match="hold-out set leaks"):
+        list(wide | Shuffle(reshuffle=False) | Skip(2))

@@ -125,3 +125,23 @@ def test_a_file_is_indexed_once(folder, monkeypatch):
     assert len(ReadJson(folder)) == 4
     monkeypatch.delattr(read_json, "opened")
     assert list(ReadJson(folder)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["2020-01-01", "a\x00b", None, "\U0001f600"],
+        ["a", "\ud800", "b"],
+        ["a", 1, True],
+        [1, 2.0, 3],
+        [1, True, "2"],
+        [1, 2**63, -(2**80)],
+        [True, 0, None],
+        [{"a": 1}, {"a": float("inf")}, [0.1, 1e-320]],
+    ],
+    ids=ascii,
+)
+def test_no_parser_changes_a_value(tmp_path, values):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps({"x": value}) + "\n" for value in values))
+    assert ascii([row["x"] for row in ReadJson(path)]) == ascii(values)

@@ -1,5 +1,5 @@
 import pytest
-from tokenizers import processors
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from pipeline import Loader
@@ -141,3 +141,49 @@ def test_labels_that_would_teach_nothing_are_warned_of(tokenizer, write):
         len(rows | Tokenize(wrapper, "chat"))
     with pytest.warns(UserWarning, match="the encoder would see it"):
         len(rows | Tokenize(wrapper, prompt="p", completion="c") | Batch(1) | Collate(seq2seq=True))
+
+
+def test_each_completion_of_a_pair_is_as_it_would_be_alone(tokenizer):
+    def said(role, content):
+        return [{"role": role, "content": content}]
+
+    texts = {"p": "a b ", "chosen": "c", "rejected": "d e"}
+    chats = {n: said("user" if n == "p" else "assistant", text) for n, text in texts.items()}
+    options = {"tokenizer": fast(tokenizer, chat_template=CHAT), "prompt": "p", "add_eos": True}
+    for rows in (source(texts), source(chats)):
+        (pair,) = rows | Tokenize(**options, completion=["chosen", "rejected"])
+        for name, learnt in (("chosen", [6, 3]), ("rejected", [7, 8, 3])):
+            (single,) = rows | Tokenize(**options, completion=name)
+            assert [pair[f"{name}_{n}"] for n in ("input_ids", "labels")] == [
+                single["input_ids"],
+                single["labels"],
+            ]
+            assert [label for label in single["labels"] if label != X] == learnt
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "normalizer", "bytes"])
+def test_nothing_appears_between_a_prompt_and_its_completion(scheme):
+    backend = Tokenizer(
+        models.BPE({c: n for n, c in enumerate("Ġn=7" if scheme == "bytes" else "▁n=7")}, [])
+    )
+    if scheme == "normalizer":
+        backend.normalizer = normalizers.Prepend("▁")
+    elif scheme == "bytes":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False)
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    (row,) = source({"p": "n=", "c": "7"}) | Tokenize(backend, prompt="p", completion="c")
+    assert row["input_ids"] == backend.encode("n=7").ids == [0, 1, 2, 3]
+    assert row["labels"] == [X, X, X, 3]
+
+
+def test_padding_that_may_be_wrong_is_warned_of(tokenizer):
+    def batches(**options):
+        wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options)
+        return list(source({"text": "a"}) | Tokenize(wrapped) | Batch(1) | Collate())
+
+    with pytest.warns(UserWarning, match="tokenizer on the left"):
+        batches(pad_token="<pad>", padding_side="left")
+    tokenizer = Tokenizer(models.WordLevel({"!": 0, "a": 1}))
+    with pytest.warns(UserWarning, match="real token '!'"):
+        batches()

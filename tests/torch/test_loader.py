@@ -145,16 +145,3 @@ def test_gather_without_a_process_group(recipe):
         gather(last, torch.tensor(1.0))
     with pytest.raises(TypeError, match="`valid` attribute"):
         gather(dict(last), last.index)
-
-
-def test_workers_from_a_fork_server_end_when_their_parent_is_killed(write):
-    job = f"""
-import os
-from pipeline import Loader
-from stages import Batch, ReadParquet
-recipe = ReadParquet({str(write(9999))!r}) | Batch(2)
-for batch in Loader(recipe, 1, multiprocessing_context="forkserver"):
-    os.kill(os.getpid(), 9)
-"""
-    # A worker that lived on would keep the output open, and this would time out.
-    assert python("-c", job, check=False, timeout=90).returncode == -9

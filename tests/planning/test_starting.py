@@ -1,0 +1,95 @@
+"""A step waits only for the facts that it depends on."""
+
+import itertools
+
+import pytest
+
+from pipeline import Loader
+from stages import Batch, Filter, Map, Mix, Pack, ReadParquet, Repeat, Shuffle, SplitByNode, Take
+from tests.helpers import Log, plains
+
+ROWS, WINDOW = 12_000, 500
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "calls")
+
+
+@pytest.fixture
+def documents(write, log):
+    data = write(*[ROWS // 4] * 4, group=100, input_ids=lambda n: [n] * (n % 7 + 1))
+
+    def build(rank=0, world_size=1, endless=True):
+        rows = ReadParquet(data) | Shuffle(window=WINDOW) | SplitByNode(rank, world_size)
+        return (rows | Repeat() if endless else rows) | Map(log)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("build", "steps"),
+    [
+        (lambda rows: rows(1, 3) | Pack(16) | Batch(4) | Take(10), 10),
+        (lambda rows: rows(1, 3) | Filter(lambda row: row["id"] % 2) | Batch(4) | Take(10), 10),
+        (lambda rows: rows(endless=False) | Pack(16) | Batch(4) | Take(10), 10),
+        (lambda rows: Mix({"a": rows(1, 3, False) | Pack(16)}, {"a": 1}, 12_000) | Batch(4), 1000),
+        (lambda rows: Mix([rows(endless=False) | Pack(16)], [1], 4000) | Batch(4), 1000),
+    ],
+)
+def test_the_length_and_the_first_step_measure_few_rows(documents, log, build, steps):
+    loader = Loader(build(documents))
+    assert len(loader) == loader.meta.length == steps
+    assert len(log.drain()) <= 300
+    next(iter(loader))
+    assert len(log.drain()) <= 2 * WINDOW
+
+
+def test_a_finite_recipe_on_one_rank_counts_nothing_until_it_is_asked(documents, log):
+    recipe = documents(endless=False) | Pack(16) | Batch(4)
+    assert recipe.meta.rank == 0 and next(iter(Loader(recipe)))
+    assert len(log.drain()) <= 2 * WINDOW
+    assert len(recipe) == -(-sum(n % 7 + 1 for n in range(ROWS)) // 64)
+
+
+def test_stages_that_share_an_upstream_run_it_once(documents, log):
+    kept = documents() | Filter(lambda row: row["id"] % 3) | Filter(lambda row: row["id"] % 5)
+    packs = list(kept | Pack(16) | Batch(4) | Take(200))
+    delivered = {n for batch in packs for ids in batch["input_ids"] for n in ids}
+    calls = log.drain()
+    assert delivered < set(calls) and len(calls) <= len(set(calls)) + 64  # the state's sample
+
+
+def test_a_resume_measures_what_was_consumed_only_if_the_census_is_lost(
+    documents, log, monkeypatch, tmp_path
+):
+    def loader():
+        return Loader(documents() | Pack(16) | Batch(4))
+
+    def resumed():
+        log.drain()
+        (later := loader()).load_state_dict(state)
+        return plains(itertools.islice(later, 1)), len(log.drain())
+
+    batches = iter(first := loader())
+    consumed = {n for b in itertools.islice(batches, 400) for ids in b["input_ids"] for n in ids}
+    state, expected = first.state_dict(), plains([next(batches)])
+    batches.close()
+    found, calls = resumed()
+    assert found == expected and calls <= WINDOW
+    monkeypatch.setenv("EVENFEED_CACHE", str(tmp_path / "empty"))
+    with pytest.warns(UserWarning, match="EVENFEED_CACHE shared"):
+        found, calls = resumed()
+    assert found == expected and len(consumed) <= calls <= len(consumed) + 2 * WINDOW < ROWS
+
+
+def test_a_small_endless_mix_is_shuffled_without_planning_every_pass(write):
+    small = ReadParquet(write(3))
+    recipe = Mix([small, ReadParquet(write(4))]) | Repeat() | Shuffle() | Take(7000)
+    assert {row.index for row in recipe} == set(range(7))
+
+
+def test_explain_says_whether_a_recipe_starts_at_once(documents):
+    endless, finite = (documents(0, 2, each) | Pack(16) | Batch(4) for each in (True, False))
+    assert "It starts at once" in str((endless | Take(3)).explain())
+    assert "Put Repeat() before Pack, and Take last" in str(finite.explain())

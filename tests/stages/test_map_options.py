@@ -1,0 +1,86 @@
+"""Threads, the index, and going on after a bad row."""
+
+import threading
+
+import pytest
+
+from pipeline import Loader
+from stages import Batch, Collate, Filter, Map, ReadParquet, Shuffle, SplitByNode
+from tests.helpers import plains, real
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*The row (becomes|is dropped)")
+
+
+def test_threads_run_side_by_side_and_change_nothing(write):
+    meeting, met = threading.Barrier(3, timeout=60), threading.Event()
+
+    def waits_for_two_others(row):
+        if row["id"] > 20 and not met.is_set():
+            meeting.wait()
+            met.set()
+        return {"x": row["id"] * 2}
+
+    rows = ReadParquet(write(600))
+    found = real(rows | Map(waits_for_two_others, threads=3) | Batch(4), "x")
+    assert found == [*range(0, 1200, 2)] and met.is_set()
+    with pytest.raises(ValueError, match="global generators on threads"):
+        Map(print, threads=2, seed_globals=True)
+
+
+def test_the_index_joins_a_side_table(write):
+    rows, side = ReadParquet(write(7, 6)) | Shuffle(), [n * n for n in range(13)]
+    for stage in (
+        Map(lambda row, index: {"x": side[index]}, with_index=True),
+        Map(
+            lambda row, index, rng: {"x": side[index] + rng.integers(1)},
+            with_index=True,
+            with_rng=True,
+        ),
+        Map(lambda rows, index: {"x": [side[n] for n in index]}, batched=True, with_index=True),
+    ):
+        assert sorted((row["id"], row["x"]) for row in rows | stage) == list(enumerate(side))
+
+
+def failing_on(bad, batched=False):
+    def double(number):
+        if number in bad:
+            raise OSError("corrupt")
+        return 2 * number
+
+    if batched:
+        return Map(lambda rows: {"label": list(map(double, rows["id"]))}, True, on_error="filler")
+    return Map(lambda row: {"label": double(row["id"])}, on_error="filler")
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_bad_row_becomes_a_copy_of_a_good_one(write, batched):
+    recipe = ReadParquet(write(10)) | failing_on({0, 3, 4, 5, 8}, batched) | Batch(3) | Collate()
+    with pytest.warns(UserWarning, match="row 0.*corrupt.*becomes filler"):
+        batches = plains(recipe)
+    assert [(b["id"], b["label"], b["@index"]) for b in batches] == [
+        ([1, 1, 2], [-100, 2, 4], [0, 1, 2]),
+        ([2, 2, 2], [-100] * 3, [3, 4, 5]),
+        ([6, 7, 6], [12, 14, -100], [6, 7, 8]),
+        ([9], [18], [9]),
+    ]
+    assert real(recipe) == [1, 2, 6, 7, 9] and recipe.meta.rows == 10
+    assert plains(Loader(recipe, 2)) == batches
+    resumed = Loader(recipe)
+    resumed.seek(1)
+    assert plains(resumed) == batches[1:]
+
+
+def test_before_a_census_a_bad_row_is_dropped_and_counted(write):
+    rows = ReadParquet(write(10)) | SplitByNode(0, 1) | failing_on({2, 7})
+    recipe = rows | Filter(lambda row: row["label"] > 0)
+    assert real(recipe) == [1, 3, 4, 5, 6, 8, 9]
+    assert (len(recipe), recipe.meta.dropped) == (7, 3)
+
+
+def test_failures_without_an_end_stop_the_run(write):
+    rows = ReadParquet(write(300))
+    assert len(real(rows | failing_on(range(5, 104)) | Batch(8))) == 201
+    with pytest.raises(RuntimeError, match=r"100 rows in a row.*corrupt"):
+        list(rows | failing_on(range(5, 105)) | Batch(8))
+    with pytest.raises(RuntimeError, match=r"No good row.*corrupt"):
+        list(ReadParquet(write(5)) | failing_on(range(5)) | Batch(2))

@@ -1,0 +1,119 @@
+"""One reader for a rank, and what happens when its workers go wrong."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from pipeline import Loader
+from pipeline.planning.shards import Cursor
+from stages import Batch, Collate, Map, ReadParquet, Shuffle
+from tests.helpers import ROOT, Log, plains
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+def picture(row):
+    return {"pixels": np.full((100, 100), row["id"], np.float32)}
+
+
+def test_workers_run_the_functions_and_decode_nothing(write, tmp_path):
+    calls, pieces, advance = Log(tmp_path / "calls"), Log(tmp_path / "pieces"), Cursor._advance
+    recipe = ReadParquet(write(90, 70, group=20)) | Shuffle(window=50) | Map(calls) | Batch(4)
+    with mock.patch.object(Cursor, "_advance", lambda c: pieces({"id": 0}) or advance(c)):
+        alone, decoded = plains(Loader(recipe)), pieces.drain(1)
+        assert set(calls.drain(1)) == {os.getpid()}
+        assert plains(Loader(recipe, 3, multiprocessing_context="fork")) == alone
+    assert pieces.drain(1) == decoded != []
+    processes = calls.drain(1)
+    assert len(processes) == 160 and len(set(processes) - {os.getpid()}) == 3
+
+
+def test_a_workers_own_options_keep_their_meaning(write):
+    def start(number):
+        os.environ["STARTED"] = str(number)
+
+    def who(_):
+        return {"same": os.environ["STARTED"] == str(torch.utils.data.get_worker_info().id)}
+
+    loader = Loader(ReadParquet(write(9)) | Map(who), 2, worker_init_fn=start)
+    assert [row["same"] for row in loader] == [True] * 9
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("kill", "worker .* (exited|killed)"), ("hang", "timed out")]
+)
+def test_a_lost_worker_is_an_error_and_the_state_resumes(write, fault, message):
+    def fails(row):
+        if row["id"] == 300 and torch.utils.data.get_worker_info():
+            os.kill(os.getpid(), signal.SIGKILL) if fault == "kill" else time.sleep(600)
+
+    recipe, seen = ReadParquet(write(600)) | Map(fails) | Batch(4) | Collate(), []
+    loader = Loader(recipe, 2, timeout=3 if fault == "hang" else 0)
+    with pytest.raises(RuntimeError, match=message):
+        for batch in loader:
+            seen += batch["id"].tolist()
+    # torch raises from a signal handler, so perhaps between the loader's count and the loop's body.
+    assert loader.step - len(seen) // 4 in (0, 1) and len(seen) <= 300
+    resumed = Loader(recipe)
+    resumed.load_state_dict(loader.state_dict())
+    rest = [n for batch in resumed for n in batch["id"].tolist()]
+    assert seen == [*range(len(seen))] and rest == [*range(4 * loader.step, 600)]
+
+
+@pytest.mark.parametrize(
+    ("method", "ending"),
+    [("fork", signal.SIGINT), ("fork", signal.SIGKILL), ("forkserver", signal.SIGKILL)],
+)
+def test_no_process_or_shared_memory_outlives_a_run(write, method, ending):
+    job = f"""
+import signal, time, numpy
+from pipeline import Loader
+from stages import *
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
+slow = Map(lambda row: time.sleep(0.002) or {{"pixels": numpy.zeros(9999)}})
+rows = ReadParquet({str(write(999, x=lambda n: os.urandom(9999)))!r})
+recipe = rows | Repeat() | slow | Batch(8) | Collate()
+for step, _ in enumerate(Loader(recipe, 2, multiprocessing_context={method!r})):
+    step == 20 and print(flush=True)
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = psutil.Popen([sys.executable, "-c", job], cwd=ROOT, **pipes)
+    process.stdout.readline()
+    family = [process, *process.children(recursive=True)]
+    assert len(family) >= 3
+    process.send_signal(ending)
+    process.communicate(timeout=90)  # a worker that lived on would keep the output open
+    assert process.returncode == -ending
+    assert [p for p in family for _ in Path("/dev/shm").glob(f"torch_{p.pid}_*")] == []
+
+
+def test_rows_and_batches_go_through_a_pipe_when_shared_memory_is_full(write):
+    recipe = ReadParquet(write(60, x=lambda n: bytes(30_000))) | Map(picture) | Batch(8) | Collate()
+    full = RuntimeError("unable to write to file </torch_1_2_3>: No space left on device (28)")
+    with mock.patch.object(torch.UntypedStorage, "_new_shared", side_effect=full) as allocate:
+        assert plains(Loader(recipe, 2, multiprocessing_context="fork")) == plains(recipe)
+    assert allocate.called
+
+
+def test_waited_is_the_share_of_the_pass_spent_in_the_loader(write):
+    clock = [0.0]
+
+    def takes_a_second(_):
+        clock[0] += 1
+
+    loader = Loader(ReadParquet(write(4)) | Batch(1) | Collate() | Map(takes_a_second))
+    assert loader.waited == 0
+    with mock.patch("pipeline.torch.loader.time", perf_counter=lambda: clock[0]):
+        for _ in itertools.islice(loader, 3):
+            clock[0] += 3
+    assert loader.waited == pytest.approx(3 / 9)
