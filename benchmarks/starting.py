@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ from stages import (
 )
 from stages.tokenize.encoder import Encoder
 
-LENGTH, SIZE, STEPS = 2048, 8, 1200
+LENGTH, SIZE, STEPS = 2048, 8, 2400
 
 
 def pretraining(folder: str, steps: int | None = None, pack: bool = True) -> Pipeline:
@@ -168,11 +169,13 @@ def many_changes(endless: bool, changes: int = 1000) -> Result:
     return {"seconds": time.perf_counter() - began}
 
 
-def _copies(kind: str, root: str, *times: int) -> Iterator[str]:
+def _copies(kind: str, root: str, *times: int, more_files: bool = True) -> Iterator[str]:
     table = pq.read_table(data.files(kind))
     for count in times:
-        folder = Path(root, f"{kind}-{count}")
-        data.write(pa.concat_tables([table] * count), folder, data.FILES * count)
+        folder = Path(root, f"{kind}-{count}-{more_files}")
+        data.write(
+            pa.concat_tables([table] * count), folder, data.FILES * (count if more_files else 1)
+        )
         yield str(folder)
 
 
@@ -183,55 +186,66 @@ def _medians(*calls: tuple[Any, ...], **environment: str) -> list[Result]:
     return list(medians(runs, 3).values())
 
 
-def main() -> None:
-    """Print each measurement beside its target."""
-    rows = []
+def _at_most(label: str, value: float, target: float, unit: str = "x") -> list[str]:
+    return [label, *versus(value, target, unit, at_most=True)]
 
-    def at_most(label: str, value: float, target: float, unit: str = "x") -> None:
-        rows.append([label, *versus(value, target, unit, at_most=True)])
 
-    with tempfile.TemporaryDirectory() as root:
-        corpus, tenfold = _copies("text", root, 3, 30)
-        small, large, plain = _medians(
-            (first_step, corpus, True), (first_step, tenfold, True), (first_step, tenfold, False)
-        )
-        at_most("Documents tokenized for `len`", large["len"], 500, "")
-        at_most("Documents tokenized before step 1", large["step"], 2 * 65_536, "")
-        label = f"Time to step 1 ({large['seconds']:.2f} s) at ten times the corpus"
-        at_most(label, large["seconds"] / small["seconds"], 1.2)
-        at_most("The same, over the recipe without `Pack`", large["seconds"] / plain["seconds"], 3)
-        ours, workers, alone, theirs = _medians(
-            (long_run, corpus, 0),
-            (long_run, corpus, 2),
-            (tokenizer_alone,),
-            (datasets_packing, corpus),
-        )
-        at_most("Documents tokenized over delivered", ours["tokenized"], 1.15)
-        at_most("The same with 2 workers", workers["tokenized"], 1.15)
-        label = f"Tokens a second ({ours['rate']:,.0f}) over the tokenizer alone"
-        rows.append([label, *versus(ours["rate"] / alone["rate"], 0.85)])
-        rows.append(["The same over `datasets` streaming", f"{ours['rate'] / theirs['rate']:.2f}x"])
+def cold(root: str) -> Iterator[list[str]]:
+    """The first step and a long run, with no census."""
+    corpus, tenfold = _copies("text", root, 3, 30)
+    small, large, plain = _medians(
+        (first_step, corpus, True), (first_step, tenfold, True), (first_step, tenfold, False)
+    )
+    yield _at_most("Documents tokenized for `len`", large["len"], 500, "")
+    yield _at_most("Documents tokenized before step 1", large["step"], 2 * 65_536, "")
+    label = f"Time to step 1 ({large['seconds']:.2f} s) at ten times the corpus"
+    yield _at_most(label, large["seconds"] / small["seconds"], 1.2)
+    yield _at_most(
+        "The same, over the recipe without `Pack`", large["seconds"] / plain["seconds"], 3
+    )
+    ours, workers, alone, theirs = _medians(
+        (long_run, corpus, 0), (long_run, corpus, 2), (tokenizer_alone,), (datasets_packing, corpus)
+    )
+    yield _at_most("Documents tokenized over delivered", ours["tokenized"], 1.15)
+    yield _at_most("The same with 2 workers", workers["tokenized"], 1.15)
+    label = f"Tokens a second ({ours['rate']:,.0f}) over the tokenizer alone"
+    yield [label, *versus(ours["rate"] / alone["rate"], 0.85)]
+    yield ["The same over `datasets` streaming", f"{ours['rate'] / theirs['rate']:.2f}x"]
 
-        folders = list(_copies("tokens", root, 1, 10))
-        for name, pack in (("`Filter`", False), ("`Pack`", True)):
-            calls = [(warm_length, folder, pack) for folder in folders]
-            small, large = _medians(*calls, EVENFEED_CACHE=root)  # only the first round is cold
-            label = f"Warm `len` after {name} ({large['seconds']:.3f} s) at ten times the rows"
-            at_most(label, large["seconds"] / small["seconds"], 2)
-        for name, resume in (("`len`", False), ("`len` and a resume at 90%", True)):
-            result = isolated(huge, resume, memory=True, EVENFEED_CACHE=root)
-            at_most(
-                f"One rank of 1,024, 10 billion rows, packed: {name}", result["seconds"], 10, " s"
-            )
-            at_most("The same, peak memory", result["memory"], 1000, " MB")
-        early, late = _medians((late_pass, 1), (late_pass, 100), EVENFEED_CACHE=root)
-        at_most("Resume in pass 100, over pass 1", late["seconds"] / early["seconds"], 2)
-        at_most("`trace` in pass 100", late["trace"], 1, " s")
-        for name, endless in (("a finite recipe", False), ("an endless packed one", True)):
-            seconds = isolated(many_changes, endless)["seconds"]
-            at_most(f"Resume after 1,000 changes of world size: {name}", seconds, 10, " s")
-    show(["Measure", "Result", "Target", "Met"], rows)
+
+def warm(root: str) -> Iterator[list[str]]:
+    """Lengths, resumes and traces, with a stored census."""
+    folders = [*_copies("tokens", root, 1, 10), *_copies("tokens", root, 10, more_files=False)]
+    for name, pack in (("`Filter`", False), ("`Pack`", True)):
+        calls = [(warm_length, folder, pack) for folder in folders]
+        small, many, large = _medians(*calls, EVENFEED_CACHE=root)  # only the first round is cold
+        label = f"Warm `len` after {name} ({large['seconds']:.3f} s) at ten times the rows"
+        yield _at_most(label, large["seconds"] / small["seconds"], 2)
+        yield _at_most("The same in ten times the files", many["seconds"] / small["seconds"], 2)
+    for name, resume in (("`len`", False), ("`len` and a resume at 90%", True)):
+        (result,) = _medians((huge, resume), EVENFEED_CACHE=root)
+        yield _at_most(f"Rank of 1,024, 10 billion rows: {name}", result["seconds"], 10, " s")
+    memory = isolated(huge, True, memory=True, EVENFEED_CACHE=root)["memory"]
+    yield _at_most("The same, peak memory", memory, 1000, " MB")
+    early, late = _medians((late_pass, 1), (late_pass, 100), EVENFEED_CACHE=root)
+    yield _at_most("Resume in pass 100, over pass 1", late["seconds"] / early["seconds"], 2)
+    yield _at_most("`trace` in pass 100", late["trace"], 1, " s")
+
+
+def changes(root: str) -> Iterator[list[str]]:
+    """Resumes after many changes of world size."""
+    for name, endless in (("a finite recipe", False), ("an endless packed one", True)):
+        seconds = isolated(many_changes, endless)["seconds"]
+        yield _at_most(f"Resume after 1,000 changes of world size: {name}", seconds, 10, " s")
+
+
+def main(names: list[str]) -> None:
+    """Print each measurement beside its target. Arguments choose tables by name."""
+    for table in (cold, warm, changes):
+        if not names or table.__name__ in names:
+            with tempfile.TemporaryDirectory() as root:
+                show(["Measure", "Result", "Target", "Met"], table(root))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

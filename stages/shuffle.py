@@ -259,26 +259,26 @@ class _Permuted(_Tabulated):
     """Each window in a random order."""
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
-        ends = items == self.count(int(items.max(initial=0)) + 1)
-        edges = np.where(ends, items, items - items % self._window)
-        inside = np.flatnonzero(edges < items)
-        # Go from the nearer edge of each window.
-        later = inside[items[inside] - edges[inside] > self._window // 2]
-        edges[later] = np.minimum(edges[later] + self._window, self.size)
-        totals = self.upstream.totals(key, edges)
-        for at in () if totals is None else inside:
-            item, edge = int(items[at]), int(edges[at])
-            if (key, item) not in self._partial:  # neighbouring ranks ask about the same item
-                if len(self._partial) > 2**16:
-                    self._partial.clear()
-                rows = self.pick(span(min(item, edge), max(item, edge)))
-                rows.sort()  # which is quicker to look up, and has the same sum
-                self._partial[key, item] = total_of(self.upstream.facts(key, rows))
-            totals[at] += np.multiply(self._partial[key, item], 1 if edge < item else -1)  # type: ignore[index]
+        inside = (items % self._window > 0) & (items < self.count(int(items.max(initial=0)) + 1))
+        totals = self.upstream.totals(key, np.where(inside, 0, items))
+        for at in () if totals is None else np.flatnonzero(inside):
+            place = key, int(items[at])
+            if place not in self._known:  # neighbouring ranks ask about the same item
+                if len(self._known) > 2**16:
+                    self._known.clear()
+                self._known[place] = self._totals_inside(*place)
+            totals[at] = self._known[place]  # type: ignore[index]
         return totals
 
+    def _totals_inside(self, key: Any, item: int) -> Any:
+        """The totals at the nearer edge of an item's window, and those of the rows between."""
+        edge = min((item + self._window // 2) // self._window * self._window, self.size)
+        totals: Any = self.upstream.totals(key, span(edge, edge + 1))
+        rows = np.sort(self.pick(span(min(item, edge), max(item, edge))))  # quicker to look up
+        return totals[0] + np.sign(item - edge) * np.array(total_of(self.upstream.facts(key, rows)))
+
     @lazy
-    def _partial(self) -> dict[Any, tuple[int, int]]:
+    def _known(self) -> dict[Any, Any]:
         return {}
 
     def notes(self) -> Mapping[str, int | str]:

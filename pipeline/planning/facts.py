@@ -184,16 +184,17 @@ class CensusPlan(Plan):
         works = (self.upstream.read(run, fetcher) for run in runs)
         made = (map if self.fact.python else jobs.overlapped)(self._made, works)
         for run, (rows, facts) in zip(runs, made, strict=True):
-            self.upstream.record(self.fact.key, run, facts)
             found.append(facts)
             if not context.peer:
                 self._kept.add(run, rows, facts, 2 * max(self._window, len(positions)))
             if context.activity.progress is not None:
                 context.activity.progress.update(len(run))
-            self._unsaved += len(run)
-            if self._unsaved >= self._window:
-                self.save()
-        return columns.concat(found)
+        facts = columns.concat(found)
+        self.upstream.record(self.fact.key, positions, facts)
+        self._unsaved += len(positions)
+        if self._unsaved >= self._window:
+            self.save()
+        return facts
 
     def _made(self, work: Work) -> tuple[Rows, pa.Array]:
         rows = work()
