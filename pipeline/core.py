@@ -124,8 +124,8 @@ class Pipeline:
     def trace(self, step: int, state: Mapping[str, Any] | None = None) -> pa.Table:
         """What all ranks get in a step, with the file and row that each row comes from.
 
-        A pack has a line for each piece. If the run has changed its course, pass a loader's `state`
-        that was saved since the last change before that step.
+        A pack has a line for each piece. If the run has changed its course, use the recipe of that
+        time, and pass a loader's `state` that was saved with it.
         """
         return trace(*self._at_step(step, state))
 

@@ -69,7 +69,7 @@ class BatchByTokens(Batching):
             yield order[edges[batch] : edges[batch + 1]]
 
     @property
-    def reads(self) -> str:
+    def columns_read(self) -> str:
         return self.column
 
     def _traits(self, upstream: Traits) -> Traits:

@@ -110,8 +110,8 @@ def tokenized():
 class Lengths(Stage):
     declared: bool
 
-    reads = property(lambda self: ["input_ids"] if self.declared else None)
-    writes = property(lambda self: {"length": pa.int32()} if self.declared else None)
+    columns_read = property(lambda self: ["input_ids"] if self.declared else None)
+    columns_written = property(lambda self: {"length": pa.int32()} if self.declared else None)
     thread_safe = property(lambda self: self.declared)
 
     def transform(self, rows):
@@ -289,7 +289,7 @@ class ByKey(Stage):
     """The rows of each key but 0 as a batch."""
 
     window: int
-    reads = "key"
+    columns_read = "key"
 
     def measure(self, rows):
         return rows["key"]

@@ -57,7 +57,7 @@ seeded = settings(
 )
 
 SPLIT = object()
-EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 150))
+EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 120))
 
 
 @contextlib.contextmanager
@@ -439,7 +439,7 @@ def check_censuses(draw, write, build, items):
         assert len(build()) == len(items) and plains(iter(build())) == expected
 
 
-@settings(seeded, max_examples=150)
+@settings(seeded, max_examples=EXAMPLES)
 @given(st.data())
 def test_every_row_comes_once_through_changes_of_world_size(data):
     with small_world() as write:

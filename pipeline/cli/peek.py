@@ -74,7 +74,8 @@ def describe_item(item: Item, tokenizer: Any, rows: int | None = None) -> Iterat
             aligned = labels is not None and np.shape(labels[row]) == ids.shape
             masked = np.asarray(labels[row]) == IGNORED if aligned else np.zeros(len(ids), bool)  # type: ignore[index]
             text = _text(ids[tokens], masked[tokens], tokenizer, most)
-            yield f"  {name} of source row {batch.index[row]}: {text}"
+            source = batch.source[row] if batch.source else "source"
+            yield f"  {name} of {source} row {batch.index[row]}: {text}"
 
 
 def _text(ids: Any, masked: Any, tokenizer: Any, most: int | None) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 
 import cloudpickle
@@ -66,6 +66,6 @@ def for_a_look(schedule: Schedule) -> Schedule:
     return alone
 
 
-def first_steps(pipeline: Pipeline) -> Iterator[Item]:
+def first_steps(pipeline: Pipeline) -> Generator[Item, None, None]:
     """A pipeline's items, `for_a_look`."""
     return stream(for_a_look(pipeline._schedule()))

@@ -19,7 +19,12 @@ from pipeline.runtime.stream import stream
 
 def trace(pipeline: Pipeline, options: argparse.Namespace) -> None:
     """Print a step's table, and if asked for, what each rank's model sees in it."""
-    state = json.loads(Path(options.state).read_bytes()) if options.state else None
+    try:
+        state = json.loads(Path(options.state).read_bytes()) if options.state else None
+    except ValueError:
+        raise ValueError(
+            f"{options.state} is not JSON. Save state_dict() with json.dump."
+        ) from None
     state = state.get("loader", state) if isinstance(state, dict) else state  # as Trainer saves it
     schedule, position = on_rank(pipeline, 0, options.world_size)._at_step(options.step, state)
     table = tracing.trace(schedule, position)

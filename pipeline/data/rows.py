@@ -234,7 +234,8 @@ class Rows:
     def to_batch(self, stage: object, names: Iterable[str] | None = None) -> pa.RecordBatch:
         """The named columns, or all of them, as Arrow."""
         names = self.columns if names is None else names
-        return pa.record_batch({name: self.arrow(name, stage) for name in names})
+        fields = {name: self.arrow(name, stage) for name in names}
+        return pa.record_batch(fields) if fields else pa.record_batch({"": self.index}).select([])
 
     def to_dicts(self, stage: object) -> list[dict[str, Any]]:
         """A dict per row."""

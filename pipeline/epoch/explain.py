@@ -124,6 +124,13 @@ def _start(schedule: Schedule) -> list[str]:
             f"It starts at once, but {type(common.stage).__name__} is before the split, so each "
             "rank measures all ranks' rows. Use prepare(), a shared census or a Cache."
         ]
+    if schedule.layout.remainder == "keep" and schedule.context.world_size > 1:
+        batching: Any = schedule.traits.batched
+        if getattr(batching, "dedup", None) or getattr(batching, "by", None):
+            return [
+                "It starts at once, but to even a short batch each rank measures all ranks' rows. "
+                "Use remainder='pad' or 'drop'."
+            ]
     return ["It starts at once: rows are measured as they are needed."]
 
 

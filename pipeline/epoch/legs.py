@@ -9,7 +9,7 @@ import numpy as np
 
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Junction
-from pipeline.util.integers import Ints, find, groups, offsets
+from pipeline.util.integers import Ints, find, groups, offsets, span
 
 
 class Leg(NamedTuple):
@@ -76,10 +76,13 @@ class Joined(Junction):
         return [self._like]
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
-        if not self.size or self._like.totals(key, items[:1] * 0) is None:
-            return None
+        if key not in self._before:
+            plans = map(self._plan_of, self._origins)
+            if not self.size or any(plan.totals(key, span(0, 1)) is None for plan in plans):
+                return None
+            self._before[key] = np.zeros((1, 2), np.int64)
         run, within = find(self._bounds[:-1], items)
-        before = self._before.get(key, np.zeros((1, 2), np.int64))
+        before = self._before[key]
         if len(before) <= run.max(initial=0):  # only as far as is asked, since runs may be many
             new = slice(len(before) - 1, run.max())
             inside = self._totals_between(key, new, self._stops[new])

@@ -97,6 +97,9 @@ class CensusPlan(Plan):
         if not len(positions):
             return np.zeros(0, np.int64)
         facts = self.upstream.facts(self.fact.key, positions)
+        if facts.null_count > 2 * (enough := max(self.layout.source_rows, self.few)):
+            self.values(positions[:enough])  # these are many passes, and the first tell of the rest
+            facts = self.upstream.facts(self.fact.key, positions)
         if facts.null_count:
             unknown = facts.is_null().to_numpy(zero_copy_only=False)
             wanted = distinct(positions[unknown])

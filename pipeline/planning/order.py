@@ -85,7 +85,7 @@ def difference(saved: list[Any], stages: Ordering, lenient: bool = False) -> str
             if lenient and plan.changeable and (name in plan.changeable or name not in then):
                 continue  # one that was not saved belongs to a source that has joined a mix
             if then.get(name) != (now := _now(option)):
-                how = f"{name}={then.get(name)!r}, not {now!r}"
+                how = f"{name}={then[name]!r}, not {now!r}" if name in then else "other options"
                 if isinstance(option, Mark) and then.get(name) is not None:
                     how = option.difference(then[name])
                 return f"does not fit {stage}: it was saved with {how}"

@@ -79,7 +79,9 @@ def _batches(
     random = "rng" in inspect.signature(stage.arrange).parameters
     options = {"rng": generator("batches", *seeds, number)} if random else {}
     try:
-        batches = [each for each in stage.arrange(facts.astype(np.int64), **options) if len(each)]
+        if (made := stage.arrange(facts.astype(np.int64), **options)) is None:
+            raise TypeError(f"{stage} must yield its batches from arrange.")
+        batches = [each for each in made if len(each)]
     except UnfitRowError as error:
         row = census.source_row(number * window + error.place)
         raise ValueError(f"{stage}: source row {row} {error}") from None

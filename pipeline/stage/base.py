@@ -42,7 +42,7 @@ class Stage(Options):
     - `measure` with `arrange` makes batches.
 
     Lengths, splitting, workers and resuming then work with no more code. A stage runs quicker if it
-    names the columns that it `reads` and `writes`, and if it is `thread_safe`.
+    states `columns_read` and `columns_written`, and if it is `thread_safe`.
 
     >>> from dataclasses import dataclass
     >>> from stages import Batch, FromIterable
@@ -104,7 +104,7 @@ class Stage(Options):
             upstream = upstream.needing_length(self)
             upstream = upstream.but(shuffled=self, reshuffled=self, multiplied=self, uneven=self)
         if self._defines("transform"):
-            upstream = upstream.running(self, safe, by_row=self._declared("reads") is None)
+            upstream = upstream.running(self, safe, by_row=self._declared("columns_read") is None)
         if self._defines("arrange"):
             upstream = self._counting(upstream).running(self, safe, by_row=False).but(batched=self)
         return upstream
@@ -117,7 +117,9 @@ class Stage(Options):
         if self._defines("transform"):
             plan = self._transforming(plan, self)
         if self._defines("arrange"):
-            census = self._census(plan, context, self._measured, self._declared("reads"), self)
+            census = self._census(
+                plan, context, self._measured, self._declared("columns_read"), self
+            )
             plan = arranged(census, self, context)
             plan.order_key = {"fields": fields_mark(self), **(plan.order_key or {})}
         elif self._defines("select"):
@@ -128,18 +130,21 @@ class Stage(Options):
         return plan
 
     def _defines(self, method: str) -> bool:
+        others = map(self._defines, ("select", "transform"))
+        if method == "arrange" and not self._defines("measure") and any(others):
+            return False  # it is a helper of theirs
         owners = (kind for kind in type(self).__mro__ if method in vars(kind))
         return next(owners) is not Stage
 
     def _declared(self, name: str) -> list[str] | None:
-        """The columns in `reads` or `writes`, if the stage has that."""
+        """The names in `columns_read` or `columns_written`, if the stage has that."""
         names = getattr(self, name, None)
         return None if names is None else [names] if isinstance(names, str) else list(names)
 
     def _transforming(self, upstream: Plan, content_key: Any) -> Mapped:
-        reads, writes = self._declared("reads"), self._declared("writes")
+        reads, writes = self._declared("columns_read"), self._declared("columns_written")
         upstream.layout.require(self, reads or ())
-        schema, types = upstream.layout.schema, getattr(self, "writes", None)
+        schema, types = upstream.layout.schema, getattr(self, "columns_written", None)
         if schema is None or writes is None or (writes and not isinstance(types, Mapping)):
             schema = None
         elif isinstance(types, Mapping):
@@ -155,7 +160,7 @@ class Stage(Options):
         )
 
     def _transformed(self, rows: Rows) -> Rows:
-        reads, writes = self._declared("reads"), self._declared("writes")
+        reads, writes = self._declared("columns_read"), self._declared("columns_written")
         batch = rows.to_batch(self, reads)
         with blame(self, rows.index):
             result = self.transform(batch)
@@ -175,16 +180,19 @@ class Stage(Options):
 
     def _written(self, rows: Rows, made: dict[str, Any], given: set[str]) -> Rows:
         """The rows with the columns that the stage says it writes. A type of None removes one."""
-        types = self.writes if isinstance(self.writes, Mapping) else {}  # type: ignore[attr-defined]
+        types = getattr(self, "columns_written", None)
+        types = types if isinstance(types, Mapping) else {}
         removed = [name for name, kind in types.items() if kind is None]
-        written = [name for name in self._declared("writes") or () if name not in removed]
+        written = [name for name in self._declared("columns_written") or () if name not in removed]
         if odd := sorted(set(written) - made.keys()) or sorted(made.keys() - given - set(written)):
-            raise ValueError(f"{self} must return the columns in its writes, but {odd} differ.")
+            raise ValueError(
+                f"{self} must return the columns in columns_written, but {odd} differ."
+            )
         fields = {n: made[n].cast(types[n]) if n in types else made[n] for n in written}
         return rows.holding({**rows.without(removed).columns, **fields})
 
     def _measured(self, rows: Rows) -> pa.Array:
-        batch = rows.to_batch(self, self._declared("reads"))
+        batch = rows.to_batch(self, self._declared("columns_read"))
         with blame(self, rows.index):
             return integers(self.measure(batch), len(rows), self)
 

@@ -170,7 +170,9 @@ class SourceShards(Shards):
     def _columns(self, piece: Any) -> dict[str, Column]:
         if isinstance(piece, (pa.RecordBatch, pa.Table)):
             piece = dict(zip(piece.schema.names, piece.columns, strict=True))
-        if not isinstance(piece, Mapping) or len({len(each) for each in piece.values()}) != 1:
+        values: Any = piece.values() if isinstance(piece, Mapping) else [None]
+        listed = all(hasattr(v, "__len__") and not isinstance(v, (str, bytes)) for v in values)
+        if not listed or len(set(map(len, values))) != 1:
             raise TypeError(f"{self.source} must yield pyarrow.RecordBatch, not {piece!r:.80}.")
         return {name: _column(values) for name, values in piece.items()}
 

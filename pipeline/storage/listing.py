@@ -82,7 +82,7 @@ def _find(
         return []
 
     if not (files := matching(ignored)):
-        advice = "Check the path and the pattern."
+        advice = "Check the path and the pattern." + " Use * in place of {a..b}." * ("{" in pattern)
         if exact and (others := matching(BESIDE_ANY)):
             reader = "ReadJson" if matching(BESIDE_JSON) else "ReadFiles"
             advice = f"For files such as {others[0].name}, use {reader}."

@@ -58,6 +58,21 @@ class TorchDataset(IterableDataset[Item]):
         self._epoch.share_memory_()  # type: ignore[no-untyped-call]
 
 
+class RestOfEpoch(TorchDataset):
+    """The items from some place on, for a `Loader` whose workers have to read for themselves."""
+
+    def __init__(self, pipeline: Pipeline, start: Position) -> None:
+        super().__init__(pipeline)
+        self._start = start
+
+    def __iter__(self) -> Iterator[Item]:
+        set_up_worker()
+        worker, start = get_worker_info(), self._start
+        assert worker is not None
+        schedule = self._pipeline._schedule(start.epoch, start.legs)
+        return map(to_tensors, stream(schedule, start.step + worker.id, worker.num_workers))
+
+
 class _Steps(Iterator[Item]):
     """One worker's steps. Its state is what torchdata's `StatefulDataLoader` saves."""
 

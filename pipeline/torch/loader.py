@@ -207,7 +207,9 @@ class Loader:
         schedule = self._schedule(start)
         # Threads do all else as well as workers would, without sending rows and batches about.
         has_work = schedule.traits.python or schedule.layout.python
-        if self.num_workers and (has_work or any(map(self._options.get, _NEED_WORKERS))):
+        if self.num_workers and schedule.traits.sequential and self._options.get("worker_init_fn"):
+            batches = self._workers.batches_read_by_each(self.pipeline, start)
+        elif self.num_workers and (has_work or any(map(self._options.get, _NEED_WORKERS))):
             batches = self._workers.batches(schedule, start.step)
         else:
             batches = self._made_here(schedule, start.step)

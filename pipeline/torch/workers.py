@@ -19,14 +19,16 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from pipeline.core import Pipeline
 from pipeline.data.rows import Item
+from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Schedule
 from pipeline.runtime import parcels
 from pipeline.runtime.items import ItemMaker, Mender
 from pipeline.runtime.requests import Request
 from pipeline.runtime.stream import fetched
 from pipeline.stage.base import Stage
-from pipeline.torch.dataset import set_up_worker
+from pipeline.torch.dataset import RestOfEpoch, set_up_worker
 from pipeline.torch.tensors import shared_bytes, to_parcel, to_tensors
 
 _ALIGNMENT = 64
@@ -45,13 +47,20 @@ class Workers:
         # run would then see other random numbers than an unbroken one.
         generator = torch.Generator().manual_seed(torch.initial_seed())
         options = {"generator": generator, **options, "collate_fn": _unchanged}
-        self._loader = DataLoader(
-            _Making(self._stages, self._finish),
-            batch_size=None,
-            sampler=self._sampler,
-            num_workers=count,
-            **options,
-        )
+        self._options: dict[str, Any] = {**options, "num_workers": count, "batch_size": None}
+        making = _Making(self._stages, self._finish)
+        self._loader = DataLoader(making, sampler=self._sampler, **self._options)
+
+    def batches_read_by_each(
+        self, pipeline: Pipeline, start: Position
+    ) -> Generator[tuple[Any, bool], None, None]:
+        """The same as `batches`, for a source that may need what `worker_init_fn` has opened."""
+        options = {**self._options, "collate_fn": self._finish, "persistent_workers": False}
+        schedule = pipeline._schedule(start.epoch, start.legs)
+        for step, batch in enumerate(
+            DataLoader(RestOfEpoch(pipeline, start), **options), start.step + 1
+        ):
+            yield batch, schedule.steps_before(step + 1) == step
 
     def batches(self, schedule: Schedule, start: int) -> Generator[tuple[Any, bool], None, None]:
         """The batches from a step on, each with whether it is the last."""

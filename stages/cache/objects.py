@@ -19,8 +19,8 @@ _PAIRS = "__pairs__"  # a dict whose keys are not all text
 
 
 def to_stored(column: Column) -> pa.Array:
-    """A column as Arrow, or as `OBJECTS` if Arrow would not give its dicts back as they are."""
-    if not isinstance(column, list) or not _holds_dicts(column):
+    """A column as Arrow, or as `OBJECTS` if Arrow would not give it back as they are."""
+    if not isinstance(column, list) or not (_holds_dicts(column) or _is_mixed(column)):
         return columns.to_arrow(column)
     values = [None if value is ABSENT else value for value in column]
     try:
@@ -36,6 +36,12 @@ def to_stored(column: Column) -> pa.Array:
 def from_stored(column: pa.Array) -> list[Any]:
     """The values of a column of `OBJECTS`."""
     return [json.loads(text, object_hook=_restored) for text in column.storage.to_pylist()]
+
+
+def _is_mixed(column: list[Any]) -> bool:
+    """Whether there is text beside other values, as there may be in JSON."""
+    kinds = set(map(type, column))
+    return str in kinds and not kinds.isdisjoint((int, float, bool, list))
 
 
 def _holds_dicts(value: Any) -> bool:

@@ -44,6 +44,7 @@ class Collator:
         self.limits = stage.max_length if isinstance(stage.max_length, dict) else {}
         self.warned = False
         self._left_out: set[str] = set()
+        self._uneven: set[str] = set()
 
     def shape(self, name: str) -> Shape:
         """How to cut and pad the sequences of a column."""
@@ -81,6 +82,16 @@ class Collator:
             wanted = {name for name, kind in kinds.items() if kind not in ("other", "blank")}
             wanted.discard("__index_level_0__")  # pandas' row labels
         return [name for name in rows.columns if name in wanted]
+
+    def warn_of_uneven_cuts(self, name: str) -> None:
+        """A column is taken for a sequence only because its arrays differ in this batch."""
+        if isinstance(self.stage.max_length, int) and name not in self._uneven:
+            self._uneven.add(name)
+            warnings.warn(
+                f"{self.stage} cuts {name!r}, but not in a batch whose arrays are all as long. For "
+                f"every batch, pass max_length={{{name!r}: {self.stage.max_length}}}.",
+                stacklevel=1,
+            )
 
     def _warn_of_inputs(self, others: Rows) -> None:
         """Warn of columns that are left out although they look like a model's input."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -41,6 +41,7 @@ class Converter:
         self._fields: dict[str, _Field] = {}
         self._signals: list[str] = []  # sequences that are no tokens, and may get a mask
         names = collator.inputs(rows, self._prefixes)
+        self._sequences = {*collator.limits, *_with_masks_asked_for(rows, stage.columns or ())}
         self._masked = None if self._prefixes else _described_by_mask(rows, names, stage)
         for name in sorted(names, key=lambda name: name != self._masked):
             self._fields[name] = _in_its_type(self._field(name), rows.columns[name])
@@ -115,7 +116,7 @@ class Converter:
             kind = "list"
         if kind in ("other", "blank"):
             return lambda run, _: rows[run].converted(name, columns.to_python, self._stage)
-        if kind != "whole" or _is_sequence(rows.columns[name], name in collator.limits):
+        if kind != "whole" or _is_sequence(rows.columns[name], name in self._sequences):
             values = Ragged.of(rows, name, self._stage)
             if group := self._group_of(name, prefix, kind, values):
                 return self._sequence(name, field, values, group)
@@ -128,7 +129,7 @@ class Converter:
         uniform = (values.lengths == values.lengths[0]).all()
         if self._masked and name in (MASK, self._masked):
             return self._masked
-        if name in self._collator.limits or (name in SIGNALS and not uniform):
+        if name in self._sequences or (name in SIGNALS and not uniform):
             return name
         if name in (self._stage.per_row or ()):
             return None if uniform else name
@@ -157,6 +158,8 @@ class Converter:
             self._signals += [name] * signal
             # Beside tokens, a number for max_length counts tokens.
             uncut = signal and self._prefixes and name not in collator.limits
+            if signal and not uncut and name not in self._sequences and name != self._masked:
+                collator.warn_of_uneven_cuts(name)
             whole = uncut or name in (self._stage.per_row or ())
             self._groups[name] = Sequences(values, Shape() if whole else collator.shape(name))
         target = "a target sequence, pass seq2seq=True; if it is " if name == LABELS else ""
@@ -209,6 +212,13 @@ def _is_sequence(column: Column, told: bool) -> bool:
         return False
     alike = len({value.shape[1:] for value in column}) == 1
     return alike and (told or len({len(value) for value in column}) > 1)
+
+
+def _with_masks_asked_for(rows: Rows, asked: Sequence[str]) -> list[str]:
+    """The columns that are sequences, even where all are as long, since a mask is to be made."""
+    masks = set(asked) - rows.columns.keys()
+    lone = MASK in masks and IDS not in rows.columns
+    return [n for n in rows.columns if f"{n}_{MASK}" in masks or (lone and n in SIGNALS)]
 
 
 def _described_by_mask(rows: Rows, names: list[str], stage: object) -> str | None:

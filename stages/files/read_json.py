@@ -119,7 +119,7 @@ class _JsonLines(Format):
         self._places = Recent(2**20)
 
     def footer(self, file: File) -> Footer:
-        sizes, edges, size, line = [0], [0, 1], 0, 1
+        sizes, edges, size, line, last = [0], [0, 1], 0, 1, None
         types = dict.fromkeys(self.key or (), pa.null())
         with opened(file) as stream:
             _require_lines(file, stream)
@@ -132,7 +132,10 @@ class _JsonLines(Format):
                 )
                 sizes[-1] += len(lines.starts)
                 size, line = size + len(lines.content), line + lines.count
+                last = lines if len(lines.starts) else last
             edges = [*edges, size, line] if stream.seekable() else []
+        if last:  # a file that is cut short shows there
+            last._replace(starts=last.starts[-1:], stops=last.stops[-1:]).one_by_one(file)
         if sum(sizes) and not 0 < len(types) <= _MOST_KEYS:
             raise BadFileError(f"{file.name} has {len(types)} keys. Name those to read in columns")
         weights = [-(-size // max(sum(sizes) * len(types), 1))] * len(types)
@@ -232,7 +235,9 @@ def _parse(line: bytes) -> dict[str, Any]:
 
 
 def _bad_line(file: File, line: int, error: object) -> BadFileError:
-    if isinstance(error, json.JSONDecodeError):
+    if isinstance(error, json.JSONDecodeError) and error.doc[error.pos - 1 :].startswith("\r{"):
+        error = "lines end in a carriage return alone. Save it with LF or CRLF"
+    elif isinstance(error, json.JSONDecodeError):
         error = f"it is not one whole JSON object ({error.msg}, at character {error.pos + 1})"
     elif isinstance(error, UnicodeDecodeError):
         error = f"it is not UTF-8 (at byte {error.start + 1})"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import re
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -45,6 +47,12 @@ def union(
         raise ValueError(
             f"There is no column {missing[0]!r} in {files[0][0]}{others}, or any other file."
         )
+    own = [(file, {n for n, kind in each.items() if kind != pa.null()}) for file, each in files]
+    holders = collections.Counter(name for _, names in own for name in names)
+    for file, names in own if len(own) > 1 else ():
+        if names.isdisjoint(columns or [name for name in names if holders[name] > 1]):
+            which = "none of the columns" if columns else "no column in common with the others"
+            warnings.warn(f"{file} has {which}. If it is no shard, leave it out.", stacklevel=1)
     return pa.schema({column: types[column] for column in columns or types})
 
 

@@ -242,5 +242,8 @@ def _passes(count: int, member: Member) -> str | None:
 
 
 def _phases_text(phases: list[Any]) -> str:
-    each = (f"{weights and dict(weights)} until {until!r}" for weights, until in phases)
-    return " then ".join(each)
+    def text(weights: Any, until: Any) -> str:
+        shares = str(dict(weights)) if weights else "without weights"
+        return shares if until is None else f"{shares} until {until!r}"
+
+    return " then ".join(text(*phase) for phase in phases)

@@ -83,11 +83,11 @@ class Tokenize(Stage):
         return super()._show(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
     @property
-    def reads(self) -> list[str]:
+    def columns_read(self) -> list[str]:
         return [*self._inputs, self.tools] if self.tools else self._inputs
 
     @property
-    def writes(self) -> dict[str, pa.DataType | None]:
+    def columns_written(self) -> dict[str, pa.DataType | None]:
         return dict.fromkeys(self._outdated) | dict.fromkeys(self._outputs, _ID_LISTS)
 
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:

@@ -99,10 +99,13 @@ def test_verify(run, stages, verdict):
     assert status == (0 if "OK" in verdict else 1)
 
 
-def test_profile(run):
-    status, text = run("profile", "rows | Map(slow) | Shuffle() | Batch(4) | Collate()")
+@pytest.mark.parametrize(
+    "counted", ["Shuffle()", "Filter(len)", "Repeat() | Filter(len) | Take(41)"]
+)
+def test_profile(run, counted):
+    status, text = run("profile", f"rows | Map(slow) | {counted} | Batch(4) | Collate()")
     assert status == 0
-    assert "41 rows" in text
+    assert "41 rows" in text and " -0." not in text
     assert "The bottleneck is Map(slow)." in text
 
 

@@ -56,6 +56,12 @@ def test_a_cache_gives_back_the_dicts_that_went_in(tmp_path):
     assert list(rows | Cache(tmp_path)) == list(rows)
 
 
+@pytest.mark.parametrize("run", [1, 3000])
+def test_a_cache_takes_text_beside_numbers(tmp_path, run):
+    rows = source(*[{"id": 1}] * run, *[{"id": "b"}] * run)
+    assert list(rows | Cache(tmp_path)) == list(rows)
+
+
 @pytest.mark.parametrize(
     ("good", "bad", "stages"),
     [

@@ -5,7 +5,19 @@ import itertools
 import pytest
 
 from pipeline import Loader
-from stages import Batch, Filter, Map, Mix, Pack, ReadParquet, Repeat, Shuffle, SplitByNode, Take
+from stages import (
+    Batch,
+    BatchByTokens,
+    Filter,
+    Map,
+    Mix,
+    Pack,
+    ReadParquet,
+    Repeat,
+    Shuffle,
+    SplitByNode,
+    Take,
+)
 from tests.helpers import Log, plains
 
 ROWS, WINDOW = 12_000, 500
@@ -93,3 +105,9 @@ def test_explain_says_whether_a_recipe_starts_at_once(documents):
     endless, finite = (documents(0, 2, each) | Pack(16) | Batch(4) for each in (True, False))
     assert "It starts at once" in str((endless | Take(3)).explain())
     assert "Put Repeat() before Pack, and Take last" in str(finite.explain())
+
+
+def test_a_window_of_many_passes_is_measured_in_the_first_few(write, log):
+    rows = ReadParquet(write(20, input_ids=lambda n: [n])) | Repeat() | Map(log)
+    assert len(next(iter(rows | BatchByTokens(9, window=20_000)))["id"]) == 9
+    assert len(log.drain()) < 1000

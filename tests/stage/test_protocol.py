@@ -31,8 +31,8 @@ def test_a_block_must_have_the_rows_that_it_states(stated, message):
 
 def test_a_transform_that_declares_its_columns_keeps_the_schema_and_gets_no_others(write):
     class Doubled(Stage):
-        reads = ("id",)
-        writes = {"twice": pa.int8(), "gone": None}  # noqa: RUF012
+        columns_read = ("id",)
+        columns_written = {"twice": pa.int8(), "gone": None}  # noqa: RUF012
 
         def transform(self, rows):
             assert rows.schema.names == ["id"]
@@ -81,3 +81,35 @@ def test_a_built_in_stage_has_no_method_that_it_is_not_written_on():
     assert not any(
         hasattr(Shuffle(), name) for name in ("select", "transform", "measure", "arrange")
     )
+
+
+def test_a_stage_may_read_no_column_and_have_helpers_of_any_name(write):
+    @dataclasses.dataclass(frozen=True)
+    class Only(Stage):
+        reads: str
+
+        def transform(self, rows):
+            return self.arrange(rows)
+
+        def arrange(self, rows):
+            return rows.select([self.reads])
+
+    class Tagged(Stage):
+        columns_read = ()
+
+        def transform(self, rows):
+            return pa.record_batch({"tag": ["a"] * len(rows)})
+
+    assert list(ReadParquet(write(1, text=str)) | Only("text") | Tagged()) == [
+        {"text": "0", "tag": "a"}
+    ]
+
+
+@pytest.mark.parametrize("row", [{"id": 1}, {"text": "a"}])
+def test_a_source_that_yields_single_rows_is_told_so(row):
+    class Singly(Stating):
+        def read(self, block, columns):
+            yield row
+
+    with pytest.raises(TypeError, match=r"must yield pyarrow\.RecordBatch"):
+        list(Singly(1))

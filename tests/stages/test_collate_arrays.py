@@ -72,3 +72,13 @@ def test_a_transformers_collator_gives_its_own_batch_without_fillers_labels(toke
     assert [batch["labels"].tolist() for batch in flat] == [[[-100, 5, -100, -100]]]
     with pytest.raises(TypeError, match="must return a mapping, not a list"):
         list(source(*rows) | Batch(2) | Collate(fn=list))
+
+
+@pytest.mark.parametrize(("name", "shape"), [("input_features", (2,)), ("input_values", ())])
+def test_clips_that_happen_to_be_as_long_are_still_sequences(name, shape):
+    rows = source(*({name: np.ones((n, *shape), np.float32)} for n in (5, 2, 4, 4, 6))) | Batch(2)
+    for stage in (Collate({name: 3}), Collate(3, columns=[name, "attention_mask"])):
+        shapes = [(b[name].shape[:2], b["attention_mask"].shape) for b in rows | stage]
+        assert shapes == [((count, 3), (count, 3)) for count in (2, 2, 1)]
+    with pytest.warns(UserWarning, match=f"pass max_length={{'{name}': 3}}"):
+        list(rows | Collate(3))

@@ -3,6 +3,7 @@ import itertools
 import json
 import logging
 
+import pyarrow.compute as pc
 import pytest
 
 from pipeline import Loader
@@ -219,3 +220,17 @@ def test_a_weight_that_gives_no_row_is_warned_of(sources):
     ):
         with pytest.warns(UserWarning, match="source ('b'|1) .* too small to give a single row"):
             assert len(mix) == 100
+
+
+def test_a_source_that_was_dealt_row_by_row_goes_on_on_one_rank(write):
+    rows, kept = ReadParquet(write(40)), Filter(pc.field("id") > 5)
+
+    def loader(rank, world_size):
+        source = rows | SplitByNode(rank, world_size, "sample") | kept
+        return Loader(Mix({"a": source}, {"a": 1}, until=34) | Batch(2))
+
+    len(rows | kept)
+    ranks = [loader(rank, 2) for rank in range(2)]
+    seen = [n for each in ranks for n in real(itertools.islice(each, 3))]
+    (alone := loader(0, 1)).load_state_dict(ranks[0].state_dict())
+    assert sorted(seen + real(alone)) == [*range(6, 40)]

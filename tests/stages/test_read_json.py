@@ -145,3 +145,21 @@ def test_no_parser_changes_a_value(tmp_path, values):
     path = tmp_path / "rows.jsonl"
     path.write_text("".join(json.dumps({"x": value}) + "\n" for value in values))
     assert ascii([row["x"] for row in ReadJson(path)]) == ascii(values)
+
+
+def test_carriage_returns_alone_are_named(tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(b'{"x": 1}\r{"x": 2}\r')
+    with pytest.raises(ValueError, match="line 1: lines end in a carriage return alone"):
+        len(ReadJson(tmp_path / "rows.jsonl"))
+
+
+def test_with_columns_a_cut_file_is_found_and_a_stray_is_warned_of(tmp_path):
+    (folder := tmp_path / "rows").mkdir()
+    (folder / "a.jsonl").write_text('{"id": 1}\n{"id": 2}\n')
+    (folder / "b.jsonl").write_text('{"id": 3}\n{"id": 4}\n{"id":')
+    with pytest.warns(UserWarning, match=r"b\.jsonl is broken in line 3"):
+        assert len(ReadJson(folder, "id", on_bad_file="skip")) == 2
+    (folder / "b.jsonl").write_text('{"rows": 2}')
+    for columns in ("id", None):
+        with pytest.warns(UserWarning, match=r"b\.jsonl has no.* If it is no shard"):
+            len(ReadJson(folder, columns))

@@ -16,7 +16,7 @@ import torch
 
 from pipeline import Loader
 from pipeline.planning.shards import Cursor
-from stages import Batch, Collate, Map, ReadParquet, Shuffle
+from stages import Batch, Collate, FromIterable, Map, ReadParquet, Shuffle
 from tests.helpers import ROOT, Log, plains
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -117,3 +117,14 @@ def test_waited_is_the_share_of_the_pass_spent_in_the_loader(write):
         for _ in itertools.islice(loader, 3):
             clock[0] += 3
     assert loader.waited == pytest.approx(3 / 9)
+
+
+def test_an_iterable_can_use_what_worker_init_fn_has_opened():
+    def connect(_):
+        os.environ["CONNECTION"] = "abcdefg"
+
+    rows = FromIterable(lambda: ({"x": x} for x in os.environ["CONNECTION"]), length=7)
+    loader = Loader(rows | Batch(2), 2, worker_init_fn=connect)
+    loader.seek(1)
+    assert ["".join(batch["x"]) for batch in itertools.islice(loader, 3)] == ["cd", "ef", "g"]
+    assert loader.epoch == 1

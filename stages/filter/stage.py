@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.data.datatypes import schema_without_views
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.counted import Kept
@@ -20,9 +19,7 @@ from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame
 from pipeline.stage.functions import FORMATS, as_batch, as_rows, require_function
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import span
-
-_ROW = "__evenfeed_row__"
+from stages.filter.expressions import Expression
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -62,34 +59,14 @@ class Filter(Stage):
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         schema, reads = upstream.layout.schema, None
         if isinstance(self.predicate, pc.Expression) and schema is not None:
-            reads = context.once("reads", lambda: self._reads(schema))
+            reads = context.once("reads", lambda: Expression(self.predicate, self).reads(schema))
         return Kept(
             self._census(upstream, context, self._keeps, reads, self), context, "filtered out"
         )
 
-    def _reads(self, schema: pa.Schema) -> list[str]:
-        self._filtered(schema.empty_table())
-        return self._named(schema.names)
-
-    def _named(self, names: Any) -> list[str]:
-        """The columns that the expression may read. pyarrow shows them only in its text."""
-        text = str(self.predicate)
-        return list(names) if "FieldPath(" in text else [name for name in names if name in text]
-
-    def _filtered(self, table: pa.Table) -> pa.Table:
-        try:  # few kernels take string views, which is how Polars writes text
-            return table.cast(schema_without_views(table.schema)).filter(self.predicate)
-        except (pa.ArrowException, TypeError) as error:
-            raise ValueError(f"{self} does not fit the rows: {error}") from None
-
     def _keeps(self, rows: Rows) -> pa.Array:
-        keeps: Any
         if isinstance(self.predicate, pc.Expression):
-            fields = {name: rows.arrow(name, self) for name in self._named(rows.columns)}
-            kept = self._filtered(pa.table({**fields, _ROW: span(0, len(rows))}))
-            keeps = np.zeros(len(rows), bool)
-            keeps[kept[_ROW].to_numpy()] = True
-            return pa.array(keeps.view(np.uint8))
+            return pa.array(Expression(self.predicate, self).keeps(rows).view(np.uint8))
         answers = self._answers(rows)
         if any(isinstance(answer, Mapping) for answer in answers):
             warnings.warn(
