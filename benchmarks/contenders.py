@@ -20,7 +20,7 @@ from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
-from pipeline import Loader
+from pipeline import Loader, Stage
 from stages import Batch, Collate, Map, ReadParquet, Shuffle, Take, Tokenize
 
 SIZE, LONGEST, BUFFER = 64, 512, 10_000
@@ -78,6 +78,23 @@ def evenfeed(workers: int = 0) -> Result:
     """With its default window, which is six times the peers' buffer."""
     recipe = ReadParquet(data.files("tokens")) | Shuffle() | Batch(SIZE) | Collate(LONGEST)
     return timed(lambda: sizes(Loader(recipe, workers)))
+
+
+class Unchanged(Stage):
+    """A user's stage that declares its columns, and changes nothing."""
+
+    columns_read = columns_written = ("input_ids",)
+    thread_safe = True
+
+    def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        return rows
+
+
+def evenfeed_transform() -> Result:
+    """The same job through that stage."""
+    rows = ReadParquet(data.files("tokens")) | Shuffle() | Unchanged()
+    loader = Loader(rows | Batch(SIZE) | Collate(LONGEST))
+    return timed(lambda: sizes(loader))
 
 
 def evenfeed_stock(workers: int = 0) -> Result:

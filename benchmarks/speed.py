@@ -11,6 +11,7 @@ CONTENDERS = {
     "Evenfeed": (c.evenfeed,),
     "Evenfeed, stock DataLoader": (c.evenfeed_stock,),
     "Evenfeed, 2 workers": (c.evenfeed, 2),
+    "Evenfeed, a user's transform": (c.evenfeed_transform,),
     "hand-written loop": (c.by_hand,),
     "datasets streaming, Arrow format": (c.datasets_arrow,),
     "datasets streaming, DataLoader, pad_sequence": (c.datasets_rows, "torch"),
@@ -29,6 +30,7 @@ CONTENDERS = {
 TARGETS = [
     ("Evenfeed", "hand-written loop", 1.3),
     ("Evenfeed, 2 workers", "Evenfeed", 0.9),
+    ("Evenfeed, a user's transform", "Evenfeed", 0.9),
     ("Evenfeed", "datasets streaming, Arrow format", 4),
     ("Evenfeed", "datasets streaming, DataLoader, pad_sequence", 12),
     ("Evenfeed", "datasets streaming, DataLoader, numpy padding", 12),

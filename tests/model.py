@@ -22,7 +22,6 @@ from stages import (
     BatchByTokens,
     Filter,
     FlatMap,
-    FromIterable,
     Generate,
     Holdout,
     Map,
@@ -162,8 +161,7 @@ def filtered(least, expression):
 
 def held_out(keep):
     def model(rows, _):
-        keys = FromIterable(lambda: [{"key": key} for key in range(5)])
-        tested = {row["key"] for row in keys | Holdout(0.5, "key", "test")}
+        tested = {1, 2, 3, 4}  # the hash never changes
         kept = [row for row in rows if (row["key"] in tested) == (keep == "test")]
         return kept, len(rows) - len(kept)
 

@@ -224,7 +224,7 @@ def draw_mix(draw, write):
         )
         mix = Mix(dict(zip("abc", pipelines, strict=False)), weights, until).then({"a": 1}, 3)
         counts = [[row.source for row in mix].count(name) for name in weights]
-        assert sum(counts) == until + 3
+        assert sum(counts) == until + 3 and [row.source for row in mix][-3:] == ["a"] * 3
     else:
         weights, until = [draw(st.integers(1, 3)) for _ in parts], draw(st.integers(0, 8))
         mix, counts = Mix(pipelines, weights, until * sum(weights)), [w * until for w in weights]

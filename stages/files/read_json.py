@@ -86,7 +86,7 @@ class _Lines(NamedTuple):
 
     def parsed(self, file: File) -> list[dict[str, Any]]:
         """msgspec is the quicker. `json` also takes NaN, and says which line is broken."""
-        with contextlib.suppress(ValueError, RecursionError):
+        with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
             if len(rows := _DECODER.decode_lines(self.content)) == len(self.starts):
                 return rows
         return self.one_by_one(file)
