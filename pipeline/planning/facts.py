@@ -183,7 +183,8 @@ class CensusPlan(Plan):
             )
         self._scan = self._scan or Scan(jobs.spread if not self.fact.python else map)
         fetcher, found = self._scan.fetcher(), []
-        runs = np.split(positions, range(self.few, len(positions), self.few))
+        size = self.few if self.fact.python else max(self.few, len(positions) // 8)
+        runs = np.split(positions, range(size, len(positions), size))
         works = (self.upstream.read(run, fetcher) for run in runs)
         made = (map if self.fact.python else jobs.overlapped)(self._made, works)
         for run, (rows, facts) in zip(runs, made, strict=True):
