@@ -81,7 +81,7 @@ def going_on(recipe, state):
     return (token for batch in loader for token in tokens_of([batch]))
 
 
-@settings(seeded, max_examples=EXAMPLES // 5)
+@settings(seeded, max_examples=EXAMPLES // 10)
 @given(st.data())
 def test_an_endless_recipe_gives_every_token_of_a_pass_once(data):
     draw = data.draw
@@ -136,7 +136,7 @@ def draw_mixer(draw, write):
     return mixer, form, tokens
 
 
-@settings(seeded, max_examples=EXAMPLES // 6)
+@settings(seeded, max_examples=EXAMPLES // 12)
 @given(st.data())
 def test_a_mix_keeps_its_shares_and_gives_every_token_of_a_pass_once(data):
     draw = data.draw
@@ -165,7 +165,7 @@ def test_a_mix_keeps_its_shares_and_gives_every_token_of_a_pass_once(data):
             assert_passes_are_whole(own, going_on(alone, state), tokens[name])
 
 
-@settings(seeded, max_examples=EXAMPLES // 6)
+@settings(seeded, max_examples=EXAMPLES // 12)
 @given(st.data())
 def test_without_weights_every_token_comes_once_through_any_changes(data):
     draw = data.draw

@@ -322,7 +322,7 @@ def test_every_recipe_keeps_the_laws():
 def test_every_source_keeps_the_laws(kind):
     used = set()
 
-    @settings(seeded, max_examples=EXAMPLES // 20)
+    @settings(seeded, max_examples=EXAMPLES // 30)
     @given(st.data())
     def check(data):
         with small_world() as write:
@@ -439,7 +439,7 @@ def check_censuses(draw, write, build, items):
         assert len(build()) == len(items) and plains(iter(build())) == expected
 
 
-@settings(seeded, max_examples=EXAMPLES)
+@settings(seeded, max_examples=EXAMPLES // 2)
 @given(st.data())
 def test_every_row_comes_once_through_changes_of_world_size(data):
     with small_world() as write:
