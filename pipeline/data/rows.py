@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.columns import ABSENT, Column, to_python
-from pipeline.util.integers import Hashes, Ints, groups, inverse, scramble, span
+from pipeline.util.integers import Hashes, Ints, groups, inverse, offsets, scramble, span
 
 T = TypeVar("T")
 
@@ -22,6 +22,7 @@ ERROR = "error"
 SOURCE = "source"
 """The mark of a row of a named mix. It holds its source's name."""
 
+_FEW_RUNS = 4
 _UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)  # codec errors included
 
 
@@ -124,8 +125,20 @@ class Rows:
     @classmethod
     def merge(cls, parts: Sequence[Rows], places: Sequence[Ints]) -> Rows:
         """The parts woven together, each row at the place given for it."""
-        rows, order = cls.concat(parts), np.concatenate(places)
-        return rows if (order[1:] > order[:-1]).all() else rows.take(inverse(order))
+        order, edges = inverse(np.concatenate(places)), offsets(list(map(len, parts)))
+        starts = np.flatnonzero(np.diff(order, prepend=-2) != 1)
+        if len(starts) <= 1:
+            return cls.concat(parts)
+        if len(starts) > _FEW_RUNS:
+            return cls.concat(parts).take(order)
+        # One copy is enough. The empty slices keep the columns in the same order and types.
+        slices = [
+            part[max(first - edge, 0) : first + count - edge]
+            for first, count in zip(order[starts], np.diff(starts, append=len(order)), strict=True)
+            for part, edge in zip(parts, edges, strict=False)
+            if edge - count < first < edge + len(part)
+        ]
+        return cls.concat([*(part[:0] for part in parts), *slices])
 
     @classmethod
     def gather(cls, parts: Sequence[Rows], which: Ints, rows: Ints) -> Rows:

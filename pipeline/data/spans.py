@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from pipeline.util.integers import Ints
+from pipeline.util.integers import Ints, offsets, span
 
 _VIEW = np.dtype("V16")  # a length, and either the bytes or where they are
+_INLINE_BYTES = 12
 _MOST_VIEWED_BYTES = 2**31 - 1
+_FEW_RUNS = 64  # which are quicker to copy one by one
 _STRINGS = {  # as bytes, text is spared another check of its UTF-8
     **dict.fromkeys((pa.binary(), pa.string()), pa.binary()),
     **dict.fromkeys((pa.large_binary(), pa.large_string()), pa.large_binary()),
@@ -36,8 +37,35 @@ def is_flat_numbers(column: object) -> bool:
 
 def take_lists(lists: pa.Array, rows: Ints) -> pa.Array:
     """These rows of an array that `is_flat_numbers`."""
-    taken = pc.call_function("array_take", [_as_strings(lists), pa.array(rows)])
-    return _as_lists(taken, lists.type)
+    bounds = lists.offsets.to_numpy()
+    starts, lengths = bounds[:-1][rows].astype(np.int64), bounds[1:][rows] - bounds[:-1][rows]
+    elements = pa.array(take_runs(lists.values.to_numpy(), starts, lengths.astype(np.int64)))
+    return _lists(offsets(lengths), elements, lists.type)
+
+
+def take_runs(values: np.ndarray, starts: Ints, lengths: Ints) -> np.ndarray:
+    """A copy of some runs of a flat array, laid end to end. They may overlap.
+
+    >>> take_runs(np.arange(9), np.array([5, 0, 1]), np.array([2, 3, 0])).tolist()
+    [5, 6, 0, 1, 2]
+    """
+    firsts, sizes = starts * values.itemsize, lengths * values.itemsize
+    if len(starts) <= _FEW_RUNS or not 0 < sizes.max() <= _MOST_VIEWED_BYTES:
+        runs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return np.concatenate([values[:0], *(values[start:stop] for start, stop in runs)])
+    # A view holds a size, and then a few bytes themselves, or else a buffer and a place in it.
+    content, views = (
+        np.ascontiguousarray(values).view(np.uint8),
+        np.zeros((len(sizes), 4), np.int32),
+    )
+    views[:, 0], (views[:, 2], views[:, 3]) = sizes, np.divmod(firsts, _MOST_VIEWED_BYTES)
+    short = np.flatnonzero(sizes <= _INLINE_BYTES)
+    inline = content.take(firsts[short, None] + span(0, _INLINE_BYTES), mode="clip")
+    views[short, 1:] = inline.view(np.int32)
+    parts = (content[start:] for start in range(0, len(content), _MOST_VIEWED_BYTES))
+    buffers = [None, *map(pa.py_buffer, (views, *parts))]
+    taken = pa.Array.from_buffers(pa.binary_view(), len(views), buffers).cast(pa.large_binary())
+    return np.frombuffer(taken.buffers()[2], values.dtype, lengths.sum())
 
 
 def scattered(parts: Sequence[Any]) -> Taker | None:
@@ -106,7 +134,10 @@ def _as_strings(lists: pa.Array) -> pa.Array:
 def _as_lists(strings: pa.Array, kind: pa.DataType) -> pa.Array:
     _, bounds, content = strings.buffers()
     bounds = np.frombuffer(bounds, np.int64, len(strings) + 1) // kind.value_type.byte_width
-    elements = pa.Array.from_buffers(kind.value_type, bounds[-1], [None, content])
+    return _lists(bounds, pa.Array.from_buffers(kind.value_type, bounds[-1], [None, content]), kind)
+
+
+def _lists(bounds: Ints, elements: pa.Array, kind: pa.DataType) -> pa.Array:
     if isinstance(kind, pa.LargeListType):
         return pa.LargeListArray.from_arrays(pa.array(bounds), elements, kind)
     return pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), elements, kind)

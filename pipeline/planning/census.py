@@ -94,7 +94,7 @@ class Census:
                 shard, number = int(shards[at[0]]), int(numbers[at[0]])
                 partial = None if self._header(shard) else self._part(shard)
                 if partial is None:
-                    parts.append(self._block(shard, number).take(within[at]))
+                    parts.append(columns.take(self._block(shard, number), within[at]))
                 else:
                     parts.append(partial.at(number, within[at]))
                 places.append(at)

@@ -172,4 +172,4 @@ class RowCounts:
         return self._recent(self._offsets, tuple(self._anchors[gap : gap + 2].tolist()))
 
     def _offsets(self, edges: tuple[int, int]) -> Ints:
-        return offsets(self.counts(span(*edges)))
+        return offsets(self._census.counts_between(*edges).astype(np.int64))

@@ -34,6 +34,7 @@ FEW_ROWS = 256
 
 _FEW_ROWS_BYTES = 4 * 2**20
 _SAMPLE_ROWS = 64
+_REMEMBERED_ROWS = 2**15
 _PLANNED_ROWS = 2**20  # at a time, to find which source rows get to a stage
 
 
@@ -78,6 +79,7 @@ class CensusPlan(Plan):
         self._scan: Scan | None = None
         self._window = upstream.layout.shuffled_rows or upstream.layout.window()
         self._kept, self._unsaved, self.is_complete = KeptRows(), 0, False
+        self._latest: tuple[int, Any] = 0, np.zeros(0, np.int8)  # a position, and facts from there
         self.few = max(min(FEW_ROWS, _FEW_ROWS_BYTES // upstream.layout.row_bytes), 1)
 
     @property
@@ -96,6 +98,9 @@ class CensusPlan(Plan):
         """The facts of these rows, as a numpy array. Those that are not known are measured."""
         if not len(positions):
             return np.zeros(0, np.int64)
+        first, latest = self._latest
+        if first <= positions.min() and positions.max() < first + len(latest):
+            return latest[positions - first]
         facts = self.upstream.facts(self.fact.key, positions)
         if facts.null_count > 2 * (enough := max(self.layout.source_rows, self.few)):
             self.values(positions[:enough])  # these are many passes, and the first tell of the rest
@@ -108,6 +113,19 @@ class CensusPlan(Plan):
             places = [np.flatnonzero(~unknown), np.flatnonzero(unknown)]
             facts = columns.merge([facts.drop_null(), found], places)
         return columns.to_numpy(facts)
+
+    def counts_between(self, start: int, stop: int) -> Ints:
+        """`values` of neighbouring rows, where those are counts.
+
+        The latest are remembered: their rows are about to be read, and after a shuffle the census
+        has them far apart.
+        """
+        counts: Ints = self.values(span(start, stop))
+        if self.peer is None:
+            first, latest = self._latest
+            before = latest[-_REMEMBERED_ROWS:] if first + len(latest) == start else counts[:0]
+            self._latest = start - len(before), np.concatenate([before, counts])
+        return counts
 
     def is_stored(self) -> bool:
         """Whether every row's fact is in the census."""

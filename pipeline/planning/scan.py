@@ -151,7 +151,7 @@ class _Streaming(RowFetcher):
     def fetch(self, source: Shards, positions: Ints) -> Rows:
         rows = Rows.concat(self._pieces(source, positions))
         if not np.array_equal(rows.index, positions):
-            rows = rows.take(np.searchsorted(rows.index, positions))
+            rows = rows.take(np.unique(positions, return_inverse=True)[1])
         self.scan.fetched += rows.weight()
         return rows
 
@@ -252,7 +252,7 @@ class _Window(RowFetcher):
 
 def _read_once(plan: Plan, positions: Ints, again: Any, made: _Made, fetcher: RowFetcher) -> Work:
     """Read the rows that no earlier request has, and take the others from those requests."""
-    seen = np.array([position in made for position in positions.tolist()])
+    seen = np.isin(positions, np.fromiter(made, np.int64, len(made)))
     if (first := positions[again & ~seen]).size:
         work: Work = Once(plan.read(first, fetcher))
         made.update((position, (work, row)) for row, position in enumerate(first.tolist()))

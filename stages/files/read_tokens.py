@@ -73,7 +73,8 @@ class ReadTokens(PathSource):
         }
 
     def _rows(self, tokens: np.ndarray, lengths: Ints) -> pa.RecordBatch:
-        return pa.record_batch({IDS: columns.as_lists(tokens.astype(self._dtype), lengths)})
+        ids = pa.array(tokens).cast(pa.from_numpy_dtype(self._dtype))
+        return pa.record_batch({IDS: columns.as_lists(ids, lengths)})
 
     def _locate(self, block: int) -> tuple[TokenFile, int, int]:
         number, within = (int(each[0]) for each in find(self._first_blocks, span(block, block + 1)))

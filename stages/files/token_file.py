@@ -11,6 +11,7 @@ import struct
 import numpy as np
 import pyarrow as pa
 
+from pipeline.data.spans import take_runs
 from pipeline.storage.files import File
 from pipeline.util.integers import Ints
 from pipeline.util.memo import Recent
@@ -84,12 +85,8 @@ class TokenFile:
         bounds, inside = np.full(len(edges), len(tokens)), edges < self._sequences
         bounds[inside] = pointers[edges[inside]]
         self._require_ascending(bounds, len(tokens))
-        # As byte strings, with the gaps between them, Arrow copies each document in one go.
-        buffers = [None, pa.py_buffer(bounds), tokens]
-        spans = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
-        content = spans.take(np.arange(0, len(bounds), 2)).buffers()[2]
-        lengths = np.diff(bounds)[::2] // self.dtype.itemsize
-        return np.frombuffer(content, self.dtype, lengths.sum()), lengths
+        starts, stops = bounds.reshape(-1, 2).T // self.dtype.itemsize
+        return take_runs(np.frombuffer(tokens, self.dtype), starts, stops - starts), stops - starts
 
     def _read(self, dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
         first, last = (int(offset + np.dtype(dtype).itemsize * n) for n in (start, stop))

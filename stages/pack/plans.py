@@ -13,6 +13,7 @@ from pipeline.data import columns
 from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IDS, IGNORED, LABELS, POSITIONS
 from pipeline.data.rows import Rows
+from pipeline.data.spans import take_runs
 from pipeline.planning.context import Context
 from pipeline.planning.counts import RowCounts
 from pipeline.planning.facts import CensusPlan
@@ -52,17 +53,15 @@ def _join(stage: Pack, pieces: _Pieces, documents: Rows) -> Rows:
     fields = stage._tokens(documents)
     firsts, edges = offsets(pieces.counts), offsets(pieces.lengths)
     starts = fields[IDS].bounds[pieces.documents] + pieces.starts
-    # With a list for each piece, taking the lists copies whole runs of tokens.
-    cuts = distinct(np.concatenate([[0], starts, starts + pieces.lengths]))
-    packed = {}
-    for name, field in fields.items():
-        lists = columns.as_lists(field.values, np.diff(cuts))
-        packed[name] = columns.flatten(columns.take(lists, np.searchsorted(cuts, starts)))[0]
+    if (starts - edges[:-1] == starts[0]).all():  # they lie end to end already
+        packed = {name: field.values[starts[0] :][: edges[-1]] for name, field in fields.items()}
+    else:
+        packed = {n: take_runs(field.values, starts, pieces.lengths) for n, field in fields.items()}
     if LABELS in packed:  # or the end of one document would be taught to predict the next
-        packed[LABELS] = columns.to_numpy(packed[LABELS])
+        packed[LABELS] = packed[LABELS].copy()
         packed[LABELS][edges[:-1]] = IGNORED
-    packed[POSITIONS] = np.arange(edges[-1], dtype=np.int32)
-    packed[POSITIONS] -= np.repeat(edges[:-1].astype(np.int32), pieces.lengths)
+    counting = np.arange(pieces.lengths.max(), dtype=np.int32)
+    packed[POSITIONS] = take_runs(counting, starts * 0, pieces.lengths)
     lengths = np.diff(edges[firsts])
     leading = firsts[:-1]
     origin = documents.holding({}).take(pieces.documents[leading]).salted(pieces.starts[leading])

@@ -91,8 +91,14 @@ class Pack(Stage):
         return (Concatenated if self.strategy == "concat" else Fitted)(lengths, self, context)
 
     def _lengths(self, rows: Rows) -> pa.Array:
-        ids = self._unpadded(rows, {IDS: Ragged.of(rows, IDS, self)})[IDS]
+        ids = self._unpadded(rows, {IDS: self._flat(rows, IDS)})[IDS]
         return self._with_separators(ids.lengths)
+
+    def _flat(self, rows: Rows, name: str) -> Ragged:
+        field = Ragged.of(rows, name, self)
+        if field.values.ndim > 1:
+            raise TypeError(f"{self} needs one flat list per row in {name!r}, not nested lists.")
+        return field
 
     def _with_separators(self, lengths: Ints) -> pa.Array:
         separators = 0 if self.separator is None else lengths > 0
@@ -118,13 +124,13 @@ class Pack(Stage):
 
     def _tokens(self, documents: Rows) -> dict[str, Ragged]:
         """The per-token fields, with their separators."""
-        ids, fields = Ragged.of(documents, IDS, self), {}
+        ids, fields = self._flat(documents, IDS), {}
         for name, column in documents.columns.items():
             objects = isinstance(column, list)
             if objects and kind_of([value for value in column if value is not ABSENT]) != "list":
                 continue
             if self._packs_column(name, documents.arrow(name, self).type):
-                field = Ragged.of(documents, name, self)
+                field = self._flat(documents, name)
                 field = field.signed(documents, name, self) if name == LABELS else field
                 dtype = packed_type(field.values.dtype, name, self.separator)
                 fields[name] = Ragged(field.values.astype(dtype, copy=False), field.bounds)

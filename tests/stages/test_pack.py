@@ -10,6 +10,7 @@ from stages import (
     Batch,
     BatchByTokens,
     Collate,
+    FromIterable,
     Map,
     Pack,
     ReadParquet,
@@ -151,3 +152,9 @@ def test_padding_is_not_packed():
         {"input_ids": [1, 2, 0], "attention_mask": [1, 1, 0], "other": ["a", 1]}, {"input_ids": [3]}
     )
     assert real(padded | Pack(8, separator=9), "input_ids") == [[1, 2, 9, 3, 9]]
+
+
+def test_nested_lists_are_refused():
+    rows = FromIterable(lambda: [{"input_ids": [1, 2], "boxes": [[1, 2], [3, 4]]}] * 99)
+    with pytest.raises(TypeError, match="one flat list per row in 'boxes'"):
+        list(rows | Pack(3, "best_fit", columns="boxes"))
