@@ -1,7 +1,9 @@
 """JSON Lines, tars and token files, each against the usual way to read them."""
 
 import functools
+import gc
 import json
+import os
 import struct
 import time
 from collections.abc import Iterator
@@ -22,13 +24,13 @@ FOLDER, SIZE, LENGTH, PACKS = data.FOLDER / "formats", 64, 2048, 8
 
 
 def build() -> None:
-    """The benchmark's text, four times over, as JSON Lines; and its tokens as a token file."""
+    """The benchmark's text, 16 times over, as JSON Lines; and its tokens as a token file."""
     images.build()
     if (FOLDER / "tokens.idx").exists():
         return
     FOLDER.mkdir(exist_ok=True)
     for number, path in enumerate(data.files("text")):
-        texts = pq.read_table(path)["text"].to_pylist() * 4
+        texts = pq.read_table(path)["text"].to_pylist() * 16
         lines = "".join(json.dumps({"id": n, "text": text}) + "\n" for n, text in enumerate(texts))
         for suffix in ("jsonl", "jsonl.zst"):
             with pa.output_stream(FOLDER / f"{number}.{suffix}") as file:
@@ -60,21 +62,35 @@ def datasets_json(suffix: str, loader: bool) -> Result:
     return timed(lambda: (len(batch["text"]) for batch in batches(SIZE)))
 
 
-def indexing(columns: str | None) -> Result:
-    """Files a second."""
-    began = time.perf_counter()
-    len(ReadJson(_files("jsonl"), columns))
-    return {"rate": data.FILES / (time.perf_counter() - began)}
-
-
-def reading_bytes() -> Result:
-    """Files a second, a megabyte at a time from the page cache."""
-    began = time.perf_counter()
+def _stored_files(cached: bool) -> list[str]:
+    """The plain files, which are then all in the page cache, or not in it at all."""
     for path in _files("jsonl"):
+        with open(path, "rb", buffering=0) as file:
+            while cached and file.read(2**20):
+                pass
+            if not cached:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    return _files("jsonl")
+
+
+def indexing(columns: str | None, cached: bool) -> Result:
+    """Megabytes a second."""
+    paths = _stored_files(cached)
+    gc.collect()
+    began = time.perf_counter()
+    len(ReadJson(paths, columns))
+    return {"rate": sum(map(os.path.getsize, paths)) / 1e6 / (time.perf_counter() - began)}
+
+
+def reading_bytes(cached: bool) -> Result:
+    """Megabytes a second, one at a time."""
+    paths, began = _stored_files(cached), time.perf_counter()
+    for path in paths:
         with open(path, "rb", buffering=0) as file:
             while file.read(2**20):
                 pass
-    return {"rate": data.FILES / (time.perf_counter() - began)}
+    return {"rate": sum(map(os.path.getsize, paths)) / 1e6 / (time.perf_counter() - began)}
 
 
 def ours_tars() -> Result:
@@ -131,8 +147,15 @@ PAIRS = {
     "JSON Lines, `datasets` and its `iter`": (3, (ours_json, "jsonl"), (datasets_json, "jsonl", 0)),
     "zstd, `datasets` and DataLoader": (3, (ours_json, "zst"), (datasets_json, "zst", 1)),
     "zstd, `datasets` and its `iter`": (3, (ours_json, "zst"), (datasets_json, "zst", 0)),
-    "Indexing with `columns`, reading bytes": (1 / 3, (indexing, "text"), (reading_bytes,)),
-    "Indexing without, reading bytes": (1 / 3, (indexing, None), (reading_bytes,)),
+    **{
+        f"Indexing {how} `columns`, reading from {place}": (
+            1 / 3,
+            (indexing, columns, cached),
+            (reading_bytes, cached),
+        )
+        for place, cached in (("disk", False), ("the page cache", True))
+        for how, columns in (("with", "text"), ("without", None))
+    },
     "Tars, webdataset": (2, (ours_tars,), (webdataset_tars,)),
     "Token files, a memmap loop": (0.8, (ours_tokens,), (memmap_loop,)),
 }

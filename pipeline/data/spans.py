@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from pipeline.util.integers import Ints, offsets, span
+from pipeline.util.integers import Ints, span
 
 _VIEW = np.dtype("V16")  # a length, and either the bytes or where they are
 _INLINE_BYTES = 12
 _MOST_VIEWED_BYTES = 2**31 - 1
-_FEW_RUNS = 64  # which are quicker to copy one by one
+_FEW_RUNS = 16  # which are quicker to copy one by one
 _STRINGS = {  # as bytes, text is spared another check of its UTF-8
     **dict.fromkeys((pa.binary(), pa.string()), pa.binary()),
     **dict.fromkeys((pa.large_binary(), pa.large_string()), pa.large_binary()),
@@ -37,10 +38,8 @@ def is_flat_numbers(column: object) -> bool:
 
 def take_lists(lists: pa.Array, rows: Ints) -> pa.Array:
     """These rows of an array that `is_flat_numbers`."""
-    bounds = lists.offsets.to_numpy()
-    starts, lengths = bounds[:-1][rows].astype(np.int64), bounds[1:][rows] - bounds[:-1][rows]
-    elements = pa.array(take_runs(lists.values.to_numpy(), starts, lengths.astype(np.int64)))
-    return _lists(offsets(lengths), elements, lists.type)
+    taken = pc.call_function("array_take", [_as_strings(lists), pa.array(rows)])
+    return _as_lists(taken, lists.type)
 
 
 def take_runs(values: np.ndarray, starts: Ints, lengths: Ints) -> np.ndarray:
@@ -134,10 +133,7 @@ def _as_strings(lists: pa.Array) -> pa.Array:
 def _as_lists(strings: pa.Array, kind: pa.DataType) -> pa.Array:
     _, bounds, content = strings.buffers()
     bounds = np.frombuffer(bounds, np.int64, len(strings) + 1) // kind.value_type.byte_width
-    return _lists(bounds, pa.Array.from_buffers(kind.value_type, bounds[-1], [None, content]), kind)
-
-
-def _lists(bounds: Ints, elements: pa.Array, kind: pa.DataType) -> pa.Array:
+    elements = pa.Array.from_buffers(kind.value_type, bounds[-1], [None, content])
     if isinstance(kind, pa.LargeListType):
         return pa.LargeListArray.from_arrays(pa.array(bounds), elements, kind)
     return pa.ListArray.from_arrays(pa.array(bounds, pa.int32()), elements, kind)

@@ -47,6 +47,7 @@ class Format:
     ignored = BESIDE_SHARDS
     key: Any = None  # the options that its footers depend on
     indexed = False  # whether a footer takes a pass over the file, which ranks should share
+    indexed_in_python = True  # whether that needs processes to use several cores
 
     def footer(self, file: File) -> Footer:
         """Describe a file, or raise a `BadFileError` or one of pyarrow's errors."""
@@ -150,7 +151,8 @@ def _examine_all(files: list[File], kind: Format) -> list[Footer | BadFileError]
     if any(file.system.remote for file in files) or not kind.indexed:
         return concurrently(examine, files, threads=any(file.system.remote for file in files))
     found: dict[File, Footer | BadFileError] = {}
-    jobs.run(examine, files, found.__setitem__, sizes, f"Indexing {kind.name}", True, unit="B")
+    label = f"Indexing {kind.name}"
+    jobs.run(examine, files, found.__setitem__, sizes, label, kind.indexed_in_python, unit="B")
     return [found[file] for file in files]
 
 

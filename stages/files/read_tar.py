@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.data.spans import take_runs
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.listing import Found
@@ -84,8 +85,8 @@ class _Tar(Format):
         self, file: File, footer: Footer, group: int, names: Collection[str], rows: int
     ) -> Generator[Piece, None, None]:
         if footer.offsets:
-            content = file.system.read(file, *footer.offsets[group : group + 2])  # type: ignore[arg-type]
-            yield _piece(list(_samples(io.BytesIO(content), names)), names)
+            start, stop = footer.offsets[group : group + 2]
+            yield _piece_of(file.system.read(file, start, stop), names)
             return
         with opened(file) as stream:
             samples = _samples(stream, names)
@@ -102,13 +103,12 @@ class _Tar(Format):
         self, file: File, footer: Footer, rows: Ints, names: Collection[str]
     ) -> Iterator[Piece]:
         blocks, within = find(offsets(footer.groups), rows)
-        found: list[_Sample] = []
+        found = []
         for block, at in groups(blocks):
             edges = self._places(_places, (file, *footer.offsets[block : block + 2]))
             for row in within[at].tolist():
-                content = file.system.read(file, int(edges[row]), int(edges[row + 1]))
-                found += _samples(io.BytesIO(content), names)
-        yield _piece(found, names)
+                found.append(file.system.read(file, int(edges[row]), int(edges[row + 1])))
+        yield _piece_of(b"".join(found), names)
 
     def unify(self, named: Any, names: Sequence[str] | None) -> pa.Schema:
         return union(named, names)
@@ -123,7 +123,8 @@ def _split(name: str) -> tuple[str, str]:
 
 def _samples(stream: Any, names: Collection[str], whole: bool = False) -> Iterator[_Sample]:
     key, parts = "", list[tuple[str, Member]]()
-    for member in members(stream, lambda name: _split(name)[1] in names, whole):
+    wanted = (lambda name: _split(name)[1] in names) if names else None
+    for member in members(stream, wanted, whole):
         own, extension = _split(member.name)
         if not extension:
             continue
@@ -161,21 +162,33 @@ def _places(block: tuple[Any, ...]) -> Ints:
         return np.array([*itertools.takewhile(lambda at: at < stop, starts), stop])
 
 
-def _piece(samples: list[_Sample], names: Collection[str]) -> Piece:
-    rows = [
-        {KEY: key, **{name: member.content for name, member in parts}} for key, parts in samples
-    ]
-    values = {name: [row.get(name) for row in rows] for name in names}
+def _piece_of(archive: bytes, names: Collection[str]) -> Piece:
+    """The samples in a part of an archive. Their bytes are copied once, and without the GIL."""
+    samples = list(_samples(io.BytesIO(archive), ()))
+    if any(parts[-1][1].at + parts[-1][1].size > len(archive) for _, parts in samples[-1:]):
+        raise pa.ArrowInvalid("it ends within a member")
+    return _piece(samples, names, np.frombuffer(archive, np.uint8))
+
+
+def _piece(samples: list[_Sample], names: Collection[str], archive: Any = None) -> Piece:
+    rows, keys = [dict(parts) for _, parts in samples], [key for key, _ in samples]
     return {
-        n: pa.array(each, pa.string()) if n == KEY else _joined(each) for n, each in values.items()
+        name: pa.array(keys, pa.string())
+        if name == KEY
+        else _contents([row.get(name) for row in rows], archive)
+        for name in names
     }
 
 
-def _joined(contents: list[Any]) -> pa.Array:
-    """One copy into memory of the right size, where `pa.array` would grow it step by step."""
-    present = pa.array([content is not None for content in contents], pa.bool_())
-    bounds = offsets([len(content or b"") for content in contents])
-    buffer = pa.allocate_buffer(bounds[-1])
-    pa.FixedSizeBufferWriter(buffer).writelines(filter(None, contents))
-    buffers = [present.buffers()[1], pa.py_buffer(bounds), buffer]
-    return pa.Array.from_buffers(pa.large_binary(), len(contents), buffers)
+def _contents(column: list[Member | None], archive: np.ndarray | None) -> pa.Array:
+    """The bytes of some members, which lie in an archive, or else have been read."""
+    places = [(member.at, member.size) if member else (0, 0) for member in column]
+    starts, sizes = np.array(places, np.int64).reshape(-1, 2).T
+    joined: Any
+    if archive is None:
+        joined = b"".join(member.content or b"" for member in column if member)
+    else:
+        joined = take_runs(archive, starts, sizes)
+    present = pa.array(map(bool, column), pa.bool_())
+    buffers = [present.buffers()[1], pa.py_buffer(offsets(sizes)), pa.py_buffer(joined)]
+    return pa.Array.from_buffers(pa.large_binary(), len(column), buffers)

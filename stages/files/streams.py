@@ -23,6 +23,21 @@ def head_of(file: File, size: int = 512) -> bytes:
     return file.system.read(file, 0, min(file.size, size)) if file.size else b""
 
 
+def pooled(size: int) -> memoryview:
+    """Room for so many bytes. Arrow's pool reuses memory, where malloc would ask for new pages."""
+    return memoryview(pa.allocate_buffer(size)).cast("B")
+
+
+def part_of(file: File, start: int, stop: int) -> memoryview:
+    """A few megabytes of a file."""
+    if file.system.remote:
+        return memoryview(file.system.read(file, start, stop))
+    with open(file.path, "rb") as handle:
+        handle.seek(start)
+        room = pooled(stop - start)
+        return room[: handle.readinto(room)]
+
+
 def codec_of(file: File) -> str | None:
     """What a file is compressed with, whatever its name says."""
     head = head_of(file)

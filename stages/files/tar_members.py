@@ -23,6 +23,7 @@ class Member(NamedTuple):
 
     start: int  # where its first header is
     name: str
+    at: int  # where its content is
     size: int
     content: bytes | None  # None if it was not wanted
     is_link: bool
@@ -31,7 +32,7 @@ class Member(NamedTuple):
 def members(stream: Any, wanted: Callable[[str], bool] | None, whole: bool) -> Iterator[Member]:
     """The files in a stream. If it is a `whole` archive, its checksums and its end are checked."""
     start = at = 0
-    extended, ended = dict[bytes, bytes](), False
+    extended, ended, seekable = dict[bytes, bytes](), False, stream.seekable()
     while header := stream.read(_BLOCK):
         at += _BLOCK
         if ended := header == _END:  # another archive may follow
@@ -41,29 +42,31 @@ def members(stream: Any, wanted: Callable[[str], bool] | None, whole: bool) -> I
             raise pa.ArrowInvalid(f"there is no sound header at byte {at - _BLOCK}")
         kind, size = header[156], _number(header[124:136])
         if kind in (_PAX, _LONG_NAME):
-            text = _read(stream, min(size, _MOST_HEADER_BYTES), True) or b""
+            text = _read(stream, min(size, _MOST_HEADER_BYTES))
             extended |= _records(text) if kind == _PAX else {b"path": text.rstrip(b"\0")}
             at += size + -size % _BLOCK
             continue
-        size = int(extended.get(b"size", size))
+        size, content = int(extended.get(b"size", size)), None
         name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
-        content = _read(stream, size, kind in _FILES and wanted is not None and wanted(name))
+        if wanted and kind in _FILES and wanted(name):
+            content = _read(stream, size)
+        elif seekable:
+            stream.seek(size + -size % _BLOCK, io.SEEK_CUR)
+        else:
+            _read(stream, size)
         if kind in _FILES or kind in _LINKS:
-            yield Member(start, name, size, content, kind in _LINKS)
+            yield Member(start, name, at, size, content, kind in _LINKS)
         start = at = at + size + -size % _BLOCK
         extended = {}
     if whole and not ended:
         raise pa.ArrowInvalid("it lacks the blocks that end an archive")
 
 
-def _read(stream: Any, size: int, keep: bool) -> bytes | None:
-    if not keep and stream.seekable():
-        stream.seek(size + -size % _BLOCK, io.SEEK_CUR)
-        return None
+def _read(stream: Any, size: int) -> bytes:
     content: bytes = stream.read(size)
     if len(content) + len(stream.read(-size % _BLOCK)) < size + -size % _BLOCK:
         raise pa.ArrowInvalid("it ends within a member")
-    return content if keep else None
+    return content
 
 
 def _name(header: bytes) -> bytes:
@@ -80,7 +83,8 @@ def _number(field: bytes) -> int:
 
 def _adds_up(header: bytes) -> bool:
     try:
-        return _number(header[148:156]) == sum(header) - sum(header[148:156]) + 8 * ord(" ")
+        total = sum(header.translate(None, b"\0"))  # most of it is zeros
+        return _number(header[148:156]) == total - sum(header[148:156]) + 8 * ord(" ")
     except ValueError:
         return False
 

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import Loader
 from stages import Batch, ReadJson, Shuffle
-from stages.files import read_json
+from stages.files import json_lines, read_json
 from tests.formats import write_json
 from tests.helpers import real
 
@@ -25,8 +25,8 @@ CLEAN = b"".join(LINES)
 
 @pytest.fixture
 def folder(write, monkeypatch):
-    monkeypatch.setattr(read_json, "_CHUNK_BYTES", 64)
     monkeypatch.setattr(read_json, "GROUP_BYTES", 128)
+    monkeypatch.setattr(json_lines, "_ROOM_FOR_A_LINE", 20)
     return write.tables()
 
 
@@ -94,7 +94,7 @@ def test_a_broken_line_is_named(folder, line, cause, pack, columns):
     ids=range(6),
 )
 def test_a_bad_file_is_refused_with_its_cause_or_skipped(folder, monkeypatch, content, cause):
-    monkeypatch.setattr(read_json, "_MOST_LINE_BYTES", 1000)
+    monkeypatch.setattr(json_lines, "_MOST_LINE_BYTES", 1000)
     (folder / "a.json").write_bytes(content)
     (folder / "b.json").write_bytes(CLEAN)
     with pytest.raises(ValueError, match=f"a.json.*{cause}"):

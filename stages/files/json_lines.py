@@ -1,0 +1,143 @@
+"""Finding the lines in JSON Lines, and parsing them without changing a value."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.json as pa_json
+
+from pipeline.data.columns import unchunked
+from pipeline.stage.source import Piece
+from pipeline.storage.files import File
+from pipeline.util.integers import Ints
+from stages.files.foreign import BadFileError
+from stages.files.streams import pooled
+
+BLANK = b"\xef\xbb\xbf \t\r\n"  # with a byte-order mark
+
+_MOST_LINE_BYTES = 2**27
+_ROOM_FOR_A_LINE = 2**16
+_PARSED_BYTES = 2**17  # at a time, so that Arrow's parser reuses its memory
+_EXACT_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+_VALUES = msgspec.json.Decoder(dict[str, Any])
+_KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+class Lines(NamedTuple):
+    """Some whole lines of a file, and where those that are not blank begin and end in them."""
+
+    file: File
+    content: memoryview
+    first: int  # the number of the first line
+    following: int  # and that of the line after the last
+    starts: Ints
+    stops: Ints
+
+    @classmethod
+    def of(cls, file: File, content: memoryview, first: int) -> Lines:
+        """The lines in some bytes, the first of which has a given number."""
+        letters = np.frombuffer(content, np.uint8)
+        edges = np.concatenate([[0], _newlines(letters[:-1]) + 1, [len(letters)]])
+        starts, stops = edges[:-1], edges[1:]
+        if not (filled := letters[starts] == ord("{")).all():
+            for at in np.flatnonzero(~filled).tolist():
+                filled[at] = bool(bytes(content[starts[at] : stops[at]]).strip(BLANK))
+            starts, stops = starts[filled], stops[filled]
+        return cls(file, content, first, first + len(edges) - 1, starts, stops)
+
+    def columns(self, names: Collection[str]) -> Piece:
+        """Arrow reads text and integers exactly, and without the GIL. It would change the rest."""
+        types = {n: _EXACT_TYPES.get(type(row.get(n))) for row in self.rows(0, 1) for n in names}
+        if types and all(types.values()):
+            longest = int(np.diff(self.stops, prepend=0).max())
+            reading = pa_json.ReadOptions(use_threads=False, block_size=longest + _PARSED_BYTES)
+            parsing = pa_json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore")
+            with contextlib.suppress(pa.ArrowInvalid):  # a later line has another type
+                table = pa_json.read_json(pa.BufferReader(self.content), reading, parsing)
+                table.validate(full=True)
+                if len(table) == len(self.starts):
+                    return dict(zip(table.column_names, map(unchunked, table.columns), strict=True))
+        return columns_of(self._decoded(_VALUES), names)
+
+    def new_keys(self, known: Collection[str]) -> list[str]:
+        """The keys of all the lines, unless each is known. The values are checked, but not made."""
+        try:
+            str(self.content, "utf-8")  # which msgspec does not check in what it skips
+            rows = self._decoded(_KEYS)
+        except UnicodeDecodeError:
+            rows = self.rows()
+        return [key for row in rows for key in row] if set().union(*rows) - {*known} else []
+
+    def rows(self, start: int = 0, stop: int | None = None) -> list[dict[str, Any]]:
+        """A slice of the rows, parsed one by one."""
+        rows = []
+        for begin, end in zip(self.starts[start:stop], self.stops[start:stop], strict=True):
+            try:
+                rows.append(parse(bytes(self.content[begin:end])))
+            except (ValueError, RecursionError) as error:
+                line = self.first + bytes(self.content[:begin]).count(b"\n")
+                raise _bad_line(self.file, line, error) from None
+        return rows
+
+    def _decoded(self, decoder: msgspec.json.Decoder[Any]) -> list[dict[str, Any]]:
+        """msgspec is the quicker. `json` also takes NaN, and says which line is broken."""
+        with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
+            if len(rows := decoder.decode_lines(self.content)) == len(self.starts):
+                return rows
+        return self.rows()
+
+
+def chunks(file: File, stream: Any, size: int) -> Iterator[Lines]:
+    """`size` bytes at a time, with the rest of their last line. Each overwrites the one before."""
+    line, room = 1, pooled(size + _ROOM_FOR_A_LINE)
+    while end := stream.readinto(room[:size]):
+        rest = b"" if room[end - 1] == ord("\n") else stream.readline(_MOST_LINE_BYTES)
+        if len(rest) == _MOST_LINE_BYTES:
+            raise _bad_line(
+                file, line + bytes(room[:end]).count(b"\n"), "it is longer than 128 MiB"
+            )
+        if len(rest) <= _ROOM_FOR_A_LINE:
+            room[end : end + len(rest)] = rest
+            lines = Lines.of(file, room[: end + len(rest)], line)
+        else:
+            lines = Lines.of(file, memoryview(b"".join([room[:end], rest])), line)
+        yield lines
+        line = lines.following
+
+
+def parse(line: bytes) -> dict[str, Any]:
+    """The object in one line."""
+    row = json.loads(line.decode().removeprefix("\ufeff"))
+    if not isinstance(row, dict):
+        raise ValueError("it holds no object")
+    return row
+
+
+def columns_of(rows: list[dict[str, Any]], names: Collection[str]) -> Piece:
+    """Some keys' values, with None where a row lacks one."""
+    return {name: [row.get(name) for row in rows] for name in names}
+
+
+def _newlines(letters: np.ndarray) -> Ints:
+    """They are rare, so it is quicker to look for them among bits than among bytes."""
+    found = np.equal(letters, ord("\n"), out=np.frombuffer(pooled(len(letters)), bool))
+    bits = np.packbits(found, bitorder="little")
+    eights = np.flatnonzero(bits != 0)
+    places = np.flatnonzero(np.unpackbits(bits[eights], bitorder="little").view(bool))
+    return np.asarray(eights[places >> 3] << 3 | places & 7)
+
+
+def _bad_line(file: File, line: int, error: object) -> BadFileError:
+    if isinstance(error, json.JSONDecodeError) and error.doc[error.pos - 1 :].startswith("\r{"):
+        error = "lines end in a carriage return alone. Save it with LF or CRLF"
+    elif isinstance(error, json.JSONDecodeError):
+        error = f"it is not one whole JSON object ({error.msg}, at character {error.pos + 1})"
+    elif isinstance(error, UnicodeDecodeError):
+        error = f"it is not UTF-8 (at byte {error.start + 1})"
+    return BadFileError(f"{file.name} is broken in line {line}: {error}")
