@@ -159,7 +159,7 @@ class _Streaming(RowFetcher):
         return self.scan.decode({(source, self.number): positions})[source]
 
     def window(self, windowed: Any, number: int) -> RowFetcher:
-        def load() -> RowFetcher:
+        def load() -> dict[Shards, RowBuffer]:
             wanted: dict[tuple[Shards, int], list[Ints]] = defaultdict(list)
             copied: dict[Shards, list[Rows]] = defaultdict(list)
             fetched = self.scan.fetched
@@ -168,10 +168,11 @@ class _Streaming(RowFetcher):
             for source in list(copied):
                 pieces[source] += copied.pop(source)
             self.scan.fetched = fetched
-            return _Window(self.scan, {source: RowBuffer(pieces[source]) for source in pieces})
+            return {source: RowBuffer(pieces[source]) for source in pieces}
 
         owner = (windowed.key, None) if windowed.holds_all else (windowed, number)
-        return self.scan.slot((windowed.key, self.number), owner, load)  # type: ignore[no-any-return]
+        key = windowed.key, self.number
+        return self.scan.slot(key, owner, lambda: _Window(self.scan, load))  # type: ignore[no-any-return]
 
     def lane(self, number: int) -> RowFetcher:
         return _Streaming(self.scan, number)
@@ -232,15 +233,16 @@ class _Recording(RowFetcher):
 
 
 class _Window(RowFetcher):
-    """Source rows in memory."""
+    """Source rows in memory. They may never be loaded, if a census has kept all that are wanted."""
 
-    def __init__(self, scan: Scan, buffers: dict[Shards, RowBuffer]) -> None:
-        self._scan, self._buffers = scan, buffers
+    def __init__(self, scan: Scan, load: Callable[[], dict[Shards, RowBuffer]]) -> None:
+        self._scan, self._buffers, self.weight = scan, Once(load), 0
         self._made: dict[Plan, _Made] = defaultdict(dict)
-        self.weight = sum(buffer.weight for buffer in buffers.values())
 
     def fetch(self, source: Shards, positions: Ints) -> Rows:
-        rows = self._buffers[source].take(positions)
+        buffers = self._buffers()
+        self.weight = sum(buffer.weight for buffer in buffers.values())
+        rows = buffers[source].take(positions)
         self._scan.fetched += rows.weight()
         return rows
 

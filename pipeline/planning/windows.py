@@ -110,7 +110,7 @@ class Groups:
         if not len(rows):
             return None
         census = self._census
-        if limit == ENDLESS and not census.is_complete and len(census.known(rows)) < len(rows):
+        if limit == ENDLESS and not census.is_stored() and len(census.known(rows)) < len(rows):
             census.complete()
         self._sizes[number] = np.diff(self._recent(self._arranged, number)[1])
         return len(self._sizes[number])

@@ -47,12 +47,18 @@ def is_measuring(schedule: Schedule) -> bool:
     return not all(census.is_stored() for census in schedule.censuses)
 
 
+def is_measuring_slowly(schedule: Schedule) -> bool:
+    """Whether that takes more than reading them, so that little should be planned ahead."""
+    slow = schedule.traits.tokenizing or any(each.fact.python for each in schedule.censuses)
+    return bool(slow) and is_measuring(schedule)
+
+
 def request_size(schedule: Schedule) -> tuple[int, int]:
     """The most rows and bytes to fetch and make at a time."""
     traits, layout = schedule.traits, schedule.layout
     rows = _REQUEST_ROWS if traits.batched and not traits.tokenizing else _COSTLY_REQUEST_ROWS
     slow = traits.by_row or layout.python
-    size = _SMALL_REQUEST_BYTES if slow or is_measuring(schedule) else _REQUEST_BYTES
+    size = _SMALL_REQUEST_BYTES if slow or is_measuring_slowly(schedule) else _REQUEST_BYTES
     return max(min(_PYTHON_REQUEST_ROWS if slow else rows, size // layout.row_bytes), 1), size
 
 

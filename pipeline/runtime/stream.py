@@ -22,7 +22,7 @@ from pipeline.epoch.schedule import Schedule
 from pipeline.planning.context import CallingThreadNeededError
 from pipeline.planning.scan import Scan, source_positions
 from pipeline.runtime.items import ItemMaker, Mender
-from pipeline.runtime.requests import Request, is_measuring, request_size, requests
+from pipeline.runtime.requests import Request, is_measuring_slowly, request_size, requests
 from pipeline.util import jobs
 from pipeline.util.integers import span
 
@@ -104,8 +104,8 @@ def _ahead(
     with _threads(makers, decoders) as (scan, reader, making):
         pending = requests(schedule, start, stride, scan, workers)
         reads = (reader.submit(next, pending, None) for _ in itertools.count())
-        futures = _early(reads, 2 if is_measuring(schedule) else ahead)
-        if not (traits.serial or workers or (is_measuring(schedule) and not traits.python)):
+        futures = _early(reads, 2 if is_measuring_slowly(schedule) else ahead)
+        if not (traits.serial or workers or (is_measuring_slowly(schedule) and not traits.python)):
             futures = _early((making.submit(_made, read) for read in futures), makers + 1)
         while (request := next(futures).result()) is not None:
             yield request
