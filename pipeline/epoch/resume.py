@@ -113,8 +113,8 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
         changes.append(f"Batch({legs[-1].batch_size}), which is now {schedule.traits.batched}")
     if changes and not allow_changes:
         raise ValueError(
-            f"The state was saved with {'; and '.join(changes)}. If that is meant, pass "
-            "allow_changes=True to Loader, and the run goes on with the rows that it has not had."
+            f"The state was saved with {'; and '.join(changes)}. Use the recipe of that time. Or, "
+            "to go on with the rows that the run has not had, pass allow_changes=True to Loader."
         )
     known = stages[0][1].order_key or {} if stages else {}
     pairs = saved[0][1:] if stages and stages[0][1].changeable else []

@@ -77,7 +77,7 @@ class Mender:
         if item._errors is None:
             self._failures.in_a_row = 0
             return None
-        self._failures.report(item._errors)
+        self._failures.report(self._with_files(item._errors, step))
         if not item._empty:
             return None
         index = np.atleast_1d(np.asarray(item.index))
@@ -87,6 +87,16 @@ class Mender:
         (filler,) = ItemMaker.of(self._schedule).items(made, np.array([len(rows)]))
         filler.source = item.source
         return filler
+
+    def _with_files(self, errors: list[str | None], step: int) -> list[str | None]:
+        """The errors of a step's rows, each with the file that its row is from."""
+        plan = self._schedule.plan
+        if not errors:  # it is a step of filler
+            return errors
+        origins = plan.trace(plan.positions(span(step, step + 1)))
+        places = zip(origins.at.tolist(), origins.file, origins.row, strict=True)
+        where = {at: f" That is row {row} of {file}." for at, file, row in places if file}
+        return [error and error + where.get(at, "") for at, error in enumerate(errors)]
 
     def _nearest_good_row(self, step: int) -> Rows:
         """It depends on the step alone, so it is the same with any workers and after a resume."""

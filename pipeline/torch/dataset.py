@@ -45,7 +45,7 @@ class TorchDataset(IterableDataset[Item]):
         return Pipeline._length(self._pipeline._schedule(int(self._epoch)))
 
     def __iter__(self) -> Iterator[Item]:
-        return _Steps(self._pipeline, int(self._epoch))
+        return _Steps(self._pipeline, Position(int(self._epoch)))
 
     def __getstate__(self) -> dict[str, Any]:
         pipeline = self._pipeline
@@ -66,20 +66,16 @@ class RestOfEpoch(TorchDataset):
         self._start = start
 
     def __iter__(self) -> Iterator[Item]:
-        set_up_worker()
-        worker, start = get_worker_info(), self._start
-        assert worker is not None
-        schedule = self._pipeline._schedule(start.epoch, start.legs)
-        return map(to_tensors, stream(schedule, start.step + worker.id, worker.num_workers))
+        return _Steps(self._pipeline, self._start)
 
 
 class _Steps(Iterator[Item]):
     """One worker's steps. Its state is what torchdata's `StatefulDataLoader` saves."""
 
-    def __init__(self, pipeline: Pipeline, epoch: int) -> None:
+    def __init__(self, pipeline: Pipeline, start: Position) -> None:
         worker = get_worker_info()
-        self._pipeline, self._epoch = pipeline, epoch
-        self._step = worker.id if worker else 0
+        self._pipeline, self._start = pipeline, start
+        self._step = start.step + (worker.id if worker else 0)
         self._stride = worker.num_workers if worker else 1
         self._convert = to_parcel if worker else to_tensors
         self._items: Generator[Item, None, None] | None = None
@@ -88,14 +84,16 @@ class _Steps(Iterator[Item]):
 
     def __next__(self) -> Item:
         if self._items is None:
-            schedule = self._pipeline._schedule(self._epoch)
+            schedule = self._pipeline._schedule(self._start.epoch, self._start.legs)
             self._items = stream(schedule, self._step, self._stride)
         item = self._convert(next(self._items))
         self._step += self._stride
         return item
 
     def state_dict(self) -> dict[str, Any]:
-        return resume.save(Position(self._epoch, (), self._step), self._pipeline._schedule)
+        return resume.save(
+            Position(self._start.epoch, self._start.legs, self._step), self._pipeline._schedule
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         position = resume.load(state, self._pipeline._schedule)
@@ -103,7 +101,7 @@ class _Steps(Iterator[Item]):
             raise ValueError(
                 "StatefulDataLoader cannot change the world size mid-epoch; Loader can."
             )
-        self._epoch, self._step, self._items = position.epoch, position.step, None
+        self._start, self._step, self._items = position, position.step, None
 
 
 @functools.cache

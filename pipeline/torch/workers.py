@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -25,11 +26,12 @@ from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Schedule
 from pipeline.runtime import parcels
 from pipeline.runtime.items import ItemMaker, Mender
-from pipeline.runtime.requests import Request
+from pipeline.runtime.requests import Request, is_measuring
 from pipeline.runtime.stream import fetched
 from pipeline.stage.base import Stage
 from pipeline.torch.dataset import RestOfEpoch, set_up_worker
 from pipeline.torch.tensors import shared_bytes, to_parcel, to_tensors
+from pipeline.util.integers import ENDLESS
 
 _ALIGNMENT = 64
 _PIPED_BYTES = 2**16  # a pipe takes this much without making its writer wait
@@ -48,8 +50,8 @@ class Workers:
         generator = torch.Generator().manual_seed(torch.initial_seed())
         options = {"generator": generator, **options, "collate_fn": _unchanged}
         self._options: dict[str, Any] = {**options, "num_workers": count, "batch_size": None}
-        making = _Making(self._stages, self._finish)
-        self._loader = DataLoader(making, sampler=self._sampler, **self._options)
+        self._making = _Making(self._stages, self._finish)
+        self._loader = DataLoader(self._making, sampler=self._sampler, **self._options)
 
     def batches_read_by_each(
         self, pipeline: Pipeline, start: Position
@@ -66,7 +68,7 @@ class Workers:
         """The batches from a step on, each with whether it is the last."""
         maker, mender = ItemMaker.of(schedule), Mender(schedule)
         sent: collections.deque[Request | Exception] = collections.deque()
-        envelopes = _Envelopes()
+        envelopes, self._making.length = _Envelopes(), _Length(schedule)
         with contextlib.closing(
             fetched(schedule, start, 1, workers=self._loader.num_workers)
         ) as requests:
@@ -130,15 +132,35 @@ class _Sampler:
         return self.messages
 
 
+class _Length:
+    """Counts only if it is asked. A spawned worker has no source to count with, and is told."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+
+    def __call__(self) -> int:
+        return Pipeline._length(self._schedule)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        known = not is_measuring(self._schedule) and self._schedule.steps < ENDLESS
+        return functools.partial, (_unchanged, self() if known else None)
+
+
 class _Making(Dataset[Any]):
     """What a worker does with a message."""
 
-    def __init__(self, stages: list[Stage], finish: Finish) -> None:
-        self._stages, self._finish = stages, finish
+    def __init__(self, stages: list[Stage], finish: Finish, length: Any = None) -> None:
+        self._stages, self._finish, self.length = stages, finish, length
         self._maker: tuple[Any, Any] = None, None  # it remembers what it has warned of
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (cloudpickle.dumps((self._stages, self._finish)),)
+        return _unpickled, (cloudpickle.dumps((self._stages, self._finish, self.length)),)
+
+    def __len__(self) -> int:
+        """The steps of the pass, for code that looks at `get_worker_info().dataset`."""
+        if (steps := self.length()) is None:
+            raise TypeError("A spawned worker knows the length only of a counted, finite recipe.")
+        return int(steps)
 
     def __getitem__(self, message: Any) -> Any:
         set_up_worker()

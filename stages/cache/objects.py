@@ -19,7 +19,7 @@ _PAIRS = "__pairs__"  # a dict whose keys are not all text
 
 
 def to_stored(column: Column) -> pa.Array:
-    """A column as Arrow, or as `OBJECTS` if Arrow would not give it back as they are."""
+    """A column as Arrow, or as `OBJECTS` if Arrow would not give its values back as they are."""
     if not isinstance(column, list) or not (_holds_dicts(column) or _is_mixed(column)):
         return columns.to_arrow(column)
     values = [None if value is ABSENT else value for value in column]

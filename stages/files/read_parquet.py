@@ -72,11 +72,11 @@ class _Parquet(Format):
         metadata, schema = self._recent(_metadata, file), decode_schema(footer.schema)
         columns = zip(schema.names, _leaves(schema), strict=True)
         leaves = [leaf for name, leaves in columns if name in names for leaf in leaves]
-        pieces, ahead = _decoded(file, metadata, group, leaves, rows), collections.deque[Any]()
+        chunks = dict(zip(leaves, map(metadata.row_group(group).column, leaves), strict=True))
+        pieces, ahead = _decoded(file, metadata, group, chunks, rows), collections.deque[Any]()
         # The reader keeps a page twice, packed and unpacked. Where that is the whole row group, as
         # with pictures, it takes less memory to decode it all and let the reader go.
-        chunks = (metadata.row_group(group).column(leaf) for leaf in leaves)
-        room = 2 * sum(chunk.total_uncompressed_size for chunk in chunks)
+        room = 2 * sum(chunk.total_uncompressed_size for chunk in chunks.values())
         with contextlib.closing(pieces):
             for piece in (
                 pieces if footer.groups[group] <= _PAGE_ROWS and room <= _MOST_AHEAD else ()
@@ -90,9 +90,9 @@ class _Parquet(Format):
 
 
 def _decoded(
-    file: File, metadata: pq.FileMetaData, group: int, leaves: list[int], rows: int
+    file: File, metadata: pq.FileMetaData, group: int, chunks: dict[int, Any], rows: int
 ) -> Generator[pa.RecordBatch, None, None]:
-    ranges = [_byte_range(metadata.row_group(group).column(leaf)) for leaf in leaves]
+    leaves, ranges = list(chunks), list(map(_byte_range, chunks.values()))
     small = sum(end - start for start, end in ranges) <= _UNBUFFERED_BYTES
     with contextlib.closing(file.system.open(file, jobs.current_stop(), ranges)) as handle:
         parquet = pq.ParquetFile(
@@ -104,7 +104,7 @@ def _decoded(
         )
         # A footer does not tell how long the values in a dictionary are. So where there may be
         # one, the first piece is small, and the later ones go by the size of those before.
-        unknown = any(metadata.schema.column(leaf).physical_type == "BYTE_ARRAY" for leaf in leaves)
+        unknown = any(chunk.physical_type == "BYTE_ARRAY" for chunk in chunks.values())
         count = min(rows, _FIRST_PIECE_ROWS) if unknown else rows
         # By number, since names are taken for paths, and "a.b" may be a plain name.
         for batch in parquet.reader.iter_batches(count, [group], leaves, use_threads=False):

@@ -46,7 +46,7 @@ def members(stream: Any, wanted: Callable[[str], bool] | None, whole: bool) -> I
             extended |= _records(text) if kind == _PAX else {b"path": text.rstrip(b"\0")}
             at += size + -size % _BLOCK
             continue
-        size, content = int(extended.get(b"size", size)), None
+        size, content = _number(extended[b"size"], 10) if b"size" in extended else size, None
         name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
         if wanted and kind in _FILES and wanted(name):
             content = _read(stream, size)
@@ -76,17 +76,18 @@ def _name(header: bytes) -> bytes:
     return name
 
 
-def _number(field: bytes) -> int:
-    """Octal digits, or for 8 GiB and more, a flag and binary."""
-    return int.from_bytes(field[1:]) if field[0] == 0x80 else int(field.strip(b" \0") or b"0", 8)
+def _number(field: bytes, base: int = 8) -> int:
+    """Digits, or for 8 GiB and more, a flag and binary."""
+    if field.startswith(b"\x80"):
+        return int.from_bytes(field[1:])
+    if (digits := field.strip(b" \0")).strip(b"0123456789"[:base]):
+        raise pa.ArrowInvalid(f"a header has {digits!r} for a number")
+    return int(digits or b"0", base)
 
 
 def _adds_up(header: bytes) -> bool:
-    try:
-        total = sum(header.translate(None, b"\0"))  # most of it is zeros
-        return _number(header[148:156]) == total - sum(header[148:156]) + 8 * ord(" ")
-    except ValueError:
-        return False
+    total = sum(header.translate(None, b"\0"))  # most of it is zeros
+    return _number(header[148:156]) == total - sum(header[148:156]) + 8 * ord(" ")
 
 
 def _records(text: bytes) -> dict[bytes, bytes]:

@@ -51,10 +51,10 @@ class Expression:
             for row, types in enumerate(zip(*(map(type, leaf) for leaf in objects), strict=True)):
                 alike[types].append(row)
         keeps = np.zeros(len(rows), bool)
+        named = rows.holding({".".join(path): leaf for path, leaf in leaves.items()})
         for at in map(np.asarray, alike.values()):
-            named = rows.holding({".".join(path): leaf for path, leaf in leaves.items()})
-            named = named.take(at) if len(alike) > 1 else named
-            arrays = {path: named.arrow(".".join(path), self._stage) for path in leaves}
+            some = named.take(at) if len(alike) > 1 else named
+            arrays = {path: some.arrow(".".join(path), self._stage) for path in leaves}
             keeps[self._kept(arrays, at, rows.columns)] = True
         return keeps
 

@@ -139,3 +139,14 @@ def test_only_deepspeeds_sequence_parallel_ranks_load_rows_of_their_own(write, b
     prepare_loader(accelerator, Loader(rows | SplitByNode(*split)), checkpoint=False)
     with pytest.raises(ValueError, match="data-parallel rank {} of {}".format(*split)):
         prepare_loader(accelerator, Loader(rows), checkpoint=False)
+
+
+def test_filler_is_found_without_reading_from_the_device(write, tmp_path):
+    """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
+    recipe = ReadParquet(write(7, **COLUMNS)) | SplitByNode(2, 3) | Batch(2, "pad") | Collate()
+    trainer = Trainer(Classifier(), arguments(tmp_path))
+    loader = Loader(recipe, device="meta")
+    batches = [trainer._for_model(batch, loader) for batch in loader]
+    assert [batch._all_filler for batch in batches] == [False, True]
+    loader = Loader(ReadParquet(write(3, **COLUMNS)) | Batch(2, "pad") | Collate(), device="meta")
+    assert [len(trainer._for_model(batch, loader).index) for batch in loader] == [2, 1]

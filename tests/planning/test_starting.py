@@ -1,10 +1,12 @@
 """A step waits only for the facts that it depends on."""
 
 import itertools
+from unittest import mock
 
 import pytest
 
 from pipeline import Loader
+from pipeline.planning.facts import CensusPlan
 from stages import (
     Batch,
     BatchByTokens,
@@ -111,3 +113,19 @@ def test_a_window_of_many_passes_is_measured_in_the_first_few(write, log):
     rows = ReadParquet(write(20, input_ids=lambda n: [n])) | Repeat() | Map(log)
     assert len(next(iter(rows | BatchByTokens(9, window=20_000)))["id"]) == 9
     assert len(log.drain()) < 1000
+
+
+def test_ranks_that_measure_one_file_side_by_side_lose_no_fact(write, log, monkeypatch):
+    monkeypatch.setattr("pipeline.planning.facts.FEW_ROWS", 8)
+    folder = write(900, input_ids=lambda n: [n] * 3)
+
+    def ranks():
+        rows = ReadParquet(folder) | Map(log) | Shuffle(window=16)
+        packs = Repeat() | Pack(6) | Batch(2) | Take(60)
+        return [rows | SplitByNode(rank, 3) | packs for rank in range(3)]
+
+    assert len(list(zip(*ranks(), strict=True))) == 60  # each stores pieces while the others do
+    measured = set(log.drain())
+    with mock.patch.object(CensusPlan, "_measure", side_effect=AssertionError):
+        assert sum(1 for recipe in ranks() for _ in recipe) == 180
+    assert 720 <= len(measured) < 900

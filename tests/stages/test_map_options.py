@@ -54,8 +54,8 @@ def failing_on(bad, batched=False):
 
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_bad_row_becomes_a_copy_of_a_good_one(write, batched):
-    recipe = ReadParquet(write(10)) | failing_on({0, 3, 4, 5, 8}, batched) | Batch(3) | Collate()
-    with pytest.warns(UserWarning, match="row 0.*corrupt.*becomes filler"):
+    recipe = ReadParquet(write(5, 5)) | failing_on({0, 3, 4, 5, 8}, batched) | Batch(3) | Collate()
+    with pytest.warns(UserWarning, match=r"row 8.*corrupt.*row 3 of .*001\.parquet.*filler"):
         batches = plains(recipe)
     assert [(b["id"], b["label"], b["@index"]) for b in batches] == [
         ([1, 1, 2], [-100, 2, 4], [0, 1, 2]),

@@ -85,6 +85,23 @@ def test_a_tar_that_is_cut_anywhere_or_damaged_is_a_bad_file(folder, pack):
             len(ReadTar(folder))
 
 
+@pytest.mark.parametrize("size", ["-1024", "many"])
+def test_a_size_that_is_no_count_is_damage(folder, size):
+    with tarfile.open(folder / "a.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"))
+        member = tarfile.TarInfo("b.txt")
+        member.pax_headers = {"size": size}
+        archive.addfile(member)
+    with pytest.raises(ValueError, match=f"a.tar .*damaged.*{size}"):
+        len(ReadTar(folder))
+
+
+def test_many_samples_in_a_block(tmp_path):
+    members = {f"{n}.{'ab'[n % 3 > 0]}": bytes([n]) * (n * 7 % 40) for n in range(99)}
+    rows = list(ReadTar(write_tar(tmp_path / "a.tar", members)))
+    assert {f"{r['__key__']}.{e}": r[e] for r in rows for e in "ab" if r[e] is not None} == members
+
+
 @pytest.mark.parametrize(
     ("names", "cause"),
     [

@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -110,7 +111,7 @@ def test_pinned_and_cuda_batches(recipe, workers):
 @pytest.mark.parametrize(("rank", "shown"), [(0, True), (1, False)])
 def test_the_progress_bar_is_rank_zeros(write, capsys, rank, shown):
     list(Loader(ReadParquet(write(6)) | SplitByNode(rank, 2), progress=True))
-    assert ("3/3" in capsys.readouterr().err) == shown
+    assert bool(re.search(r"3/3.*waited \d+%", capsys.readouterr().err)) == shown
 
 
 @pytest.mark.parametrize("workers", [0, 2])

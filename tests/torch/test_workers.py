@@ -17,7 +17,7 @@ import torch
 from pipeline import Loader
 from pipeline.planning.shards import Cursor
 from stages import Batch, Collate, FromIterable, Map, ReadParquet, Shuffle
-from tests.helpers import ROOT, Log, plains
+from tests.helpers import ROOT, Log, plains, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -128,3 +128,29 @@ def test_an_iterable_can_use_what_worker_init_fn_has_opened():
     loader.seek(1)
     assert ["".join(batch["x"]) for batch in itertools.islice(loader, 3)] == ["cd", "ef", "g"]
     assert loader.epoch == 1
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_can_ask_for_the_length_of_its_dataset(write, method):
+    def length(_):
+        from torch.utils.data import get_worker_info
+
+        return {"steps": len(get_worker_info().dataset)}
+
+    recipe = ReadParquet(write(9)) | Map(length) | Batch(4)
+    assert next(iter(Loader(recipe, 1, multiprocessing_context=method)))["steps"] == [3] * 4
+
+
+def test_ctrl_c_does_not_wait_for_a_busy_worker(write):
+    job = f"""
+import os, signal, time, torch
+from pipeline import Loader
+from stages import *
+signal.signal(signal.SIGINT, signal.default_int_handler)
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 600  # how long torch would wait for each
+def busy(row):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    time.sleep(0.5), os.kill(os.getppid(), signal.SIGINT), time.sleep(100)
+list(Loader(ReadParquet({str(write(9))!r}) | Map(busy), 1, multiprocessing_context="fork"))
+"""
+    assert python("-c", job, check=False, timeout=60).returncode == -signal.SIGINT
