@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.planning.census_files import total_of
+from pipeline.planning.census_files import running_totals, total_of
 from pipeline.planning.context import Context
 from pipeline.planning.layout import WINDOW_ROWS
 from pipeline.planning.plan import Plan, RowFetcher, Work
@@ -34,6 +34,8 @@ from pipeline.util.memo import Recent, lazy
 LANES = 16
 _FEWEST_LANES = 4  # a lane that begins inside a row group decodes the rows before it for nothing
 _TABLE_ITEMS = 2**14  # lanes are worked out for several small windows at once
+_FEW_PLACES = 4  # in a window, after which the totals at all of them are cheaper
+_MOST_KNOWN = 2**14
 
 Seed = tuple[int | str, ...]
 
@@ -86,10 +88,8 @@ class Shuffle(Stage):
             plan = _Everywhere(anywhere, WINDOW_ROWS, seed, context.recent("orders", 4))
         else:
             window = layout.items_in(rows)
-            lanes = _Lanes(upstream, window, seed, context.recent("lanes", 2))
-            plan = _Permuted(
-                Windowed(lanes, window, context), window, seed, context.recent("orders", 4)
-            )
+            lanes = _Lanes(upstream, window, seed, context.recent("lanes", 8))
+            plan = _Permuted(Windowed(lanes, window, context), window, seed, context)
             narrowest = layout.but(
                 row_bytes=max(layout.widest_row_bytes, layout.row_bytes)
             ).window()
@@ -216,14 +216,23 @@ class _Lanes(_Tabulated):
         items = window_items(self, self._window, number)
         assert self._blocks is not None
         starts, bounds = self._blocks
-        (place, lanes), table = self._turns(items), np.empty_like(items)
-        for lane, at in groups(lanes):  # each gives one stretch of a few blocks
-            first = self._lanes[0][lane] + place[at[0]]
-            low, high = np.searchsorted(bounds, [first + 1, first + len(at)])
-            edges = np.clip(bounds[low - 1 : high + 1], first, first + len(at))
+        table = np.empty_like(items)
+        for at in self._by_lane(items):  # each gives one stretch of a few blocks
+            own = items[at]
+            place, lane = self._turns(own[:1])
+            first = self._lanes[0][lane[0]] + place[0]
+            low, high = np.searchsorted(bounds, [first + 1, first + len(own)])
+            edges = np.clip(bounds[low - 1 : high + 1], first, first + len(own))
             skipped = edges[:-1] - bounds[low - 1 : high]
             table[at] = runs(starts[low - 1 : high] + skipped, np.diff(edges))
         return table
+
+    def _by_lane(self, items: Ints) -> list[Any]:
+        """Where each lane's turns are among neighbouring items."""
+        lengths = self._lanes[1]
+        if items[-1] < lengths[-1] * len(lengths):  # no lane has ended yet
+            return [slice(n, None, len(lengths)) for n in range(min(len(lengths), len(items)))]
+        return [at for _, at in groups(self._turns(items)[1])]
 
     @lazy
     def _lanes(self) -> tuple[Ints, Ints]:
@@ -258,28 +267,42 @@ class _Lanes(_Tabulated):
 class _Permuted(_Tabulated):
     """Each window in a random order."""
 
+    def __init__(self, upstream: Plan, window: int, seed: Seed, context: Context) -> None:
+        super().__init__(upstream, window, seed, context.recent("orders", 8))
+        self._tables = context.recent("totals", 16)
+        self._known: dict[Any, dict[int, Any]] = {}  # for a fact and a window, some items' totals
+
     def totals(self, key: Any, items: Ints) -> Ints | None:
         inside = (items % self._window > 0) & (items < self.count(int(items.max(initial=0)) + 1))
         totals = self.upstream.totals(key, np.where(inside, 0, items))
         for at in () if totals is None else np.flatnonzero(inside):
-            place = key, int(items[at])
-            if place not in self._known:  # neighbouring ranks ask about the same item
-                if len(self._known) > 2**16:
-                    self._known.clear()
-                self._known[place] = self._totals_inside(*place)
-            totals[at] = self._known[place]  # type: ignore[index]
+            totals[at] = self._totals_inside(key, int(items[at]))  # type: ignore[index]
         return totals
 
     def _totals_inside(self, key: Any, item: int) -> Any:
-        """The totals at the nearer edge of an item's window, and those of the rows between."""
+        """Neighbouring ranks ask about the same item, and many legs about the same window."""
+        number, within = divmod(item, self._window)
+        if len(self._known) > _MOST_KNOWN:
+            self._known.clear()
+        known = self._known.setdefault((key, number), {})
+        if within not in known and len(known) < _FEW_PLACES:
+            known[within] = self._from_nearer_edge(key, item)
+        if within in known:
+            return known[within]
+        return self._tables(self._all_totals, (key, number))[within]
+
+    def _from_nearer_edge(self, key: Any, item: int) -> Any:
         edge = min((item + self._window // 2) // self._window * self._window, self.size)
         totals: Any = self.upstream.totals(key, span(edge, edge + 1))
-        rows = np.sort(self.pick(span(min(item, edge), max(item, edge))))  # quicker to look up
+        first, between = item - item % self._window, np.zeros(min(self._window, self.size), bool)
+        between[self.pick(span(min(item, edge), max(item, edge))) - first] = True
+        rows = first + np.flatnonzero(between)  # in order, they are quicker to look up
         return totals[0] + np.sign(item - edge) * np.array(total_of(self.upstream.facts(key, rows)))
 
-    @lazy
-    def _known(self) -> dict[Any, Any]:
-        return {}
+    def _all_totals(self, place: tuple[Any, int]) -> Any:
+        key, items = place[0], window_items(self, self._window, place[1])
+        before: Any = self.upstream.totals(key, items[:1])
+        return before + running_totals(self.facts(key, items))
 
     def notes(self) -> Mapping[str, int | str]:
         return {"window": f"{self._window:,}"}

@@ -41,11 +41,15 @@ def between(runs: Sequence[Run], start: int, stop: int) -> list[Run]:
     [('a', 7, 8), ('b', 0, 2)]
     """
     part, at = [], 0
-    for origin, first, last, given in runs:
-        low, high = max(start - at, 0), min(stop - at, last - first)
-        if low < high:
-            part.append(Run(origin, first + low, first + high, given))
-        at += last - first
+    for run in runs:
+        size = run.stop - run.start
+        if at >= stop:
+            break
+        if start <= at < at + size <= stop:
+            part.append(run)
+        elif (low := max(start - at, 0)) < (high := min(stop - at, size)):
+            part.append(run._replace(start=run.start + low, stop=run.start + high))
+        at += size
     return part
 
 
