@@ -70,6 +70,7 @@ def test_a_lost_worker_is_an_error_and_the_state_resumes(write, fault, message):
     assert seen == [*range(len(seen))] and rest == [*range(4 * loader.step, 600)]
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize(
     ("method", "ending"),
     [("fork", signal.SIGINT), ("fork", signal.SIGKILL), ("forkserver", signal.SIGKILL)],
@@ -130,7 +131,7 @@ def test_an_iterable_can_use_what_worker_init_fn_has_opened():
     assert loader.epoch == 1
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.frameworks)])
 def test_a_worker_can_ask_for_the_length_of_its_dataset(write, method):
     def length(_):
         from torch.utils.data import get_worker_info
@@ -141,6 +142,7 @@ def test_a_worker_can_ask_for_the_length_of_its_dataset(write, method):
     assert next(iter(Loader(recipe, 1, multiprocessing_context=method)))["steps"] == [3] * 4
 
 
+@pytest.mark.frameworks
 def test_ctrl_c_does_not_wait_for_a_busy_worker(write):
     job = f"""
 import os, signal, time, torch
