@@ -52,12 +52,12 @@ def take_runs(values: np.ndarray, starts: Ints, lengths: Ints) -> np.ndarray:
     if len(starts) <= _FEW_RUNS or not 0 < sizes.max() <= _MOST_VIEWED_BYTES:
         runs = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
         return np.concatenate([values[:0], *(values[start:stop] for start, stop in runs)])
-    # A view holds a size, and then a few bytes themselves, or else a buffer and a place in it.
-    content, views = (
-        np.ascontiguousarray(values).view(np.uint8),
-        np.zeros((len(sizes), 4), np.int32),
-    )
-    views[:, 0], (views[:, 2], views[:, 3]) = sizes, np.divmod(firsts, _MOST_VIEWED_BYTES)
+    # A view holds a size, and then a few bytes themselves, or else a buffer and a place in it. What
+    # is there for comparing views (a prefix, zeros after the bytes) is not needed to copy them.
+    content = np.ascontiguousarray(values).view(np.uint8)
+    views = np.zeros((len(sizes), 4), np.int32)
+    views[:, 0] = sizes
+    views[:, 2], views[:, 3] = np.divmod(firsts, _MOST_VIEWED_BYTES)
     short = np.flatnonzero(sizes <= _INLINE_BYTES)
     inline = content.take(firsts[short, None] + span(0, _INLINE_BYTES), mode="clip")
     views[short, 1:] = inline.view(np.int32)

@@ -21,7 +21,7 @@ from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.plans import done, woven
 from pipeline.planning.shards import Cursor, Shards
 from pipeline.util.integers import Ints, distinct, find, groups
-from pipeline.util.memo import Once
+from pipeline.util.memo import Once, lazy
 
 _CURSOR_BYTES = 160 * 2**20  # for all sources together, unless their windows hold more
 
@@ -236,13 +236,17 @@ class _Window(RowFetcher):
     """Source rows in memory. They may never be loaded, if a census has kept all that are wanted."""
 
     def __init__(self, scan: Scan, load: Callable[[], dict[Shards, RowBuffer]]) -> None:
-        self._scan, self._buffers, self.weight = scan, Once(load), 0
+        self._scan, self._load, self.weight = scan, load, 0
         self._made: dict[Plan, _Made] = defaultdict(dict)
 
-    def fetch(self, source: Shards, positions: Ints) -> Rows:
-        buffers = self._buffers()
+    @lazy
+    def _buffers(self) -> dict[Shards, RowBuffer]:
+        buffers = self._load()
         self.weight = sum(buffer.weight for buffer in buffers.values())
-        rows = buffers[source].take(positions)
+        return buffers
+
+    def fetch(self, source: Shards, positions: Ints) -> Rows:
+        rows = self._buffers[source].take(positions)
         self._scan.fetched += rows.weight()
         return rows
 

@@ -94,9 +94,11 @@ class Mender:
         if not errors:  # it is a step of filler
             return errors
         origins = plan.trace(plan.positions(span(step, step + 1)))
-        places = zip(origins.at.tolist(), origins.file, origins.row, strict=True)
-        where = {at: f" That is row {row} of {file}." for at, file, row in places if file}
-        return [error and error + where.get(at, "") for at, error in enumerate(errors)]
+        files = origins.file[np.unique(origins.at, return_index=True)[1]]  # a pack's first piece
+        return [
+            f"{error} It is from {file}." if error and file else error
+            for error, file in zip(errors, files, strict=True)
+        ]
 
     def _nearest_good_row(self, step: int) -> Rows:
         """It depends on the step alone, so it is the same with any workers and after a resume."""

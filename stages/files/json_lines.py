@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ from stages.files.streams import pooled
 BLANK = b"\xef\xbb\xbf \t\r\n"  # with a byte-order mark
 
 _MOST_LINE_BYTES = 2**27
-_ROOM_FOR_A_LINE = 2**16
+_STEP_BYTES = 2**19
+_NEWLINE = re.compile(b"\n")
 _PARSED_BYTES = 2**17  # at a time, so that Arrow's parser reuses its memory
 _EXACT_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 _VALUES = msgspec.json.Decoder(dict[str, Any])
@@ -54,7 +56,9 @@ class Lines(NamedTuple):
     def columns(self, names: Collection[str]) -> Piece:
         """Arrow reads text and integers exactly, and without the GIL. It would change the rest."""
         types = {n: _EXACT_TYPES.get(type(row.get(n))) for row in self.rows(0, 1) for n in names}
-        if types and all(types.values()):
+        # Arrow takes a line of `null` for a row, or in version 21 crashes on it.
+        objects = (np.frombuffer(self.content, np.uint8)[self.starts] == ord("{")).all()
+        if objects and types and all(types.values()):
             longest = int(np.diff(self.stops, prepend=0).max())
             reading = pa_json.ReadOptions(use_threads=False, block_size=longest + _PARSED_BYTES)
             parsing = pa_json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore")
@@ -85,6 +89,11 @@ class Lines(NamedTuple):
                 raise _bad_line(self.file, line, error) from None
         return rows
 
+    def last(self) -> Lines:
+        """The last line that is not blank, in memory of its own."""
+        tail = bytes(self.content[self.starts[-1] :])
+        return Lines.of(self.file, memoryview(tail), self.following - 1 - tail.count(b"\n", 0, -1))
+
     def _decoded(self, decoder: msgspec.json.Decoder[Any]) -> list[dict[str, Any]]:
         """msgspec is the quicker. `json` also takes NaN, and says which line is broken."""
         with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):
@@ -93,22 +102,28 @@ class Lines(NamedTuple):
         return self.rows()
 
 
-def chunks(file: File, stream: Any, size: int) -> Iterator[Lines]:
-    """`size` bytes at a time, with the rest of their last line. Each overwrites the one before."""
-    line, room = 1, pooled(size + _ROOM_FOR_A_LINE)
-    while end := stream.readinto(room[:size]):
+def chunks(file: File, stream: Any, least: int = 1) -> Iterator[Lines]:
+    """A stream's lines, at `least` so many bytes at a time. Each chunk overwrites the last."""
+    line, room = 1, pooled(least + 2 * _STEP_BYTES)
+    while end := stream.readinto(room[:least]):
+        end += stream.readinto(room[end : _end_of_last_step(room[:end])])
         rest = b"" if room[end - 1] == ord("\n") else stream.readline(_MOST_LINE_BYTES)
         if len(rest) == _MOST_LINE_BYTES:
-            raise _bad_line(
-                file, line + bytes(room[:end]).count(b"\n"), "it is longer than 128 MiB"
-            )
-        if len(rest) <= _ROOM_FOR_A_LINE:
-            room[end : end + len(rest)] = rest
-            lines = Lines.of(file, room[: end + len(rest)], line)
-        else:
-            lines = Lines.of(file, memoryview(b"".join([room[:end], rest])), line)
-        yield lines
+            line += bytes(room[:end]).count(b"\n")
+            raise _bad_line(file, line, "it is longer than 128 MiB")
+        if end + len(rest) > len(room):
+            room = memoryview(bytearray(room[:end]) + rest)
+        room[end : end + len(rest)] = rest
+        yield (lines := Lines.of(file, room[: end + len(rest)], line))
         line = lines.following
+
+
+def _end_of_last_step(content: memoryview) -> int:
+    """A chunk is made of steps, each with the rest of its line. A shuffle's order depends on it."""
+    start = 0
+    while found := _NEWLINE.search(content, start + _STEP_BYTES - 1):
+        start = found.end()
+    return start if start == len(content) else start + _STEP_BYTES
 
 
 def parse(line: bytes) -> dict[str, Any]:

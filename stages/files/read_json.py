@@ -55,18 +55,19 @@ class _JsonLines(Format):
 
     def footer(self, file: File) -> Footer:
         sizes: list[int] = []
-        edges, types = [0, 1], dict.fromkeys(self.key or (), pa.null())
+        edges, types, last = [0, 1], dict.fromkeys(self.key or (), pa.null()), None
         with opened(file) as stream:
             _require_lines(file, stream)
             for lines in chunks(file, stream, GROUP_BYTES):
                 types |= dict.fromkeys(self._keys(lines, types, first=not any(sizes)), OBJECTS)
                 sizes.append(len(lines.starts))
                 edges += edges[-2] + len(lines.content), lines.following
+                last = lines.last() if sizes[-1] else last
             size = edges[-2]
             if not stream.seekable():
                 sizes, edges = [sum(sizes)], []
-        if sum(sizes):
-            lines.rows(-1)  # a file that is cut short shows there
+        if last:
+            last.rows()  # a file that is cut short shows there
         if sum(sizes) and not 0 < len(types) <= _MOST_KEYS:
             raise BadFileError(f"{file.name} has {len(types)} keys. Name those to read in columns")
         weights = [-(-size // max(sum(sizes) * len(types), 1))] * len(types)
@@ -91,7 +92,7 @@ class _JsonLines(Format):
             yield _block(file, *footer.offsets[2 * group : 2 * group + 3]).columns(names)
             return
         with opened(file) as stream:
-            for lines in chunks(file, stream, GROUP_BYTES):
+            for lines in chunks(file, stream):
                 yield lines.columns(names)
 
     def has_whole_blocks(self, footer: Footer) -> bool:

@@ -103,12 +103,13 @@ class _Tar(Format):
         self, file: File, footer: Footer, rows: Ints, names: Collection[str]
     ) -> Iterator[Piece]:
         blocks, within = find(offsets(footer.groups), rows)
-        found = []
+        found: list[_Sample] = []
         for block, at in groups(blocks):
             edges = self._places(_places, (file, *footer.offsets[block : block + 2]))
             for row in within[at].tolist():
-                found.append(file.system.read(file, int(edges[row]), int(edges[row + 1])))
-        yield _piece_of(b"".join(found), names)
+                content = file.system.read(file, int(edges[row]), int(edges[row + 1]))
+                found += _samples(io.BytesIO(content), names)
+        yield _piece(found, names)
 
     def unify(self, named: Any, names: Sequence[str] | None) -> pa.Schema:
         return union(named, names)

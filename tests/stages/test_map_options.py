@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from pipeline import Loader
-from stages import Batch, Collate, Filter, Map, ReadParquet, Shuffle, SplitByNode
+from stages import Batch, Collate, Filter, Map, Pack, ReadParquet, Shuffle, SplitByNode
 from tests.helpers import plains, real
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*The row (becomes|is dropped)")
@@ -55,7 +55,7 @@ def failing_on(bad, batched=False):
 @pytest.mark.parametrize("batched", [False, True])
 def test_a_bad_row_becomes_a_copy_of_a_good_one(write, batched):
     recipe = ReadParquet(write(5, 5)) | failing_on({0, 3, 4, 5, 8}, batched) | Batch(3) | Collate()
-    with pytest.warns(UserWarning, match=r"row 8.*corrupt.*row 3 of .*001\.parquet.*filler"):
+    with pytest.warns(UserWarning, match=r"row 8.*corrupt.*from .*001\.parquet.*filler"):
         batches = plains(recipe)
     assert [(b["id"], b["label"], b["@index"]) for b in batches] == [
         ([1, 1, 2], [-100, 2, 4], [0, 1, 2]),
@@ -84,3 +84,10 @@ def test_failures_without_an_end_stop_the_run(write):
         list(rows | failing_on(range(5, 105)) | Batch(8))
     with pytest.raises(RuntimeError, match=r"No good row.*corrupt"):
         list(ReadParquet(write(5)) | failing_on(range(5)) | Batch(2))
+
+
+def test_a_failed_pack_is_from_the_file_that_it_begins_in(write):
+    rows = ReadParquet(write(1, 1, input_ids=lambda n: [n]))
+    fails = Map(lambda pack: 1 / 0, on_error="filler")
+    with pytest.warns(UserWarning, match=r"from .*000\.parquet"), pytest.raises(RuntimeError):
+        list(rows | Pack(2) | fails)

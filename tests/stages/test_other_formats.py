@@ -96,6 +96,11 @@ def test_a_size_that_is_no_count_is_damage(folder, size):
         len(ReadTar(folder))
 
 
+def test_samples_that_share_a_key_stay_apart_in_any_order(folder):
+    rows = ReadTar(write_tar(folder / "a.tar", [(f"{n % 2}.txt", b"%d" % n) for n in range(40)]))
+    assert sorted(int(row["txt"]) for row in rows | Shuffle(window="all")) == list(range(40))
+
+
 def test_many_samples_in_a_block(tmp_path):
     members = {f"{n}.{'ab'[n % 3 > 0]}": bytes([n]) * (n * 7 % 40) for n in range(99)}
     rows = list(ReadTar(write_tar(tmp_path / "a.tar", members)))

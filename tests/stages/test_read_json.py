@@ -26,7 +26,7 @@ CLEAN = b"".join(LINES)
 @pytest.fixture
 def folder(write, monkeypatch):
     monkeypatch.setattr(read_json, "GROUP_BYTES", 128)
-    monkeypatch.setattr(json_lines, "_ROOM_FOR_A_LINE", 20)
+    monkeypatch.setattr(json_lines, "_STEP_BYTES", 20)
     return write.tables()
 
 
@@ -69,6 +69,7 @@ def test_keys_are_those_of_all_files(folder):
         (b'{"id": 4', "not one whole JSON object"),
         (b'{"id": 4}{"id": 5}', "Extra data"),
         (b"[4]", "no object"),
+        (b"null", "no object"),
         (b'{"id": "caf\xe9"}', "not UTF-8"),
     ],
 )
@@ -163,3 +164,16 @@ def test_with_columns_a_cut_file_is_found_and_a_stray_is_warned_of(tmp_path):
     for columns in ("id", None):
         with pytest.warns(UserWarning, match=r"b\.jsonl has no.* If it is no shard"):
             len(ReadJson(folder, columns))
+
+
+def test_a_cut_line_is_found_before_any_number_of_blank_ones(folder):
+    (folder / "a.jsonl").write_bytes(CLEAN + b'{"id":' + b"\n" * 300)
+    with pytest.raises(ValueError, match="broken in line 5"):
+        len(ReadJson(folder, "id"))
+
+
+def test_the_blocks_that_an_order_depends_on_stay_where_they_are(tmp_path):
+    lengths = [3 * 2**20 if n == 5000 else n * 37 % 1000 for n in range(22_000)]
+    write_json(path := tmp_path / "a.jsonl", [{"text": "x" * length} for length in lengths])
+    assert ReadJson(path, "text").sizes() == [5001, 8186, 8188, 625]
+    assert [len(row["text"]) for row in ReadJson(path, "text")] == lengths
