@@ -57,7 +57,7 @@ seeded = settings(
 )
 
 SPLIT = object()
-EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 100))
+EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 120))
 
 
 @contextlib.contextmanager
