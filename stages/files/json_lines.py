@@ -67,7 +67,7 @@ class Lines(NamedTuple):
                 table.validate(full=True)
                 if len(table) == len(self.starts):
                     return dict(zip(table.column_names, map(unchunked, table.columns), strict=True))
-        return columns_of(self._decoded(_VALUES), names)
+        return by_key(self._decoded(_VALUES), names)
 
     def new_keys(self, known: Collection[str]) -> list[str]:
         """The keys of all the lines, unless each is known. The values are checked, but not made."""
@@ -136,7 +136,7 @@ def parse(line: bytes) -> dict[str, Any]:
     return row
 
 
-def columns_of(rows: list[dict[str, Any]], names: Collection[str]) -> Piece:
+def by_key(rows: list[dict[str, Any]], names: Collection[str]) -> Piece:
     """Some keys' values, with None where a row lacks one."""
     return {name: [row.get(name) for row in rows] for name in names}
 

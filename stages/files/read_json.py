@@ -17,7 +17,7 @@ from pipeline.util.integers import Ints, find, groups, offsets
 from pipeline.util.memo import Recent
 from stages.files.footers import Footer, Format, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
-from stages.files.json_lines import BLANK, Lines, chunks, columns_of, parse
+from stages.files.json_lines import BLANK, Lines, by_key, chunks, parse
 from stages.files.schemas import union
 from stages.files.source import FileSource
 from stages.files.streams import GROUP_BYTES, opened, part_of
@@ -80,9 +80,11 @@ class _JsonLines(Format):
         if not self.key:
             return lines.new_keys(known)
         found = [key for row in lines.rows(0, 1) for key in row if key in known] if first else []
-        for name in (name for name, kind in known.items() if kind != OBJECTS and name not in found):
+        unseen = [name for name, kind in known.items() if kind != OBJECTS and name not in found]
+        content = bytes(lines.content) if unseen else b""
+        for name in unseen:
             spellings = {json.dumps(name, ensure_ascii=escape).encode() for escape in (True, False)}
-            found += [name] * any(spelling in bytes(lines.content) for spelling in spellings)
+            found += [name] * any(spelling in content for spelling in spellings)
         return found
 
     def batches(
@@ -116,7 +118,7 @@ class _JsonLines(Format):
                     except (ValueError, RecursionError):
                         _block(*place).rows()  # which knows the line's number
                         raise
-        yield columns_of(found, names)
+        yield by_key(found, names)
 
     def unify(self, named: Any, names: Sequence[str] | None) -> pa.Schema:
         return union(named, names)
