@@ -6,7 +6,7 @@ import collections
 import io
 import itertools
 from collections.abc import Collection, Generator, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +26,14 @@ from stages.files.tar_members import Member, members
 
 KEY = "__key__"
 
-_Sample = tuple[str, list[tuple[str, Member]]]  # a key, and each member with its extension
+_UNPACKED_BYTES = 2**20  # of a compressed file at a time
+
+
+class _Sample(NamedTuple):
+    key: str
+    start: int
+    extensions: list[str]
+    members: list[Member]
 
 
 class ReadTar(FileSource):
@@ -63,17 +70,18 @@ class _Tar(Format):
         return [each for each in found if each.root is None or not is_companion(each.file.path)]
 
     def footer(self, file: File) -> Footer:
-        sizes, edges, weights = [0], [0], collections.Counter({KEY: 0})
+        sizes, edges, weights = [0], [0], collections.defaultdict(int, {KEY: 0})
         seen: dict[str, list[str]] = {}
         with opened(file) as stream:
-            for key, parts in _samples(stream, (), whole=True):
-                extensions = [extension for extension, _ in parts]
-                _require_sound(file, (key, parts), seen.setdefault(key, extensions))
-                if stream.seekable() and parts[0][1].start - edges[-1] >= GROUP_BYTES:
+            for sample in _samples(stream, whole=True):
+                _require_sound(file, sample, seen.setdefault(sample.key, sample.extensions))
+                if sample.start - edges[-1] >= GROUP_BYTES and stream.seekable():
                     sizes.append(0)
-                    edges.append(parts[0][1].start)
+                    edges.append(sample.start)
                 sizes[-1] += 1
-                weights.update({KEY: len(key), **{name: member.size for name, member in parts}})
+                weights[KEY] += len(sample.key)
+                for extension, member in zip(sample.extensions, sample.members, strict=True):
+                    weights[extension] += member.size
             edges = [*edges, file.size or 0] if stream.seekable() else []
         schema = pa.schema(
             {name: pa.string() if name == KEY else pa.large_binary() for name in weights}
@@ -85,13 +93,17 @@ class _Tar(Format):
         self, file: File, footer: Footer, group: int, names: Collection[str], rows: int
     ) -> Generator[Piece, None, None]:
         if footer.offsets:
-            start, stop = footer.offsets[group : group + 2]
-            yield _piece_of(file.system.read(file, start, stop), names)
+            archive = file.system.read(file, *footer.offsets[group : group + 2])
+            yield _piece(archive, list(_samples(io.BytesIO(archive))), names)
             return
         with opened(file) as stream:
-            samples = _samples(stream, names)
-            while some := list(itertools.islice(samples, rows)):
-                yield _piece(some, names)
+            rest = b""
+            while more := stream.read(max(_UNPACKED_BYTES, len(rest))):
+                samples = list(_samples(io.BytesIO(rest := rest + more)))
+                if len(samples) > 1:  # the last may go on
+                    piece, rest = _piece(rest, samples[:-1], names), rest[samples[-1].start :]
+                    yield piece
+            yield _piece(rest, list(_samples(io.BytesIO(rest))), names)
 
     def has_whole_blocks(self, footer: Footer) -> bool:
         return not footer.offsets
@@ -103,54 +115,52 @@ class _Tar(Format):
         self, file: File, footer: Footer, rows: Ints, names: Collection[str]
     ) -> Iterator[Piece]:
         blocks, within = find(offsets(footer.groups), rows)
-        found: list[_Sample] = []
+        archive, samples = bytearray(), list[_Sample]()
         for block, at in groups(blocks):
             edges = self._places(_places, (file, *footer.offsets[block : block + 2]))
             for row in within[at].tolist():
                 content = file.system.read(file, int(edges[row]), int(edges[row + 1]))
-                found += _samples(io.BytesIO(content), names)
-        yield _piece(found, names)
+                samples += _samples(io.BytesIO(content), len(archive))
+                archive += content
+        yield _piece(archive, samples, names)
 
     def unify(self, named: Any, names: Sequence[str] | None) -> pa.Schema:
         return union(named, names)
 
 
-def _split(name: str) -> tuple[str, str]:
-    """A member's key and extension. Hidden files and those without an extension have none."""
-    folder, slash, base = name.rpartition("/")
-    stem, _, extension = base.partition(".")
-    return folder + slash + stem, extension.lower() if stem else ""
-
-
-def _samples(stream: Any, names: Collection[str], whole: bool = False) -> Iterator[_Sample]:
-    key, parts = "", list[tuple[str, Member]]()
-    wanted = (lambda name: _split(name)[1] in names) if names else None
-    for member in members(stream, wanted, whole):
-        own, extension = _split(member.name)
-        if not extension:
+def _samples(stream: Any, at: int = 0, whole: bool = False) -> Iterator[_Sample]:
+    """Hidden files and those without an extension belong to none."""
+    sample = None
+    for member in members(stream, at, whole):
+        folder, slash, base = member.name.rpartition("/")
+        stem, _, extension = base.partition(".")
+        if not stem or not extension:
             continue
-        if own != key and parts:
-            yield key, parts
-            parts = []
-        key = own
-        parts.append((extension, member))
-    if parts:
-        yield key, parts
+        key = folder + slash + stem
+        if sample is None or key != sample.key:
+            if sample is not None:
+                yield sample
+            sample = _Sample(key, member.start, [], [])
+        sample.extensions.append(extension.lower())
+        sample.members.append(member)
+    if sample is not None:
+        yield sample
 
 
 def _require_sound(file: File, sample: _Sample, earlier: list[str]) -> None:
     """`earlier` has the extensions of the first sample with this key, which may be this one."""
-    key, parts = sample
-    extensions = {extension for extension, _ in parts}
-    if link := next((member.name for _, member in parts if member.is_link), None):
-        raise BadFileError(
-            f"{file.name} has no content for {link}. Make it with tar -h --hard-dereference"
-        )
-    if len(extensions) < len(parts):
-        raise BadFileError(f"{file.name} has two members of one name in the sample {key}")
+    for member in sample.members:
+        if member.is_link:
+            raise BadFileError(
+                f"{file.name} has no content for {member.name}. Make it with "
+                "tar -h --hard-dereference"
+            )
+    extensions = set(sample.extensions)
+    if len(extensions) < len(sample.extensions):
+        raise BadFileError(f"{file.name} has two members of one name in the sample {sample.key}")
     if extensions.isdisjoint(earlier):
         raise BadFileError(
-            f"The members of {key} lie apart in {file.name}. Make it with tar --sort=name"
+            f"The members of {sample.key} lie apart in {file.name}. Make it with tar --sort=name"
         )
 
 
@@ -159,37 +169,27 @@ def _places(block: tuple[Any, ...]) -> Ints:
     file, start, stop = block
     with opened(file) as stream:
         stream.seek(start)
-        starts = (start + parts[0][1].start for _, parts in _samples(stream, ()))
+        starts = (sample.start for sample in _samples(stream, start))
         return np.array([*itertools.takewhile(lambda at: at < stop, starts), stop])
 
 
-def _piece_of(archive: bytes, names: Collection[str]) -> Piece:
-    """The samples in a part of an archive. Their bytes are copied once, and without the GIL."""
-    samples = list(_samples(io.BytesIO(archive), ()))
-    if any(parts[-1][1].at + parts[-1][1].size > len(archive) for _, parts in samples[-1:]):
+def _piece(archive: bytes | bytearray, samples: list[_Sample], names: Collection[str]) -> Piece:
+    """Some samples of a part of an archive. Their bytes are copied once, and without the GIL."""
+    if samples and (last := samples[-1].members[-1]).at + last.size > len(archive):
         raise pa.ArrowInvalid("it ends within a member")
-    return _piece(samples, names, np.frombuffer(archive, np.uint8))
-
-
-def _piece(samples: list[_Sample], names: Collection[str], archive: Any = None) -> Piece:
-    rows, keys = [dict(parts) for _, parts in samples], [key for key, _ in samples]
+    rows = [dict(zip(sample.extensions, sample.members, strict=True)) for sample in samples]
     return {
-        name: pa.array(keys, pa.string())
+        name: pa.array([sample.key for sample in samples], pa.string())
         if name == KEY
-        else _contents([row.get(name) for row in rows], archive)
+        else _contents(archive, [row.get(name) for row in rows])
         for name in names
     }
 
 
-def _contents(column: list[Member | None], archive: np.ndarray | None) -> pa.Array:
-    """The bytes of some members, which lie in an archive, or else have been read."""
+def _contents(archive: bytes | bytearray, column: list[Member | None]) -> pa.Array:
     places = [(member.at, member.size) if member else (0, 0) for member in column]
     starts, sizes = np.array(places, np.int64).reshape(-1, 2).T
-    joined: Any
-    if archive is None:
-        joined = b"".join(member.content or b"" for member in column if member)
-    else:
-        joined = take_runs(archive, starts, sizes)
+    joined = take_runs(np.frombuffer(archive, np.uint8), starts, sizes)
     present = pa.array(map(bool, column), pa.bool_())
     buffers = [present.buffers()[1], pa.py_buffer(offsets(sizes)), pa.py_buffer(joined)]
     return pa.Array.from_buffers(pa.large_binary(), len(column), buffers)

@@ -7,7 +7,8 @@ archive that is cut between two members for a whole one.
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -15,7 +16,8 @@ import pyarrow as pa
 _BLOCK = 512
 _END = bytes(_BLOCK)
 _FILES, _LINKS, _PAX, _LONG_NAME = b"0\x007", b"12S", ord("x"), ord("L")
-_MOST_HEADER_BYTES = 2**24
+_MOST_READ_BYTES = 2**24
+_ADLER_MODULUS = 65_521
 
 
 class Member(NamedTuple):
@@ -25,48 +27,45 @@ class Member(NamedTuple):
     name: str
     at: int  # where its content is
     size: int
-    content: bytes | None  # None if it was not wanted
     is_link: bool
 
 
-def members(stream: Any, wanted: Callable[[str], bool] | None, whole: bool) -> Iterator[Member]:
-    """The files in a stream. If it is a `whole` archive, its checksums and its end are checked."""
-    start = at = 0
-    extended, ended, seekable = dict[bytes, bytes](), False, stream.seekable()
-    while header := stream.read(_BLOCK):
+def members(stream: Any, at: int = 0, whole: bool = False) -> Iterator[Member]:
+    """The files in a stream, whose next byte counts as byte `at`.
+
+    A `whole` archive has its checksums and its end checked. A part of one may stop anywhere.
+    """
+    start, extended, ended = at, dict[bytes, bytes](), False
+    skip = stream.seek if stream.seekable() else lambda size, _: _read_past(stream, size)
+    while len(header := stream.read(_BLOCK)) == _BLOCK:
         at += _BLOCK
         if ended := header == _END:  # another archive may follow
             start = at
             continue
-        if len(header) < _BLOCK or (whole and not _adds_up(header)):
+        if whole and not _adds_up(header):
             raise pa.ArrowInvalid(f"there is no sound header at byte {at - _BLOCK}")
         kind, size = header[156], _number(header[124:136])
         if kind in (_PAX, _LONG_NAME):
-            text = _read(stream, min(size, _MOST_HEADER_BYTES))
+            if size > _MOST_READ_BYTES:
+                raise pa.ArrowInvalid("an extended header is damaged")
+            text = stream.read(size + -size % _BLOCK)[:size]
             extended |= _records(text) if kind == _PAX else {b"path": text.rstrip(b"\0")}
             at += size + -size % _BLOCK
             continue
-        size, content = _number(extended[b"size"], 10) if b"size" in extended else size, None
-        name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
-        if wanted and kind in _FILES and wanted(name):
-            content = _read(stream, size)
-        elif seekable:
-            stream.seek(size + -size % _BLOCK, io.SEEK_CUR)
-        else:
-            _read(stream, size)
+        size = _number(extended[b"size"], 10) if b"size" in extended else size
         if kind in _FILES or kind in _LINKS:
-            yield Member(start, name, at, size, content, kind in _LINKS)
+            name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
+            yield Member(start, name, at, size, kind in _LINKS)
+        skip(size + -size % _BLOCK, io.SEEK_CUR)
         start = at = at + size + -size % _BLOCK
         extended = {}
-    if whole and not ended:
+    if whole and (header or not ended):
         raise pa.ArrowInvalid("it lacks the blocks that end an archive")
 
 
-def _read(stream: Any, size: int) -> bytes:
-    content: bytes = stream.read(size)
-    if len(content) + len(stream.read(-size % _BLOCK)) < size + -size % _BLOCK:
-        raise pa.ArrowInvalid("it ends within a member")
-    return content
+def _read_past(stream: Any, size: int) -> None:
+    while passed := len(stream.read(min(size, _MOST_READ_BYTES))):
+        size -= passed
 
 
 def _name(header: bytes) -> bytes:
@@ -86,8 +85,9 @@ def _number(field: bytes, base: int = 8) -> int:
 
 
 def _adds_up(header: bytes) -> bool:
-    total = sum(header.translate(None, b"\0"))  # most of it is zeros
-    return _number(header[148:156]) == total - sum(header[148:156]) + 8 * ord(" ")
+    """The checksum counts its own place as spaces. Adler's lower half is a quick sum of bytes."""
+    total = zlib.adler32(header[:148] + b" " * 8 + header[156:], 0) & 0xFFFF
+    return _number(header[148:156]) % _ADLER_MODULUS == total
 
 
 def _records(text: bytes) -> dict[bytes, bytes]:
