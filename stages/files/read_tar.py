@@ -6,7 +6,7 @@ import collections
 import io
 import itertools
 from collections.abc import Collection, Generator, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,18 +22,14 @@ from stages.files.foreign import BadFileError
 from stages.files.schemas import union
 from stages.files.source import FileSource
 from stages.files.streams import GROUP_BYTES, opened
-from stages.files.tar_members import Member, members
+from stages.files.tar_members import members
 
 KEY = "__key__"
 
 _UNPACKED_BYTES = 2**20  # of a compressed file at a time
 
-
-class _Sample(NamedTuple):
-    key: str
-    start: int
-    extensions: list[str]
-    members: list[Member]
+_Place = tuple[int, int]  # where a member's content is, and its size
+_Sample = tuple[str, int, dict[str, _Place]]  # its key, its first byte, and its extensions' places
 
 
 class ReadTar(FileSource):
@@ -55,7 +51,7 @@ class _Tar(Format):
     indexed = True
 
     def __init__(self) -> None:
-        self._places = Recent(2**20)
+        self._edges = Recent(2**20)
 
     def among(self, found: list[Found]) -> list[Found]:
         """Tools leave a table or an index under the name of each shard."""
@@ -71,17 +67,21 @@ class _Tar(Format):
 
     def footer(self, file: File) -> Footer:
         sizes, edges, weights = [0], [0], collections.defaultdict(int, {KEY: 0})
-        seen: dict[str, list[str]] = {}
+        seen: dict[str, tuple[str, ...]] = {}  # the extensions of each key's first sample
         with opened(file) as stream:
-            for sample in _samples(stream, whole=True):
-                _require_sound(file, sample, seen.setdefault(sample.key, sample.extensions))
-                if sample.start - edges[-1] >= GROUP_BYTES and stream.seekable():
+            for key, start, places in _samples(file, stream, whole=True):
+                if places.keys().isdisjoint(seen.setdefault(key, tuple(places))):
+                    raise BadFileError(
+                        f"The members of {key} lie apart in {file.name}. Make it with "
+                        "tar --sort=name"
+                    )
+                if start - edges[-1] >= GROUP_BYTES and stream.seekable():
                     sizes.append(0)
-                    edges.append(sample.start)
+                    edges.append(start)
                 sizes[-1] += 1
-                weights[KEY] += len(sample.key)
-                for extension, member in zip(sample.extensions, sample.members, strict=True):
-                    weights[extension] += member.size
+                weights[KEY] += len(key)
+                for extension, (_, size) in places.items():
+                    weights[extension] += size
             edges = [*edges, file.size or 0] if stream.seekable() else []
         schema = pa.schema(
             {name: pa.string() if name == KEY else pa.large_binary() for name in weights}
@@ -94,16 +94,17 @@ class _Tar(Format):
     ) -> Generator[Piece, None, None]:
         if footer.offsets:
             archive = file.system.read(file, *footer.offsets[group : group + 2])
-            yield _piece(archive, list(_samples(io.BytesIO(archive))), names)
+            yield _piece(archive, _samples_in(file, archive), names)
             return
         with opened(file) as stream:
             rest = b""
             while more := stream.read(max(_UNPACKED_BYTES, len(rest))):
-                samples = list(_samples(io.BytesIO(rest := rest + more)))
-                if len(samples) > 1:  # the last may go on
-                    piece, rest = _piece(rest, samples[:-1], names), rest[samples[-1].start :]
+                samples = _samples_in(file, rest := rest + more)
+                if len(samples) > 1:
+                    _, start, _ = samples.pop()  # the last may go on
+                    piece, rest = _piece(rest, samples, names), rest[start:]
                     yield piece
-            yield _piece(rest, list(_samples(io.BytesIO(rest))), names)
+            yield _piece(rest, _samples_in(file, rest), names)
 
     def has_whole_blocks(self, footer: Footer) -> bool:
         return not footer.offsets
@@ -117,10 +118,10 @@ class _Tar(Format):
         blocks, within = find(offsets(footer.groups), rows)
         archive, samples = bytearray(), list[_Sample]()
         for block, at in groups(blocks):
-            edges = self._places(_places, (file, *footer.offsets[block : block + 2]))
+            edges = self._edges(_edges, (file, *footer.offsets[block : block + 2]))
             for row in within[at].tolist():
                 content = file.system.read(file, int(edges[row]), int(edges[row + 1]))
-                samples += _samples(io.BytesIO(content), len(archive))
+                samples += _samples_in(file, content, len(archive))
                 archive += content
         yield _piece(archive, samples, names)
 
@@ -128,68 +129,58 @@ class _Tar(Format):
         return union(named, names)
 
 
-def _samples(stream: Any, at: int = 0, whole: bool = False) -> Iterator[_Sample]:
-    """Hidden files and those without an extension belong to none."""
-    sample = None
-    for member in members(stream, at, whole):
-        folder, slash, base = member.name.rpartition("/")
+def _samples(file: File, stream: Any, at: int = 0, whole: bool = False) -> Iterator[_Sample]:
+    """Hidden files and those without an extension belong to none. Arguments as `members`."""
+    key, first, places = "", at, dict[str, _Place]()
+    for start, name, content, size, is_link in members(stream, at, whole):
+        folder, slash, base = name.rpartition("/")
         stem, _, extension = base.partition(".")
         if not stem or not extension:
             continue
-        key = folder + slash + stem
-        if sample is None or key != sample.key:
-            if sample is not None:
-                yield sample
-            sample = _Sample(key, member.start, [], [])
-        sample.extensions.append(extension.lower())
-        sample.members.append(member)
-    if sample is not None:
-        yield sample
-
-
-def _require_sound(file: File, sample: _Sample, earlier: list[str]) -> None:
-    """`earlier` has the extensions of the first sample with this key, which may be this one."""
-    for member in sample.members:
-        if member.is_link:
+        if (own := folder + slash + stem) != key:
+            if places:
+                yield key, first, places
+            key, first, places = own, start, {}
+        if is_link:
             raise BadFileError(
-                f"{file.name} has no content for {member.name}. Make it with "
-                "tar -h --hard-dereference"
+                f"{file.name} has no content for {name}. Make it with tar -h --hard-dereference"
             )
-    extensions = set(sample.extensions)
-    if len(extensions) < len(sample.extensions):
-        raise BadFileError(f"{file.name} has two members of one name in the sample {sample.key}")
-    if extensions.isdisjoint(earlier):
-        raise BadFileError(
-            f"The members of {sample.key} lie apart in {file.name}. Make it with tar --sort=name"
-        )
+        if (extension := extension.lower()) in places:
+            raise BadFileError(f"{file.name} has two members of one name in the sample {key}")
+        places[extension] = content, size
+    if places:
+        yield key, first, places
 
 
-def _places(block: tuple[Any, ...]) -> Ints:
+def _samples_in(file: File, content: bytes, at: int = 0) -> list[_Sample]:
+    return list(_samples(file, io.BytesIO(content), at))
+
+
+def _edges(block: tuple[Any, ...]) -> Ints:
     """Where each sample of a block starts in its file, and where the last one stops."""
     file, start, stop = block
     with opened(file) as stream:
         stream.seek(start)
-        starts = (sample.start for sample in _samples(stream, start))
+        starts = (first for _, first, _ in _samples(file, stream, start))
         return np.array([*itertools.takewhile(lambda at: at < stop, starts), stop])
 
 
 def _piece(archive: bytes | bytearray, samples: list[_Sample], names: Collection[str]) -> Piece:
     """Some samples of a part of an archive. Their bytes are copied once, and without the GIL."""
-    if samples and (last := samples[-1].members[-1]).at + last.size > len(archive):
-        raise pa.ArrowInvalid("it ends within a member")
-    rows = [dict(zip(sample.extensions, sample.members, strict=True)) for sample in samples]
     return {
-        name: pa.array([sample.key for sample in samples], pa.string())
+        name: pa.array([key for key, _, _ in samples], pa.string())
         if name == KEY
-        else _contents(archive, [row.get(name) for row in rows])
+        else _contents(archive, [places.get(name) for _, _, places in samples])
         for name in names
     }
 
 
-def _contents(archive: bytes | bytearray, column: list[Member | None]) -> pa.Array:
-    places = [(member.at, member.size) if member else (0, 0) for member in column]
-    starts, sizes = np.array(places, np.int64).reshape(-1, 2).T
+def _contents(archive: bytes | bytearray, places: list[_Place | None]) -> pa.Array:
+    numbers = itertools.chain.from_iterable(place or (0, 0) for place in places)
+    starts, sizes = np.fromiter(numbers, np.int64).reshape(-1, 2).T
+    if (starts + sizes > len(archive)).any():
+        raise pa.ArrowInvalid("it ends within a member")
     joined = take_runs(np.frombuffer(archive, np.uint8), starts, sizes)
-    present = pa.array(map(bool, column), pa.bool_())
-    buffers = [present.buffers()[1], pa.py_buffer(offsets(sizes)), pa.py_buffer(joined)]
-    return pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+    present = pa.array(map(bool, places), pa.bool_()).buffers()[1] if None in places else None
+    buffers = [present, pa.py_buffer(offsets(sizes)), pa.py_buffer(joined)]
+    return pa.Array.from_buffers(pa.large_binary(), len(places), buffers)

@@ -7,9 +7,11 @@ archive that is cut between two members for a whole one.
 from __future__ import annotations
 
 import io
+import re
+import struct
 import zlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 
@@ -18,16 +20,12 @@ _END = bytes(_BLOCK)
 _FILES, _LINKS, _PAX, _LONG_NAME = b"0\x007", b"12S", ord("x"), ord("L")
 _MOST_READ_BYTES = 2**24
 _ADLER_MODULUS = 65_521
+_FIELDS = struct.Struct("100s24x12s20xB100x6s82x155s12x")  # name, size, kind, magic and folder
+_NAME_OR_SIZE = re.compile(b" (?:path|size)=")
 
 
-class Member(NamedTuple):
-    """A file in an archive."""
-
-    start: int  # where its first header is
-    name: str
-    at: int  # where its content is
-    size: int
-    is_link: bool
+Member = tuple[int, str, int, int, bool]
+"""Where a file's first header is, its name, where its content is, its size, and if it is a link."""
 
 
 def members(stream: Any, at: int = 0, whole: bool = False) -> Iterator[Member]:
@@ -44,21 +42,29 @@ def members(stream: Any, at: int = 0, whole: bool = False) -> Iterator[Member]:
             continue
         if whole and not _adds_up(header):
             raise pa.ArrowInvalid(f"there is no sound header at byte {at - _BLOCK}")
-        kind, size = header[156], _number(header[124:136])
+        name, digits, kind, magic, folder = _FIELDS.unpack(header)
+        size = _number(digits)
         if kind in (_PAX, _LONG_NAME):
             if size > _MOST_READ_BYTES:
                 raise pa.ArrowInvalid("an extended header is damaged")
-            text = stream.read(size + -size % _BLOCK)[:size]
-            extended |= _records(text) if kind == _PAX else {b"path": text.rstrip(b"\0")}
-            at += size + -size % _BLOCK
+            text = stream.read(padded := size + -size % _BLOCK)[:size]
+            at += padded
+            if kind == _LONG_NAME:
+                extended[b"path"] = text.rstrip(b"\0")
+            elif _NAME_OR_SIZE.search(text):
+                extended |= _records(text)
             continue
-        size = _number(extended[b"size"], 10) if b"size" in extended else size
+        name = name.partition(b"\0")[0]
+        if folder[0] and magic == b"ustar\0":
+            name = folder.partition(b"\0")[0] + b"/" + name
+        if extended:
+            name = extended.get(b"path") or name
+            size = _number(extended[b"size"], 10) if b"size" in extended else size
+            extended = {}
         if kind in _FILES or kind in _LINKS:
-            name = (extended.get(b"path") or _name(header)).decode(errors="backslashreplace")
-            yield Member(start, name, at, size, kind in _LINKS)
-        skip(size + -size % _BLOCK, io.SEEK_CUR)
-        start = at = at + size + -size % _BLOCK
-        extended = {}
+            yield start, name.decode("utf-8", "backslashreplace"), at, size, kind in _LINKS
+        skip(padded := size + -size % _BLOCK, io.SEEK_CUR)
+        start = at = at + padded
     if whole and (header or not ended):
         raise pa.ArrowInvalid("it lacks the blocks that end an archive")
 
@@ -68,20 +74,15 @@ def _read_past(stream: Any, size: int) -> None:
         size -= passed
 
 
-def _name(header: bytes) -> bytes:
-    name = header[:100].partition(b"\0")[0]
-    if header[345] and header[257:263] == b"ustar\0":
-        return header[345:500].partition(b"\0")[0] + b"/" + name
-    return name
-
-
 def _number(field: bytes, base: int = 8) -> int:
     """Digits, or for 8 GiB and more, a flag and binary."""
-    if field.startswith(b"\x80"):
-        return int.from_bytes(field[1:])
-    if (digits := field.strip(b" \0")).strip(b"0123456789"[:base]):
-        raise pa.ArrowInvalid(f"a header has {digits!r} for a number")
-    return int(digits or b"0", base)
+    try:
+        if (number := int(field.rstrip(b" \0") or b"0", base)) >= 0:
+            return number
+    except ValueError:
+        if field.startswith(b"\x80"):
+            return int.from_bytes(field[1:])
+    raise pa.ArrowInvalid(f"a header has {field!r} for a number")
 
 
 def _adds_up(header: bytes) -> bool:
@@ -91,9 +92,9 @@ def _adds_up(header: bytes) -> bool:
 
 
 def _records(text: bytes) -> dict[bytes, bytes]:
-    """What a pax header says about the next member's name and size, if anything."""
+    """What a pax header says about the next member's name and size."""
     found = {}
-    while b" path=" in text or b" size=" in text:
+    while _NAME_OR_SIZE.search(text):
         digits, _, rest = text.partition(b" ")
         if not digits.isdigit() or int(digits) <= len(digits):
             raise pa.ArrowInvalid("an extended header is damaged")
