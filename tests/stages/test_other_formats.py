@@ -22,7 +22,7 @@ from stages import (
     Shuffle,
     SplitByNode,
 )
-from stages.files import read_tar, token_file
+from stages.files import read_tar, tar_samples, token_file
 from tests.formats import write_json, write_tar, write_tokens
 from tests.helpers import plains
 from tests.storage.server import Server
@@ -41,6 +41,7 @@ WRITERS = {
 @pytest.fixture
 def folder(write, monkeypatch):
     monkeypatch.setattr(read_tar, "GROUP_BYTES", 5000)
+    monkeypatch.setattr(tar_samples, "_UNPACKED_BYTES", 5000)
     monkeypatch.setattr(token_file, "GROUP_BYTES", 50)
     return write.tables()
 
@@ -94,6 +95,37 @@ def test_a_size_that_is_no_count_is_damage(folder, size):
         archive.addfile(member)
     with pytest.raises(ValueError, match=f"a.tar .*damaged.*{size}"):
         len(ReadTar(folder))
+
+
+def test_a_header_of_high_bytes_adds_up(folder):
+    key, member = "\uffff" * 51 + "/" + "\uffff" * 32, tarfile.TarInfo()
+    member.name, member.linkname = f"{key}.txt", "\uffff" * 33
+    with tarfile.open(folder / "a.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
+        archive.addfile(member)
+    assert sum((folder / "a.tar").read_bytes()) > 2**16
+    assert list(ReadTar(folder)) == [{"__key__": key, "txt": b""}]
+
+
+def test_a_size_in_binary_is_read(folder):
+    content = bytearray(write_tar(folder / "a.tar", {"a.txt": b"abc"}).read_bytes())
+    content[124:136], content[148:156] = b"\x80" + (3).to_bytes(11), b" " * 8
+    content[148:155] = b"%06o\0" % sum(content[:512])
+    (folder / "a.tar").write_bytes(content)
+    with tarfile.open(folder / "a.tar") as archive:
+        assert [row["txt"] for row in ReadTar(folder)] == [archive.extractfile("a.txt").read()]
+
+
+@pytest.mark.parametrize("reader", [ReadJson, ReadTar])
+def test_a_compressed_file_is_unpacked_a_little_at_a_time(tmp_path, reader):
+    texts = [f"{n:05}" * 20_000 for n in range(60)]
+    if reader is ReadJson:
+        path = write_json(tmp_path / "a.jsonl.gz", [{"txt": text} for text in texts])
+    else:
+        texts = [text.encode() for text in texts]
+        path = write_tar(tmp_path / "a.tar.gz", {f"{n}.txt": text for n, text in enumerate(texts)})
+    pieces = [piece["txt"] for piece in reader(path).read(0, ["txt"])]
+    assert max(piece.nbytes for piece in pieces) < 1.2 * 2**20
+    assert pa.chunked_array(pieces).to_pylist() == texts
 
 
 def test_samples_that_share_a_key_stay_apart_in_any_order(folder):
