@@ -116,6 +116,10 @@ class Schedule:
                 return own
             return (min if dropping else max)(plan.size for plan in self.plans)
 
+    def is_quick_to_count(self) -> bool:
+        """Whether `steps` is known already, or depends on no row's content."""
+        return "steps" in vars(self) or not self.censuses
+
     def steps_before(self, limit: int) -> int:
         """`steps`, or `limit` if there are that many. A rank on its own counts no further."""
         return self.plan.count(limit) if self._alone else min(self.steps, limit)

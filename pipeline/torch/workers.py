@@ -26,7 +26,7 @@ from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Schedule
 from pipeline.runtime import parcels
 from pipeline.runtime.items import ItemMaker, Mender
-from pipeline.runtime.requests import Request, is_measuring
+from pipeline.runtime.requests import Request
 from pipeline.runtime.stream import fetched
 from pipeline.stage.base import Stage
 from pipeline.torch.dataset import RestOfEpoch, set_up_worker
@@ -142,7 +142,7 @@ class _Length:
         return Pipeline._length(self._schedule)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        known = not is_measuring(self._schedule) and self._schedule.steps < ENDLESS
+        known = self._schedule.is_quick_to_count() and self._schedule.steps < ENDLESS
         return functools.partial, (_unchanged, self() if known else None)
 
 
@@ -159,7 +159,10 @@ class _Making(Dataset[Any]):
     def __len__(self) -> int:
         """The steps of the pass, for code that looks at `get_worker_info().dataset`."""
         if (steps := self.length()) is None:
-            raise TypeError("A spawned worker knows the length only of a counted, finite recipe.")
+            raise TypeError(
+                "A spawned worker cannot count. If the recipe has a length, ask for len(loader) "
+                "before the pass, and the worker is told."
+            )
         return int(steps)
 
     def __getitem__(self, message: Any) -> Any:

@@ -143,6 +143,24 @@ def test_a_worker_can_ask_for_the_length_of_its_dataset(write, method):
 
 
 @pytest.mark.frameworks
+def test_spawning_a_worker_counts_nothing_ahead(write):
+    def length(_):
+        from torch.utils.data import get_worker_info
+
+        return {"steps": len(get_worker_info().dataset)}
+
+    def recipe():
+        return ReadParquet(path) | Batch(3, dedup="id") | Map(length)
+
+    path = write(9)
+    assert len(recipe()) == 3  # which stores the census
+    loader = Loader(recipe(), 1, multiprocessing_context="spawn")
+    with pytest.raises(TypeError, match=r"ask for len\(loader\)"):
+        next(iter(loader))
+    assert len(loader) == 3 and next(iter(loader))["steps"] == [3] * 3
+
+
+@pytest.mark.frameworks
 def test_ctrl_c_does_not_wait_for_a_busy_worker(write):
     job = f"""
 import os, signal, time, torch
