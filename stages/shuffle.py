@@ -195,7 +195,7 @@ class _Lanes(_Tabulated):
     def _turns(self, items: Ints) -> tuple[Ints, Ints]:
         """Each item's place in its lane, and that lane."""
         lengths = self._lanes[1]
-        if items.max(initial=0) < lengths[-1] * len(lengths):  # no lane has ended yet
+        if self._all_going_at(items.max(initial=0)):
             places = items // len(lengths)
             return places, items - places * len(lengths)
         ends = np.append(0, lengths[::-1])  # the places at which one more lane has ended
@@ -203,6 +203,11 @@ class _Lanes(_Tabulated):
         stretch, within = find(offsets(np.diff(ends) * going)[:-1], items)
         place, lane = np.divmod(within, going[stretch])
         return ends[stretch] + place, lane
+
+    def _all_going_at(self, item: Any) -> bool:
+        """Whether no lane has ended before an item, so that the lanes simply alternate."""
+        lengths = self._lanes[1]
+        return bool(item < lengths[-1] * len(lengths))
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         there = self.locate(positions)
@@ -216,22 +221,21 @@ class _Lanes(_Tabulated):
         items = window_items(self, self._window, number)
         assert self._blocks is not None
         starts, bounds = self._blocks
-        table = np.empty_like(items)
-        for at in self._by_lane(items):  # each gives one stretch of a few blocks
-            own = items[at]
-            place, lane = self._turns(own[:1])
-            first = self._lanes[0][lane[0]] + place[0]
-            low, high = np.searchsorted(bounds, [first + 1, first + len(own)])
-            edges = np.clip(bounds[low - 1 : high + 1], first, first + len(own))
+        table, turns = np.empty_like(items), self._by_lane(items)
+        places, lanes = self._turns(np.array([items[at][0] for at in turns]))
+        for at, first in zip(turns, self._lanes[0][lanes] + places, strict=True):
+            stop = first + len(items[at])  # a lane gives one stretch of a few blocks
+            low, high = np.searchsorted(bounds, [first + 1, stop])
+            edges = np.clip(bounds[low - 1 : high + 1], first, stop)
             skipped = edges[:-1] - bounds[low - 1 : high]
             table[at] = runs(starts[low - 1 : high] + skipped, np.diff(edges))
         return table
 
     def _by_lane(self, items: Ints) -> list[Any]:
         """Where each lane's turns are among neighbouring items."""
-        lengths = self._lanes[1]
-        if items[-1] < lengths[-1] * len(lengths):  # no lane has ended yet
-            return [slice(n, None, len(lengths)) for n in range(min(len(lengths), len(items)))]
+        if self._all_going_at(items[-1]):
+            count = len(self._lanes[0])
+            return [slice(n, None, count) for n in range(min(count, len(items)))]
         return [at for _, at in groups(self._turns(items)[1])]
 
     @lazy

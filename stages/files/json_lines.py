@@ -40,6 +40,7 @@ class Lines(NamedTuple):
     following: int  # and that of the line after the last
     starts: Ints
     stops: Ints
+    braced: bool  # whether each of those has a brace for its first byte
 
     @classmethod
     def of(cls, file: File, content: memoryview, first: int) -> Lines:
@@ -47,18 +48,19 @@ class Lines(NamedTuple):
         letters = np.frombuffer(content, np.uint8)
         edges = np.concatenate([[0], _newlines(letters[:-1]) + 1, [len(letters)]])
         starts, stops = edges[:-1], edges[1:]
-        if not (filled := letters[starts] == ord("{")).all():
-            for at in np.flatnonzero(~filled).tolist():
+        braced = letters[starts] == ord("{")
+        if not braced.all():
+            filled = braced.copy()
+            for at in np.flatnonzero(~braced).tolist():
                 filled[at] = bool(bytes(content[starts[at] : stops[at]]).strip(BLANK))
-            starts, stops = starts[filled], stops[filled]
-        return cls(file, content, first, first + len(edges) - 1, starts, stops)
+            starts, stops, braced = starts[filled], stops[filled], braced[filled]
+        return cls(file, content, first, first + len(edges) - 1, starts, stops, bool(braced.all()))
 
     def columns(self, names: Collection[str]) -> Piece:
         """Arrow reads text and integers exactly, and without the GIL. It would change the rest."""
         types = {n: _EXACT_TYPES.get(type(row.get(n))) for row in self.rows(0, 1) for n in names}
         # Arrow takes a line of `null` for a row, or in version 21 crashes on it.
-        objects = (np.frombuffer(self.content, np.uint8)[self.starts] == ord("{")).all()
-        if objects and types and all(types.values()):
+        if self.braced and types and all(types.values()):
             longest = int(np.diff(self.stops, prepend=0).max())
             reading = pa_json.ReadOptions(use_threads=False, block_size=longest + _PARSED_BYTES)
             parsing = pa_json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore")
@@ -91,10 +93,9 @@ class Lines(NamedTuple):
 
     def last(self) -> Lines:
         """The last line that is not blank, in memory of its own."""
-        start, stop = self.starts[-1:], self.stops[-1:]
-        tail = bytes(self.content[start[0] :])
+        tail = bytes(self.content[self.starts[-1] :])
         first = self.following - 1 - tail.count(b"\n", 0, -1)
-        return Lines(self.file, memoryview(tail), first, self.following, start * 0, stop - start)
+        return Lines.of(self.file, memoryview(tail[: self.stops[-1] - self.starts[-1]]), first)
 
     def _decoded(self, decoder: msgspec.json.Decoder[Any]) -> list[dict[str, Any]]:
         """msgspec is the quicker. `json` also takes NaN, and says which line is broken."""
