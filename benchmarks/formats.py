@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import io
 import json
 import os
 import struct
@@ -16,16 +17,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 from harness import Result, isolated, medians, show, timed, versus
+from PIL import Image
 
 from pipeline import Loader
 from stages import Batch, Collate, Pack, ReadJson, ReadTar, ReadTokens, Shuffle
 
 FOLDER, SIZE, LENGTH, PACKS = data.FOLDER / "formats", 64, 2048, 8
+THUMBNAILS = data.FOLDER / "thumbnails"
 
 
 def build() -> None:
     """The benchmark's text, 16 times over, as JSON Lines; and its tokens as a token file."""
     images.build()
+    _build_thumbnails()
     if (FOLDER / "tokens.idx").exists():
         return
     FOLDER.mkdir(exist_ok=True)
@@ -40,6 +44,23 @@ def build() -> None:
     header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, len(lengths), len(lengths) + 1)
     arrays = lengths.astype("<i4"), 2 * starts.astype("<i8"), np.arange(len(lengths) + 1)
     (FOLDER / "tokens.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+
+
+def _build_thumbnails() -> None:
+    """Shards as img2dataset writes them: a small picture, its caption and some facts."""
+    import webdataset
+
+    if THUMBNAILS.exists():
+        return
+    THUMBNAILS.mkdir(parents=True)
+    count = 4 * images.COUNT
+    with webdataset.ShardWriter(f"{THUMBNAILS}/%d.tar", count // data.FILES, verbose=0) as shards:
+        for number in range(count):
+            picture = Image.open(images.FOLDER / f"files/{number % images.COUNT}.jpg")
+            picture.crop((0, 0, 256, 256)).save(small := io.BytesIO(), "jpeg", quality=84)
+            facts = {"caption": f"Picture {number}", "width": 256, "height": 256}
+            members = {"jpg": small.getvalue(), "txt": facts["caption"], "json": facts}
+            shards.write({"__key__": f"{number:09}", **members})
 
 
 def _files(suffix: str) -> list[str]:
@@ -93,17 +114,17 @@ def reading_bytes(cached: bool) -> Result:
     return {"rate": sum(map(os.path.getsize, paths)) / 1e6 / (time.perf_counter() - began)}
 
 
-def ours_tars() -> Result:
+def ours_tars(folder: str) -> Result:
     """Raw samples. The index is made on the clock."""
-    recipe = ReadTar(images.FOLDER / "*.tar") | Shuffle(window=1000)
+    recipe = ReadTar(data.FOLDER / folder / "*.tar") | Shuffle(window=1000)
     return timed(lambda: (bool(sample["jpg"]) for sample in recipe))
 
 
-def webdataset_tars() -> Result:
+def webdataset_tars(folder: str) -> Result:
     """Raw samples, with a buffer of the same size."""
     import webdataset
 
-    paths = sorted(map(str, images.FOLDER.glob("*.tar")))
+    paths = sorted(map(str, data.FOLDER.glob(f"{folder}/*.tar")))
     samples = webdataset.WebDataset(paths, shardshuffle=data.FILES).shuffle(1000)
     return timed(lambda: (bool(sample["jpg"]) for sample in samples))
 
@@ -156,7 +177,10 @@ PAIRS = {
         for place, cached in (("disk", False), ("the page cache", True))
         for how, columns in (("with", "text"), ("without", None))
     },
-    "Tars, webdataset": (2, (ours_tars,), (webdataset_tars,)),
+    **{
+        f"Tars of {folder}, webdataset": (2, (ours_tars, folder), (webdataset_tars, folder))
+        for folder in ("images", "thumbnails")
+    },
     "Token files, a memmap loop": (0.8, (ours_tokens,), (memmap_loop,)),
 }
 
