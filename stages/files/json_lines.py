@@ -26,6 +26,7 @@ _MOST_LINE_BYTES = 2**27
 _STEP_BYTES = 2**19
 _NEWLINE = re.compile(b"\n")
 _PARSED_BYTES = 2**17  # at a time, so that Arrow's parser reuses its memory
+_CACHED_BYTES = 2**20  # compared at a time, so that the answers stay in the processor's cache
 _EXACT_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 _VALUES = msgspec.json.Decoder(dict[str, Any])
 _KEYS = msgspec.json.Decoder(dict[str, msgspec.Raw])
@@ -144,8 +145,8 @@ def by_key(rows: list[dict[str, Any]], names: Collection[str]) -> Piece:
 
 def _newlines(letters: np.ndarray) -> Ints:
     """They are rare, so it is quicker to look for them among bits than among bytes."""
-    found = np.equal(letters, ord("\n"), out=np.frombuffer(pooled(len(letters)), bool))
-    bits = np.packbits(found, bitorder="little")
+    parts = np.split(letters, range(_CACHED_BYTES, len(letters), _CACHED_BYTES))
+    bits = np.concatenate([np.packbits(part == ord("\n"), bitorder="little") for part in parts])
     eights = np.flatnonzero(bits != 0)
     places = np.flatnonzero(np.unpackbits(bits[eights], bitorder="little").view(bool))
     return np.asarray(eights[places >> 3] << 3 | places & 7)
