@@ -20,6 +20,7 @@ from pipeline.data.rows import Item
 from pipeline.epoch import resume
 from pipeline.epoch.resume import Position
 from pipeline.runtime.stream import stream
+from pipeline.torch.length import Length
 from pipeline.torch.tensors import to_parcel, to_tensors
 from pipeline.util import distributed
 
@@ -64,6 +65,9 @@ class RestOfEpoch(TorchDataset):
     def __init__(self, pipeline: Pipeline, start: Position) -> None:
         super().__init__(pipeline)
         self._start = start
+
+    def __len__(self) -> int:
+        return Length(self._pipeline, self._start)()
 
     def __iter__(self) -> Iterator[Item]:
         return _Steps(self._pipeline, self._start)

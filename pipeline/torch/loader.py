@@ -210,7 +210,7 @@ class Loader:
         if self.num_workers and schedule.traits.sequential and self._options.get("worker_init_fn"):
             batches = self._workers.batches_read_by_each(self.pipeline, start)
         elif self.num_workers and (has_work or any(map(self._options.get, _NEED_WORKERS))):
-            batches = self._workers.batches(schedule, start.step)
+            batches = self._workers.batches(self.pipeline, start)
         else:
             batches = self._made_here(schedule, start.step)
         with contextlib.closing(batches):

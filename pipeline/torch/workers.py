@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
 import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -23,15 +22,14 @@ from torch.utils.data import DataLoader, Dataset
 from pipeline.core import Pipeline
 from pipeline.data.rows import Item
 from pipeline.epoch.resume import Position
-from pipeline.epoch.schedule import Schedule
 from pipeline.runtime import parcels
 from pipeline.runtime.items import ItemMaker, Mender
 from pipeline.runtime.requests import Request
 from pipeline.runtime.stream import fetched
 from pipeline.stage.base import Stage
 from pipeline.torch.dataset import RestOfEpoch, set_up_worker
+from pipeline.torch.length import Length
 from pipeline.torch.tensors import shared_bytes, to_parcel, to_tensors
-from pipeline.util.integers import ENDLESS
 
 _ALIGNMENT = 64
 _PIPED_BYTES = 2**16  # a pipe takes this much without making its writer wait
@@ -64,13 +62,16 @@ class Workers:
         ):
             yield batch, schedule.steps_before(step + 1) == step
 
-    def batches(self, schedule: Schedule, start: int) -> Generator[tuple[Any, bool], None, None]:
-        """The batches from a step on, each with whether it is the last."""
+    def batches(
+        self, pipeline: Pipeline, start: Position
+    ) -> Generator[tuple[Any, bool], None, None]:
+        """The batches from a place on, each with whether it is the last."""
+        schedule = pipeline._schedule(start.epoch, start.legs)
         maker, mender = ItemMaker.of(schedule), Mender(schedule)
         sent: collections.deque[Request | Exception] = collections.deque()
-        envelopes, self._making.length = _Envelopes(), _Length(schedule)
+        envelopes, self._making.length = _Envelopes(), Length(pipeline, start)
         with contextlib.closing(
-            fetched(schedule, start, 1, workers=self._loader.num_workers)
+            fetched(schedule, start.step, 1, workers=self._loader.num_workers)
         ) as requests:
             self._sampler.messages = self._messages(requests, maker, sent, envelopes)
             with self._running() as results:
@@ -132,20 +133,6 @@ class _Sampler:
         return self.messages
 
 
-class _Length:
-    """Counts only if it is asked. A spawned worker has no source to count with, and is told."""
-
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
-
-    def __call__(self) -> int:
-        return Pipeline._length(self._schedule)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        known = self._schedule.is_quick_to_count() and self._schedule.steps < ENDLESS
-        return functools.partial, (_unchanged, self() if known else None)
-
-
 class _Making(Dataset[Any]):
     """What a worker does with a message."""
 
@@ -158,12 +145,7 @@ class _Making(Dataset[Any]):
 
     def __len__(self) -> int:
         """The steps of the pass, for code that looks at `get_worker_info().dataset`."""
-        if (steps := self.length()) is None:
-            raise TypeError(
-                "A spawned worker cannot count. If the recipe has a length, ask for len(loader) "
-                "before the pass, and the worker is told."
-            )
-        return int(steps)
+        return int(self.length())
 
     def __getitem__(self, message: Any) -> Any:
         set_up_worker()

@@ -5,18 +5,20 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import psutil
+import pyarrow.compute as pc
 import pytest
 import torch
 
 from pipeline import Loader
 from pipeline.planning.shards import Cursor
-from stages import Batch, Collate, FromIterable, Map, ReadParquet, Shuffle
+from stages import Batch, Collate, Filter, FromIterable, Map, ReadParquet, Shuffle, SplitByNode
 from tests.helpers import ROOT, Log, plains, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -143,21 +145,41 @@ def test_a_worker_can_ask_for_the_length_of_its_dataset(write, method):
 
 
 @pytest.mark.frameworks
-def test_spawning_a_worker_counts_nothing_ahead(write):
+def test_a_spawned_worker_counts_for_itself_what_the_loader_has_not(write):
     def length(_):
         from torch.utils.data import get_worker_info
 
         return {"steps": len(get_worker_info().dataset)}
 
-    def recipe():
-        return ReadParquet(path) | Batch(3, dedup="id") | Map(length)
+    rows = ReadParquet(write(40)) | Shuffle() | SplitByNode(1, 2, even=False)
+    recipe = rows | Filter(pc.field("id") < 20) | Batch(1) | Map(length)
+    loader = Loader(recipe, 1, multiprocessing_context="spawn")
+    loader.set_epoch(1)
+    (steps,) = next(iter(loader))["steps"]
+    assert not recipe._schedule(1).is_quick_to_count()
+    assert steps == len(loader) != len(recipe)
 
-    path = write(9)
-    assert len(recipe()) == 3  # which stores the census
-    loader = Loader(recipe(), 1, multiprocessing_context="spawn")
-    with pytest.raises(TypeError, match=r"ask for len\(loader\)"):
-        next(iter(loader))
-    assert len(loader) == 3 and next(iter(loader))["steps"] == [3] * 3
+
+@pytest.mark.frameworks
+def test_a_source_that_cannot_be_pickled_feeds_spawned_workers():
+    lock = threading.Lock()
+    rows = FromIterable(lambda: ({"x": x} for x in range(3) if lock)) | Filter(pc.field("x") < 2)
+    loader = Loader(rows | Map(dict) | Batch(2), 1, multiprocessing_context="spawn")
+    assert next(iter(loader))["x"] == [0, 1]
+
+
+def test_workers_that_read_for_themselves_know_the_length_of_a_resumed_pass():
+    def length(_):
+        return {"steps": len(torch.utils.data.get_worker_info().dataset)}
+
+    def loader(world_size):
+        rows = FromIterable(lambda: ({"x": x} for x in range(12))) | SplitByNode(0, world_size)
+        return Loader(rows | Map(length), 1, worker_init_fn=int)
+
+    first, second = loader(2), loader(1)
+    assert next(iter(first))["steps"] == 6
+    second.load_state_dict(first.state_dict())
+    assert [row["steps"] for row in second] == [10] * 10
 
 
 @pytest.mark.frameworks
