@@ -16,6 +16,7 @@ _CSV = "FromDataset(datasets.load_dataset('csv', ...))"
 _KINDS = [
     (rb"version https://git-lfs", "a Git LFS pointer; run `git lfs pull`", None),
     (rb"PK\x03\x04", "a zip archive; unpack it", None),
+    (rb"\xfd7zXZ\x00", "compressed with xz; unpack it", None),
     (rb"PARE", "an encrypted Parquet file", None),
     (rb"PAR1", "Parquet", "ReadParquet"),
     (rb"ARROW1", "an Arrow file", "ReadArrow"),
@@ -26,7 +27,7 @@ _KINDS = [
     (rb"\xff\xfe|\xfe\xff", "text in UTF-16; save it as UTF-8", None),
     (rb"\s*<", "an HTML or XML page, perhaps the error page of a failed download", None),
     (rb"\s*[{[]", "JSON or JSON Lines", "ReadJson"),
-    (rb"[^\x00-\x08\n]*[,;\t][^\x00-\x08\n]*\n", "CSV", _CSV),
+    (rb"[^\x00-\x08\n]*[,;\t][^\x00-\x08\n]*\n", "CSV, or other text", _CSV),
 ]
 _NAMES = [(r"\.[ct]sv(\.\w+)?", "CSV", _CSV), (r"\.bin", "perhaps Megatron's tokens", "ReadTokens")]
 
@@ -52,6 +53,8 @@ def diagnosis(file: File, expected: str, reader: str, error: object) -> BadFileE
         what, right = "empty, as a failed download or write leaves it", None
     elif codec and reader not in ("ReadJson", "ReadTar") and right in (reader, None):
         what, right = f"compressed with {codec}; unpack it", None
+    elif codec == "zstd" and "too much memory" in str(error):
+        what, right = "compressed with zstd --long above 27; compress it again without that", None
     elif right == reader or (codec and not head):
         what, right = f"cut short or damaged, as by an unfinished download or write ({error})", None
     advice = f"; read it with {right}" if right else ""

@@ -26,7 +26,7 @@ _MOST_KEYS = 10_000
 
 
 class ReadJson(FileSource):
-    """The rows of JSON Lines files: plain, gzip or zstd. Options as `ReadParquet`.
+    """The rows of JSON Lines files: plain, gzip, zstd or bzip2. Options as `ReadParquet`.
 
     A key that a line lacks is null, and values come as they were written. Each file is indexed
     once. With `columns` that only looks for the ends of lines; without, it parses them all to find
@@ -67,7 +67,12 @@ class _JsonLines(Format):
             if not stream.seekable():
                 sizes, edges = [sum(sizes)], []
         if last:
-            last.rows()  # a file that is cut short shows there
+            (row,) = last.rows()  # a file that is cut short shows there
+            if sum(sizes) == 1 and _is_data_frame(row):
+                raise BadFileError(
+                    f"{file.name} holds a whole table in one object, as pandas writes by default. "
+                    "Save it with to_json(orient='records', lines=True)"
+                )
         if sum(sizes) and not 0 < len(types) <= _MOST_KEYS:
             raise BadFileError(f"{file.name} has {len(types)} keys. Name those to read in columns")
         weights = [-(-size // max(sum(sizes) * len(types), 1))] * len(types)
@@ -84,6 +89,9 @@ class _JsonLines(Format):
         content = bytes(lines.content) if unseen else b""
         for name in unseen:
             spellings = {json.dumps(name, ensure_ascii=escape).encode() for escape in (True, False)}
+            spellings |= {
+                spelling.replace(b"/", b"\\/") for spelling in spellings
+            }  # as pandas does
             found += [name] * any(spelling in content for spelling in spellings)
         return found
 
@@ -144,3 +152,9 @@ def _require_lines(file: File, stream: Any) -> None:
         )
     if not file.size or head[:1] not in b"{":
         raise pa.ArrowInvalid("it does not begin with an object")
+
+
+def _is_data_frame(row: dict[str, Any]) -> bool:
+    """Whether each value is a dict from the same row numbers."""
+    indexes = {tuple(value) if isinstance(value, dict) else () for value in row.values()}
+    return len(indexes) == 1 and all(index and "".join(index).isdigit() for index in indexes)

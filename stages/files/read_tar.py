@@ -64,8 +64,8 @@ class _Tar(Format):
             for key, start, places in samples_in(file, stream, whole=True):
                 if places.keys().isdisjoint(seen.setdefault(key, tuple(places))):
                     raise BadFileError(
-                        f"The members of {key} lie apart in {file.name}. Make it with "
-                        "tar --sort=name"
+                        f"The members of {key} lie apart in {file.name}. Make it from a folder, "
+                        "with tar --sort=name"
                     )
                 if start - edges[-1] >= GROUP_BYTES and stream.seekable():
                     sizes.append(0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,11 @@ from pipeline.util import jobs
 GROUP_BYTES = 4 * 2**20
 """About how much of a file that can seek makes one block."""
 
-_CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh": "bz2"}
+_CODECS = {
+    rb"\x1f\x8b": "gzip",
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": "zstd",  # pzstd begins with a frame to skip
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": "bz2",  # in full, since a tar begins with any name
+}
 
 
 def head_of(file: File, size: int = 512) -> bytes:
@@ -41,7 +46,7 @@ def part_of(file: File, start: int, stop: int) -> memoryview:
 def codec_of(file: File) -> str | None:
     """What a file is compressed with, whatever its name says."""
     head = head_of(file)
-    return next((codec for magic, codec in _CODECS.items() if head.startswith(magic)), None)
+    return next((codec for magic, codec in _CODECS.items() if re.match(magic, head)), None)
 
 
 @contextlib.contextmanager

@@ -17,15 +17,17 @@ import pyarrow as pa
 
 _BLOCK = 512
 _END = bytes(_BLOCK)
-_FILES, _LINKS, _PAX, _LONG_NAME = b"0\x007", b"12S", ord("x"), ord("L")
+_FILES, _INCOMPLETE = b"0\x007", b"12S"
+_SPARSE, _PAX, _LONG_NAME = b"SxL"
 _MOST_READ_BYTES = 2**24
 _ADLER_MODULUS = 65_521
 _FIELDS = struct.Struct("100s24x12s20xB100x6s82x155s12x")  # name, size, kind, magic and folder
-_NAME_OR_SIZE = re.compile(b" (?:path|size)=")
+_NAME_OR_SIZE = re.compile(rb" (?:path|size|GNU\.sparse\.(?:name|size))=")
 
 
 Member = tuple[int, str, int, int, bool]
-"""Where a file's first header is, its name, where its content is, its size, and if it is a link."""
+"""Where a file's first header is, its name, where its content is, its size, and whether that
+content is incomplete, as a link's or a sparse file's is."""
 
 
 def members(stream: Any, at: int = 0, whole: bool = False) -> Iterator[Member]:
@@ -58,11 +60,12 @@ def members(stream: Any, at: int = 0, whole: bool = False) -> Iterator[Member]:
         if folder[0] and magic == b"ustar\0":
             name = folder.partition(b"\0")[0] + b"/" + name
         if extended:
-            name = extended.get(b"path") or name
+            name = extended.get(b"GNU.sparse.name") or extended.get(b"path") or name
+            kind = _SPARSE if any(key.startswith(b"GNU.sparse.") for key in extended) else kind
             size = _number(extended[b"size"], 10) if b"size" in extended else size
             extended = {}
-        if kind in _FILES or kind in _LINKS:
-            yield start, name.decode("utf-8", "backslashreplace"), at, size, kind in _LINKS
+        if kind in _FILES or kind in _INCOMPLETE:
+            yield start, name.decode("utf-8", "backslashreplace"), at, size, kind in _INCOMPLETE
         skip(padded := size + -size % _BLOCK, io.SEEK_CUR)
         start = at = at + padded
     if whole and (header or not ended):

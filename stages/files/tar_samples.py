@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,19 @@ _Place = tuple[int, int]  # where a member's content is, and its size
 Sample = tuple[str, int, dict[str, _Place]]  # its key, its first byte, and its extensions' places
 
 
-def samples_in(file: File, stream: Any, at: int = 0, whole: bool = False) -> Iterator[Sample]:
-    """Hidden files and those without an extension belong to none. Arguments as `members`."""
+def samples_in(
+    file: File,
+    stream: Any,
+    at: int = 0,
+    whole: bool = False,
+    keep: Callable[[int], int] | None = None,
+) -> Iterator[Sample]:
+    """Hidden files and those without an extension belong to none. `at` and `whole` as `members`.
+
+    `keep` gets the size of a content that the stream is about to pass, and says where it will be.
+    """
     key, first, places = "", at, dict[str, _Place]()
-    for start, name, content, size, is_link in members(stream, at, whole):
+    for start, name, content, size, is_incomplete in members(stream, at, whole):
         folder, slash, base = name.rpartition("/")
         stem, _, extension = base.partition(".")
         if not stem or not extension:
@@ -37,58 +46,65 @@ def samples_in(file: File, stream: Any, at: int = 0, whole: bool = False) -> Ite
             if places:
                 yield key, first, places
             key, first, places = own, start, {}
-        if is_link:
+        if is_incomplete:
             raise BadFileError(
-                f"{file.name} has no content for {name}. Make it with tar -h --hard-dereference"
+                f"{file.name} has {name} as a link or a sparse file. Make it with "
+                "tar -h --hard-dereference, and without --sparse"
             )
         if (extension := extension.lower()) in places:
             raise BadFileError(f"{file.name} has two members of one name in the sample {key}")
-        places[extension] = content, size
+        places[extension] = keep(size) if keep else content, size
     if places:
         yield key, first, places
 
 
-def piece_of(part: _Bytes, samples: list[Sample], names: Collection[str], at: int = 0) -> Piece:
-    """Some samples, from the part of an archive that begins `at` some byte."""
+def piece_of(part: _Bytes, samples: list[Sample], names: Collection[str]) -> Piece:
+    """Some samples, from the bytes that their places refer to."""
     return {
         name: pa.array([key for key, _, _ in samples], pa.string())
         if name == KEY
-        else _contents(part, at, [places.get(name) for _, _, places in samples])
+        else _contents(part, [places.get(name) for _, _, places in samples])
         for name in names
     }
 
 
 def pieces_in(file: File, stream: Any, names: Collection[str]) -> Iterator[Piece]:
     """All the samples of a stream that cannot seek, a few at a time."""
-    passed, at, samples = _Recording(stream), 0, []
-    for sample in samples_in(file, passed):  # which has read no content of the next one yet
+    passed, samples = _Recording(stream), []
+    for sample in samples_in(file, passed, keep=passed.keep):  # nothing of the next is kept yet
         samples.append(sample)
-        if len(passed.content) >= _UNPACKED_BYTES:
-            piece = piece_of(passed.content, samples, names, at)
-            at, passed.content, samples = at + len(passed.content), bytearray(), []
-            yield piece
-    yield piece_of(passed.content, samples, names, at)
+        if passed.count >= _UNPACKED_BYTES:
+            yield piece_of(passed.content, samples, names)
+            passed.content, passed.count, samples = bytearray(), 0, []
+    yield piece_of(passed.content, samples, names)
 
 
 class _Recording:
-    """A stream that keeps what is read from it."""
+    """A stream that counts the bytes which are read from it, and keeps those that it is told to."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self.seekable, self.content = stream, stream.seekable, bytearray()
+        self._stream, self.seekable, self._wanted = stream, stream.seekable, 0
+        self.content, self.count = bytearray(), 0
+
+    def keep(self, size: int) -> int:
+        self._wanted = size
+        return len(self.content)
 
     def read(self, size: int) -> bytes:
         content: bytes = self._stream.read(size)
-        self.content += content
+        self.content += memoryview(content)[: self._wanted]
+        self._wanted = max(self._wanted - len(content), 0)
+        self.count += len(content)
         return content
 
 
-def _contents(part: _Bytes, at: int, places: list[_Place | None]) -> pa.Array:
+def _contents(part: _Bytes, places: list[_Place | None]) -> pa.Array:
     """The bytes are copied once, and without the GIL."""
-    numbers = itertools.chain.from_iterable(place or (at, 0) for place in places)
+    numbers = itertools.chain.from_iterable(place or (0, 0) for place in places)
     starts, sizes = np.fromiter(numbers, np.int64).reshape(-1, 2).T
-    if (starts + sizes > at + len(part)).any():
+    if (starts + sizes > len(part)).any():
         raise pa.ArrowInvalid("it ends within a member")
-    joined = take_runs(np.frombuffer(part, np.uint8), starts - at, sizes)
+    joined = take_runs(np.frombuffer(part, np.uint8), starts, sizes)
     present = pa.array(map(bool, places), pa.bool_()).buffers()[1] if None in places else None
     buffers = [present, pa.py_buffer(offsets(sizes)), pa.py_buffer(joined)]
     return pa.Array.from_buffers(pa.large_binary(), len(places), buffers)

@@ -1,8 +1,11 @@
 """Tars, folders and token files, and what all the readers have in common."""
 
+import bz2
 import gzip
+import lzma
 import shutil
 import tarfile
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -126,6 +129,60 @@ def test_a_compressed_file_is_unpacked_a_little_at_a_time(tmp_path, reader):
     pieces = [piece["txt"] for piece in reader(path).read(0, ["txt"])]
     assert max(piece.nbytes for piece in pieces) < 1.2 * 2**20
     assert pa.chunked_array(pieces).to_pylist() == texts
+
+
+def test_a_compressed_tar_holds_no_member_that_is_left_out(tmp_path):
+    members = {"a.txt": b"a", **{f"blob{n}": bytes(2**18) for n in range(80)}, "b.txt": b"b"}
+    len(source := ReadTar(write_tar(tmp_path / "a.tar.gz", members)))
+    tracemalloc.start()
+    try:
+        pieces, (_, peak) = list(source.read(0, ["txt"])), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert [value.as_py() for piece in pieces for value in piece["txt"]] == [b"a", b"b"]
+    assert peak < 2**22
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"type": tarfile.SYMTYPE},
+        {"type": tarfile.LNKTYPE},
+        {"type": tarfile.GNUTYPE_SPARSE},
+        {"pax_headers": {"GNU.sparse.size": "9"}},
+        {"name": "GNUSparseFile.1/a.txt", "pax_headers": {"GNU.sparse.name": "a.txt"}},
+    ],
+)
+def test_a_member_whose_content_is_not_all_there_is_refused(folder, fields):
+    member = tarfile.TarInfo("a.txt")
+    for name, value in fields.items():
+        setattr(member, name, value)
+    with tarfile.open(folder / "a.tar", "w") as archive:
+        archive.addfile(member)
+    with pytest.raises(ValueError, match=r"has a\.txt as a link or a sparse file"):
+        len(ReadTar(folder))
+
+
+@pytest.mark.parametrize("read", [ReadJson, ReadTar])
+def test_a_compression_is_read_or_named(folder, read):
+    path = WRITERS[read](folder)
+    content, expected = path.read_bytes(), list(read(folder))
+    zstd, bzip2 = pa.compress(content, "zstd", asbytes=True), bz2.compress(content)
+    for packed in (zstd, b"P*M\x18\4\0\0\0size" + zstd, bzip2):
+        path.write_bytes(packed)
+        assert list(read(folder)) == expected
+    # One last block of raw bytes, in a frame whose window is 2**31.
+    long = zstd[:4] + b"\0\xa8" + (len(content) << 3 | 1).to_bytes(3, "little") + content
+    for packed, cause in ((long, "zstd --long"), (lzma.compress(content), "xz; unpack")):
+        path.write_bytes(packed)
+        with pytest.raises(ValueError, match=f"compressed with {cause}"):
+            len(read(folder))
+
+
+def test_a_key_that_begins_as_bzip2_does_is_a_key(folder):
+    assert list(ReadTar(write_tar(folder / "a.tar", {"BZh9.txt": b""}))) == [
+        {"__key__": "BZh9", "txt": b""}
+    ]
 
 
 def test_samples_that_share_a_key_stay_apart_in_any_order(folder):

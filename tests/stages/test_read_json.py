@@ -90,9 +90,10 @@ def test_a_broken_line_is_named(folder, line, cause, pack, columns):
         (gzip.compress(CLEAN * 50)[:-30], "cut short"),
         (CLEAN.decode().encode("utf-16"), "UTF-16"),
         (LINES[0] + b'{"text": "' + b"a" * 2000, "line 2: it is longer than"),
+        (b'{"id":{"0":1,"7":2},"text":{"0":"a","7":"b"}}', "whole table .* lines=True"),
         (b"", "empty"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_file_is_refused_with_its_cause_or_skipped(folder, monkeypatch, content, cause):
     monkeypatch.setattr(json_lines, "_MOST_LINE_BYTES", 1000)
@@ -177,3 +178,14 @@ def test_the_blocks_that_an_order_depends_on_stay_where_they_are(tmp_path):
     write_json(path := tmp_path / "a.jsonl", [{"text": "x" * length} for length in lengths])
     assert ReadJson(path, "text").sizes() == [5001, 8186, 8188, 625]
     assert [len(row["text"]) for row in ReadJson(path, "text")] == lengths
+
+
+@pytest.mark.parametrize("row", [{"a": {"0": 1}, "b": 2}, {"a": {"x": 1}}, {"a": {}}, {"a": 1}])
+def test_a_single_row_is_not_taken_for_a_table(tmp_path, row):
+    assert list(ReadJson(write_json(tmp_path / "a.json", [row]))) == [row]
+
+
+@pytest.mark.parametrize("key", [rb'"\u00e9/b"', rb'"\u00e9\/b"', '"\xe9/b"'.encode()])
+def test_a_late_column_is_found_however_it_is_spelt(tmp_path, key):
+    (tmp_path / "a.jsonl").write_bytes(b'{"id": 0}\n{%s: 1}' % key)
+    assert [row["\xe9/b"] for row in ReadJson(tmp_path / "a.jsonl", "\xe9/b")] == [None, 1]
