@@ -33,7 +33,7 @@ class Length(NamedTuple):
         recipe._memory = {}
         try:
             return functools.partial, (_counted, cloudpickle.dumps((recipe, self.start)))
-        except (pickle.PicklingError, TypeError) as error:
+        except Exception as error:  # what cannot be pickled raises an error of its own choice
             cause = f"it cannot be sent the source ({error}). Ask for len(loader) before each pass."
             return functools.partial, (_refuse, cause)
 
