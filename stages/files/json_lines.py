@@ -94,9 +94,16 @@ class Lines(NamedTuple):
 
     def last(self) -> Lines:
         """The last line that is not blank, in memory of its own."""
-        tail = bytes(self.content[self.starts[-1] :])
+        start, stop = self.starts[-1:], self.stops[-1:]
+        tail = bytes(self.content[start[0] :])
         first = self.following - 1 - tail.count(b"\n", 0, -1)
-        return Lines.of(self.file, memoryview(tail[: self.stops[-1] - self.starts[-1]]), first)
+        return self._replace(
+            content=memoryview(tail),
+            first=first,
+            starts=start * 0,
+            stops=stop - start,
+            braced=tail.startswith(b"{"),
+        )
 
     def _decoded(self, decoder: msgspec.json.Decoder[Any]) -> list[dict[str, Any]]:
         """msgspec is the quicker. `json` also takes NaN, and says which line is broken."""

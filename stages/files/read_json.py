@@ -87,13 +87,7 @@ class _JsonLines(Format):
         found = [key for row in lines.rows(0, 1) for key in row if key in known] if first else []
         unseen = [name for name, kind in known.items() if kind != OBJECTS and name not in found]
         content = bytes(lines.content) if unseen else b""
-        for name in unseen:
-            spellings = {json.dumps(name, ensure_ascii=escape).encode() for escape in (True, False)}
-            spellings |= {
-                spelling.replace(b"/", b"\\/") for spelling in spellings
-            }  # as pandas does
-            found += [name] * any(spelling in content for spelling in spellings)
-        return found
+        return found + [name for name in unseen if any(way in content for way in _spellings(name))]
 
     def batches(
         self, file: File, footer: Footer, group: int, names: Collection[str], rows: int
@@ -154,7 +148,13 @@ def _require_lines(file: File, stream: Any) -> None:
         raise pa.ArrowInvalid("it does not begin with an object")
 
 
+def _spellings(name: str) -> set[bytes]:
+    """How writers put a key into a file. pandas escapes slashes."""
+    plain = {json.dumps(name, ensure_ascii=escape).encode() for escape in (True, False)}
+    return plain | {spelling.replace(b"/", b"\\/") for spelling in plain}
+
+
 def _is_data_frame(row: dict[str, Any]) -> bool:
     """Whether each value is a dict from the same row numbers."""
     indexes = {tuple(value) if isinstance(value, dict) else () for value in row.values()}
-    return len(indexes) == 1 and all(index and "".join(index).isdigit() for index in indexes)
+    return len(indexes) == 1 and "".join(indexes.pop()).isdigit()

@@ -51,10 +51,7 @@ def members(stream: Any, at: int = 0, whole: bool = False) -> Iterator[Member]:
                 raise pa.ArrowInvalid("an extended header is damaged")
             text = stream.read(padded := size + -size % _BLOCK)[:size]
             at += padded
-            if kind == _LONG_NAME:
-                extended[b"path"] = text.rstrip(b"\0")
-            elif _NAME_OR_SIZE.search(text):
-                extended |= _records(text)
+            extended |= _records(text) if kind == _PAX else {b"path": text.rstrip(b"\0")}
             continue
         name = name.partition(b"\0")[0]
         if folder[0] and magic == b"ustar\0":
