@@ -6,7 +6,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, set_seed
 
 from pipeline.bridges.trl import DPOTrainer, SFTTrainer
-from stages import Batch, Collate, Filter, ReadJson, SplitByNode, Tokenize
+from stages import Batch, Collate, Filter, Map, ReadJson, SplitByNode, Tokenize
 from tests.formats import write_json
 from tests.helpers import WORDS, save_encoder
 
@@ -98,6 +98,18 @@ def test_each_step_equals_that_of_trl(folder, kind, ours, chat):
     assert steps[-1]["loss"] == pytest.approx(theirs[-1]["loss"], abs=0.02)
     resumed = trained(folder, kind, ours, recipe, resume=4)
     assert [line["loss"] for line in resumed] == pytest.approx([line["loss"] for line in steps])
+
+
+@pytest.mark.parametrize(("kind", "ours"), [("SFT", SFTTrainer), ("DPO", DPOTrainer)])
+def test_a_resume_replays_no_row(folder, kind, ours):
+    write_json(folder / "rows.jsonl", rows_for(kind, chat=False))
+    seen = []
+    noted = Map(lambda _, index: seen.append(index) or {}, with_index=True)
+    recipe = recipe_for(folder, kind, noted) | Batch(4) | Collate()
+    trained(folder, kind, ours, recipe)
+    seen.clear()
+    trained(folder, kind, ours, recipe, resume=4)
+    assert seen == [*range(4, 10), *range(10)]  # the rest of the second epoch, then the evaluation
 
 
 def job(folder, kind):

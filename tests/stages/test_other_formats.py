@@ -1,10 +1,12 @@
 """Tars, folders and token files, and what all the readers have in common."""
 
 import bz2
+import collections
 import gzip
 import lzma
 import shutil
 import tarfile
+import tempfile
 import tracemalloc
 
 import numpy as np
@@ -185,6 +187,30 @@ def test_a_key_that_begins_as_bzip2_does_is_a_key(folder):
     ]
 
 
+@pytest.mark.parametrize("start", [0, 45])
+def test_a_shuffle_or_a_resume_passes_over_a_compressed_tar_once(folder, monkeypatch, start):
+    for n in range(3):
+        write_tar(folder / f"{n}.tar.gz", {f"{n}-{k}.txt": b"%d" % k for k in range(30)})
+    recipe, opened = ReadTar(folder) | Shuffle(window=8), collections.Counter()
+    rows, original = plains(recipe), read_tar.opened
+    monkeypatch.setattr(read_tar, "opened", lambda file: opened.update([file]) or original(file))
+    (loader := Loader(recipe)).seek(start)
+    assert plains(loader) == rows[start:] and list(opened.values()) == [1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])
+def test_no_member_is_written_to_disk(folder, tmp_path, monkeypatch, name):
+    path = write_tar(folder / name, {"../a.txt": b"a member"})
+    (scratch := tmp_path / "scratch" / "inner").mkdir(parents=True)
+    monkeypatch.chdir(scratch)
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setenv("EVENFEED_CACHE", str(scratch))
+    for row in ReadTar(path) | Shuffle():
+        files = [each for each in tmp_path.rglob("*") if each.is_file() and each != path]
+        assert files and not any(row["txt"] in each.read_bytes() for each in files)
+    assert row == {"__key__": "../a", "txt": b"a member"}
+
+
 def test_samples_that_share_a_key_stay_apart_in_any_order(folder):
     rows = ReadTar(write_tar(folder / "a.tar", [(f"{n % 2}.txt", b"%d" % n) for n in range(40)]))
     assert sorted(int(row["txt"]) for row in rows | Shuffle(window="all")) == list(range(40))
@@ -264,6 +290,15 @@ def test_a_bad_token_file_is_named(folder, suffix, damage, cause):
     path.write_bytes(damage(path.read_bytes())) if damage else path.unlink()
     with pytest.raises(ValueError, match=cause):
         list(ReadTokens(folder))
+
+
+@pytest.mark.parametrize("read", WRITERS)
+def test_a_local_source_is_shuffled_as_a_whole_without_reading_a_block(folder, monkeypatch, read):
+    WRITERS[read](folder)
+    expected = list(read(folder))
+    monkeypatch.setattr(read, "read", None)
+    shuffled = list(read(folder) | Shuffle(window="all"))
+    assert sorted(shuffled, key=lambda row: row.index) == expected != shuffled
 
 
 @pytest.mark.parametrize("read", WRITERS)
