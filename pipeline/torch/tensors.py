@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import shutil
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,13 @@ def shared_bytes(count: int) -> torch.Tensor | None:
         return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(count))  # type: ignore[no-untyped-call]
     except RuntimeError:  # another process has taken the room meanwhile
         return None
+
+
+def discard_shared_of(pid: int) -> None:
+    """Free what a dead process was just making. Under its other strategy, torch sees to that."""
+    if torch.multiprocessing.get_sharing_strategy() == "file_descriptor":  # type: ignore[no-untyped-call]
+        for path in Path(_SHARED_MEMORY).glob(f"torch_{pid}_*"):
+            path.unlink(missing_ok=True)
 
 
 def _has_room(count: int) -> bool:

@@ -29,7 +29,7 @@ from pipeline.runtime.stream import fetched
 from pipeline.stage.base import Stage
 from pipeline.torch.dataset import RestOfEpoch, set_up_worker
 from pipeline.torch.length import Length
-from pipeline.torch.tensors import shared_bytes, to_parcel, to_tensors
+from pipeline.torch.tensors import discard_shared_of, shared_bytes, to_parcel, to_tensors
 
 _ALIGNMENT = 64
 _PIPED_BYTES = 2**16  # a pipe takes this much without making its writer wait
@@ -110,13 +110,13 @@ class Workers:
         # Forked workers would share this memory, and keep a copy of it once it is used again.
         pa.default_memory_pool().release_unused()
         results: Any = iter(self._loader)
-        keep = self._loader.persistent_workers
+        keep, cut_off = self._loader.persistent_workers, []
         try:
             yield results
         except (KeyboardInterrupt, RuntimeError):
             # torch would give each busy or hung worker five seconds. A thread that pins memory
             # could be left reading half a message, so then they get them.
-            keep, self._loader._iterator = False, None
+            keep, cut_off, self._loader._iterator = False, results._workers, None
             results._workers_done_event.set()
             for worker in () if results._pin_memory else results._workers:
                 worker.terminate()
@@ -124,6 +124,8 @@ class Workers:
         finally:
             if not keep:  # torch leaves this to the garbage collector, which a traceback holds off
                 results._shutdown_workers()
+            for worker in cut_off:
+                discard_shared_of(worker.pid)
 
 
 class _Sampler:

@@ -183,6 +183,19 @@ def test_workers_that_read_for_themselves_know_the_length_of_a_resumed_pass():
 
 
 @pytest.mark.frameworks
+def test_a_worker_that_ends_while_it_makes_shared_memory_leaves_none(write, tmp_path, monkeypatch):
+    def die(_):
+        (tmp_path / f"torch_{os.getpid()}_1_0").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    monkeypatch.setattr("pipeline.torch.tensors._SHARED_MEMORY", str(tmp_path))
+    (other := tmp_path / f"torch_{os.getpid()}_1_0").touch()
+    with pytest.raises(RuntimeError, match="worker"):
+        list(Loader(ReadParquet(write(9)) | Map(die), 1, multiprocessing_context="fork"))
+    assert list(tmp_path.glob("torch_*")) == [other]
+
+
+@pytest.mark.frameworks
 def test_ctrl_c_does_not_wait_for_a_busy_worker(write):
     job = f"""
 import os, signal, time, torch
