@@ -19,6 +19,7 @@ from stages import (
     Mix,
     Pack,
     ReadParquet,
+    Repeat,
     Shuffle,
     SplitByNode,
     Tokenize,
@@ -34,7 +35,8 @@ def packs(data: str, column: str, tokenizer: Tokenizer, cache: str | Path | None
     """
     rows, order = ReadParquet(data, columns=[column]), Shuffle(seed=0) | SplitByNode()
     tokens = Filter(pc.utf8_length(pc.field(column)) >= 40) | Tokenize(tokenizer, column)
-    return (rows | tokens | Cache(cache) | order if cache else rows | order | tokens) | Pack(LENGTH)
+    documents = rows | tokens | Cache(cache) | order if cache else rows | order | tokens
+    return documents | Repeat() | Pack(LENGTH)  # so that no pass ends in a short pack
 
 
 def recipe(

@@ -1,5 +1,12 @@
 """Evenfeed's stages. Join them with `|`, beginning with a source."""
 
+import pipeline
+
+if not hasattr(pipeline, "__path__"):
+    raise ImportError(
+        f"{pipeline.__file__} hides Evenfeed's package `pipeline`. Give that file another name."
+    )
+
 from stages.batch import Batch
 from stages.batch_by_tokens import BatchByTokens
 from stages.cache import Cache

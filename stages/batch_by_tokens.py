@@ -89,7 +89,7 @@ class BatchByTokens(Batching):
 
     def _measured(self, rows: Rows) -> pa.Array:
         values = rows.arrow(self.column, self)
-        refuse_null(values, rows.index, self.column, self)
+        refuse_null(values, rows, self.column, self)
         if not (is_list(values.type) or is_numeric(values.type)):
             raise TypeError(
                 f"{self} needs lists or numbers in column {self.column!r}, not {values.type}."

@@ -14,7 +14,7 @@ from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
 from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame
-from pipeline.stage.functions import require_function, snapshot
+from pipeline.stage.functions import require_function, snapshot, warn_of_unknown
 from pipeline.stage.traits import Traits
 
 
@@ -51,11 +51,12 @@ class FlatMap(Stage):
 
     def _families(self, rows: Rows) -> Rows:
         """The same rows, each holding the list of those that it turns into."""
+        warn_of_unknown(self, "remove_columns", self.remove_columns, rows.columns)
         families = []
         for at, row in enumerate(rows.to_dicts(self)):
             kept = snapshot({name: v for name, v in row.items() if name not in self.remove_columns})
             family = []
-            with blame(self, rows.index[at : at + 1]):
+            with blame(self, rows, at):
                 made = self.fn(row)
                 for child in made if isinstance(made, Iterable) else [made]:
                     if not isinstance(child, Mapping):

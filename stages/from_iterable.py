@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import pickle
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import xxhash
@@ -16,6 +16,7 @@ from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.shards import Pieces, Shards
 from pipeline.stage.base import Stage
+from pipeline.stage.failures import blame
 from pipeline.stage.functions import snapshot
 from pipeline.stage.traits import Traits
 from pipeline.util.jobs import PATIENCE, Progress
@@ -68,13 +69,13 @@ class IterableShards(Shards):
             with context.team.together():
                 counted = self._count(context) if context.team.rank == 0 else (0, None)
             length, self._content = context.team.share(counted)[0]
-        elif length == 0 and any(True for _ in factory()):  # no later reading would find out
+        elif length == 0 and any(True for _ in self._rows()):  # no later reading would find out
             raise self._miscounted(0, "more")
         super().__init__([[length]], Layout())
         self.piece_rows, self.order_key = _PIECE_ROWS, {"length": length}
 
     def decode(self, group: int, names: Collection[str] | None) -> Pieces:
-        rows = iter(self._factory())
+        rows = self._rows()
         for start in range(0, self.size, _PIECE_ROWS):
             count = min(_PIECE_ROWS, self.size - start)
             records = [self._record(row) for row in itertools.islice(rows, count)]
@@ -87,13 +88,20 @@ class IterableShards(Shards):
     def identity(self, shard: int) -> Any:
         return self._content
 
+    def _rows(self) -> Iterator[Any]:
+        number = 0
+        try:
+            for number, row in enumerate(self._factory(), 1):  # noqa: B007
+                yield row
+        except Exception:
+            with blame(self._stage, f"on source row {number}"):
+                raise
+
     def _count(self, context: Context) -> tuple[int, str | None]:
         """The number of rows, and a hash of them if they can be pickled."""
         context.about_to_read()
         count, content, hashable = 0, xxhash.xxh3_128(), True
-        for row in Progress(
-            self._factory(), f"Counting {self._stage}", unit=" rows", delay=PATIENCE
-        ):
+        for row in Progress(self._rows(), f"Counting {self._stage}", unit=" rows", delay=PATIENCE):
             count += 1
             try:
                 content.update(pickle.dumps(row, protocol=4) if hashable else b"")

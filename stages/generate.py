@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.rows import Rows
+from pipeline.data.rows import FILE, Rows
 from pipeline.planning.context import Context
 from pipeline.planning.counted import CHILDREN, PARENTS, Children, family_sizes
 from pipeline.planning.facts import CensusPlan
@@ -73,17 +73,18 @@ class Generate(Stage):
     def _families(self, work: Work | None, sizes: Ints, numbers: Ints) -> Rows:
         """For each of some runs, a row that holds all the rows which it turns into."""
         rows = work() if work else Rows.at(numbers[:0], {})
-        made = [self._family(rows[a:b]) for a, b in itertools.pairwise(offsets(sizes).tolist())]
-        children, parents = map(list, zip(*made, strict=True))
-        return Rows.at(numbers, {CHILDREN: children, PARENTS: parents})
+        each = [rows[a:b] for a, b in itertools.pairwise(offsets(sizes).tolist())]
+        children, parents = map(list, zip(*[self._family(run) for run in each], strict=True))
+        families = Rows.at(numbers, {CHILDREN: children, PARENTS: parents})
+        return families.marked(FILE, [run.file(0) if len(run) else None for run in each])
 
     def _family(self, rows: Rows) -> tuple[list[Row], list[int]]:
         records, children, parents = rows.to_dicts(self), list[Row](), list[int]()
-        place = blame(self, rows.index[:1])
+        place = blame(self, rows, 0)
 
         def given() -> Iterator[Row]:
             for at, record in enumerate(records):
-                place.index = rows.index[at : at + 1]
+                place.at = at
                 yield record
 
         with place:
@@ -91,7 +92,7 @@ class Generate(Stage):
                 if not isinstance(child, Mapping):
                     raise TypeError(f"{self} must yield dicts, one for each new row.")
                 children.append(snapshot(child))
-                parents.append(int(place.index[0]))
+                parents.append(int(rows.index[place.at]))
         return children, parents
 
 

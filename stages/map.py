@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
@@ -21,16 +21,19 @@ from pipeline.planning.layout import Batches
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
 from pipeline.stage.base import Stage
-from pipeline.stage.failures import blame
+from pipeline.stage.failures import Failure, blame
 from pipeline.stage.functions import (
     FORMATS,
     as_batch,
     as_column,
     as_rows,
+    random_state_kept,
     require_function,
     snapshot,
+    warn_of_unknown,
 )
 from pipeline.stage.traits import Traits
+from pipeline.util import jobs
 from pipeline.util.integers import seed_from
 from pipeline.util.memo import Guard
 
@@ -115,14 +118,14 @@ class Map(Stage):
     def _apply(self, seed: int, places: Guard, rows: Rows) -> Rows:
         if self.batched:
             with places:
-                outcome = self._attempt(self._on_all, seed, rows)
-                if not isinstance(outcome, str):
+                outcome = self._attempt(self._on_all, seed, rows, 0)
+                if not isinstance(outcome, Failure):
                     return outcome  # type: ignore[no-any-return]
                 singles = (rows[at : at + 1] for at in range(len(rows)))
-                outcomes = [self._attempt(self._on_all, seed, row) for row in singles]
+                outcomes = [self._attempt(self._on_all, seed, row, 0) for row in singles]
         else:
             outcomes = self._on_each(seed, places, rows)
-        errors = [each if isinstance(each, str) else None for each in outcomes]
+        errors = [each if isinstance(each, Failure) else None for each in outcomes]
         good = np.flatnonzero([error is None for error in errors])
         if len(good) == len(rows) and not self.batched:
             return self._updated(rows, outcomes)
@@ -130,13 +133,13 @@ class Map(Stage):
         join = Rows.concat if self.batched else functools.partial(self._updated, rows.take(good))
         return rows.marked(ERROR, errors).with_results(good, join(results) if results else None)
 
-    def _attempt(self, call: Callable[..., Any], seed: int, rows: Rows, *more: Any) -> Any:
-        """The result of a call, or if `fn` raises and that may be, a message about the error."""
+    def _attempt(self, call: Callable[..., Any], seed: int, rows: Rows, at: int, *more: Any) -> Any:
+        """The result of a call, or if `fn` raises and that may be, the failure of one row."""
+        jobs.stop_if_unwanted()
         try:
             return call(seed, rows, *more)
         except _FailureError as failure:
-            error = failure.__cause__
-            return f"{self} failed on source row {rows.index[0]} with {error!r}."
+            return Failure.of(self, rows, at, failure.__cause__)
 
     def _on_all(self, seed: int, rows: Rows) -> Rows:
         batch = as_batch(rows, self.format, self)
@@ -144,23 +147,22 @@ class Map(Stage):
         more: list[Any] = [rows.index.tolist()] if self.with_index else []
         if self.with_rng:
             more.append([np.random.default_rng([seed, each]) for each in rows.identity.tolist()])
-        with blame(self, rows.index):
+        with blame(self, rows):
             result = self._result(batch, self._call(batch, *more))
-        kept = rows.without(self.remove_columns).columns
+        kept = self._remaining(rows, result)
         kept = {name: c for name, c in kept.items() if name not in given or name in batch}
         return rows.holding(kept | self._columns(result, len(rows)))
 
     def _on_each(self, seed: int, places: Guard, rows: Rows) -> list[Any]:
-        """For each row, the columns that change or a message."""
-        records, index, identity = as_rows(rows, self.format, self), rows.index, rows.identity
+        """For each row, the columns that change or a `Failure`."""
+        records, stop = as_rows(rows, self.format, self), jobs.current_stop()
 
         def one(at: int) -> Any:
-            own = Rows({}, index[at : at + 1], identity[at : at + 1])
             record, records[at] = records[at], None
-            return self._attempt(self._on_one, seed, own, record)
+            return self._attempt(self._on_one, seed, rows, at, at, record)
 
         def guarded(at: int) -> Any:
-            with places:
+            with places, jobs.stopped_by(stop):
                 return one(at)
 
         if not self.threads:
@@ -172,17 +174,17 @@ class Map(Stage):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _on_one(self, seed: int, own: Rows, row: Any) -> dict[str, Any]:
+    def _on_one(self, seed: int, rows: Rows, at: int, row: Any) -> dict[str, Any]:
         given = set(row) if isinstance(row, dict) else set()
-        with blame(self, own.index):
-            more = self._extras(int(own.index[0]), [seed, int(own.identity[0])])
+        with blame(self, rows, at):
+            more = self._extras(int(rows.index[at]), [seed, int(rows.identity[at])])
             result = snapshot(self._result(row, self._call(row, *more)))
         deleted = given and given.difference(row)
         return dict.fromkeys(deleted, ABSENT) | result if deleted else result
 
     def _updated(self, rows: Rows, results: list[Any]) -> Rows:
         """The rows with what the function returned for each of them."""
-        kept = dict(rows.without(self.remove_columns).columns)
+        kept = self._remaining(rows, results[0])
         if self.format == "arrow":
             singles = [
                 rows[at : at + 1].holding(self._columns(r, 1)) for at, r in enumerate(results)
@@ -196,6 +198,11 @@ class Map(Stage):
         gone = [n for n, c in made.items() if isinstance(c, list) and all(v is ABSENT for v in c)]
         return rows.holding(made).without(gone)
 
+    def _remaining(self, rows: Rows, result: Mapping[str, Any]) -> dict[str, Column]:
+        """The rows' columns without those in `remove_columns`."""
+        warn_of_unknown(self, "remove_columns", self.remove_columns, {**rows.columns, **result})
+        return dict(rows.without(self.remove_columns).columns)
+
     def _after_collate(self, collate: Callable[[Rows], Batches], seed: int, rows: Rows) -> Batches:
         batches = collate(rows)
         return lambda run, valid: self._on_batch(seed, batches(run, valid), rows.holding({})[run])
@@ -203,7 +210,7 @@ class Map(Stage):
     def _on_batch(self, seed: int, batch: Item, rows: Rows) -> Item:
         require_columns(self, self.remove_columns, batch)
         given = batch.copy()
-        with self._globals_restored(), blame(self, rows.index):
+        with self._globals_restored(), blame(self, rows):
             result = self._result(
                 given,
                 self._call(given, *self._extras(batch.index, [seed, *rows.identity.tolist()])),
@@ -230,16 +237,12 @@ class Map(Stage):
             torch.default_generator.manual_seed(bits >> 64)
         return [index] * self.with_index + ([np.random.default_rng(seed)] if self.with_rng else [])
 
-    @contextlib.contextmanager
-    def _globals_restored(self) -> Iterator[None]:
-        with contextlib.ExitStack() as restore:
-            if self.seed_globals:
-                import torch
+    def _globals_restored(self) -> contextlib.AbstractContextManager[None]:
+        if not self.seed_globals:
+            return contextlib.nullcontext()
+        import torch  # noqa: F401  (whose generator is about to be seeded)
 
-                restore.callback(random.setstate, random.getstate())
-                restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-                restore.callback(torch.set_rng_state, torch.get_rng_state())
-            yield
+        return random_state_kept()
 
     def _result(self, argument: Any, result: Any) -> Mapping[str, Any]:
         """The columns that a function returned. Handing its input back undoes no removal."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 
 from pipeline.planning.context import Context
-from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Plan
+from pipeline.planning.short_passes import passes_of
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS
@@ -40,6 +40,6 @@ class Repeat(Stage):
         return upstream.but(multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        plan = Passes(upstream, ENDLESS if self.times is None else self.times, context)
+        plan = passes_of(upstream, ENDLESS if self.times is None else self.times, context)
         plan.order_key = {"times": self.times}
         return plan

@@ -59,6 +59,7 @@ class Shuffle(Stage):
     reshuffle: bool | None = None
 
     _is_rowwise = False
+    _only_picks = True
 
     def __post_init__(self) -> None:
         self._require_count("seed", least=0)

@@ -1,14 +1,19 @@
+import contextlib
 import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from pipeline.planning import census_taking as taking
+from pipeline.planning.facts import CensusPlan
 from stages import FromIterable
+from stages.cache.parts import Parts
 
 ROOT = Path(__file__).parents[1]
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -85,6 +90,20 @@ def real(items, column="id"):
         elif item["@valid"]:
             values.append(item[column])
     return values
+
+
+@contextlib.contextmanager
+def watching_what_is_made():
+    """A list that gains an entry whenever facts are measured, or a part of a Cache is written."""
+    made = []
+
+    def watched(method):
+        return lambda *arguments: made.append(method.__name__) or method(*arguments)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in [(CensusPlan, "_measure"), (taking, "_scan"), (Parts, "write")]:
+            stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
+        yield made
 
 
 def save_encoder(folder, tokenizer):

@@ -159,6 +159,28 @@ def filtered(least, expression):
     )
 
 
+def from_number(least, by_failing):
+    """It can leave a rank with nothing. A row that fails before a census is dropped."""
+
+    def keeps(row):
+        return min(row["input_ids"], default=0) % 2000 >= 10 * least
+
+    def model(rows, _):
+        return list(filter(keeps, rows)), len(rows) - sum(map(keeps, rows))
+
+    if not by_failing:
+        return Case(Filter(keeps), model)
+
+    def only_one_fails(row):
+        return min(row["input_ids"], default=0) % 2000 != 10 * least
+
+    def rest(rows, _):
+        return list(filter(only_one_fails, rows)), len(rows) - sum(map(only_one_fails, rows))
+
+    failing = Map(lambda row: 1 / only_one_fails(row) and None, on_error="filler")
+    return Case(failing | Filter(lambda _: True), rest)
+
+
 def held_out(keep):
     def model(rows, _):
         tested = {1, 2, 3, 4}  # the hash never changes
@@ -343,6 +365,7 @@ ROW_WISE = [
     st.builds(filtered, st.integers(0, 4), st.booleans()),
     st.builds(flat_mapped, st.integers(2, 4)),
     st.builds(held_out, st.sampled_from(["train", "test"])),
+    st.builds(from_number, st.integers(1, 20), st.booleans()),
 ]
 ON_ANY_ITEMS = [
     SHUFFLES,

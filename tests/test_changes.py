@@ -10,11 +10,25 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from pipeline import Loader
-from stages import Batch, Filter, Mix, Pack, ReadParquet, Repeat, Shuffle, SplitByNode, Take
+from stages import (
+    Batch,
+    Filter,
+    FlatMap,
+    Map,
+    Mix,
+    Pack,
+    ReadParquet,
+    Repeat,
+    Shuffle,
+    SplitByNode,
+    Take,
+)
 from tests.helpers import plain
 from tests.test_laws import EXAMPLES, census_in, seeded, small_world
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(resumed run measures|too small)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(resumed run measures|too small|is dropped|short pack)"
+)
 
 NAMES, WORLDS, SIZES = "abc", st.integers(1, 4), st.integers(1, 3)
 LONG_ENOUGH = Filter(pc.list_value_length(pc.field("input_ids")) > 1)
@@ -113,14 +127,45 @@ def test_an_endless_recipe_gives_every_token_of_a_pass_once(data):
         assert_passes_are_whole(seen, going_on(recipe(SplitByNode(0, 1), 2, None), state), tokens)
 
 
-def draw_mixer(draw, write):
+def draw_thinning(draw):
+    """Stages that may leave a rank with nothing, and which of a source's documents they keep."""
+    least = draw(st.integers(1, 9))
+
+    def is_late(ids):
+        return bool(ids) and ids[0] % 1000 >= 10 * least
+
+    def each_token(row):
+        return [{"input_ids": [token]} for token in row["input_ids"] if is_late(row["input_ids"])]
+
+    fails = Map(lambda row: 1 / (row["input_ids"][:1] != [1010]) and None, on_error="filler")
+    late = Filter(lambda row: is_late(row["input_ids"]))
+    return draw(
+        st.sampled_from(
+            [
+                (late, is_late),
+                (FlatMap(each_token), is_late),
+                (fails | late, lambda ids: is_late(ids) and ids[0] != 1010),
+            ]
+        )
+    )
+
+
+def draw_mixer(draw, write, thinned=False):
     """A function that makes a named mix in one of its forms, and each source's tokens."""
     parts = {name: draw_documents(draw, write, n) for n, name in enumerate(NAMES, 1)}
     form = draw(st.sampled_from(["split after", "split each", "batches"]))
     shuffle, pack = draw_shuffle(draw), draw(st.none() | st.builds(Pack, st.integers(3, 12)))
 
+    thinning, keeps = draw_thinning(draw) if thinned else (None, len)
+    shuffle = None if thinned and draw(st.booleans()) else shuffle
+
     def mixer(split, size, names, weights, until):
-        inner = [shuffle, form != "split after" and split, pack or LONG_ENOUGH]
+        inner = [
+            shuffle,
+            form != "split after" and split,
+            thinning,
+            pack or (thinning is None and LONG_ENOUGH),
+        ]
         sources = {
             name: chain(parts[name][0], *inner, form == "batches" and Batch(size + n % 2))
             for n, name in enumerate(NAMES)
@@ -130,7 +175,12 @@ def draw_mixer(draw, write):
         return chain(Mix(sources, weights, until), after, form != "batches" and Batch(size))
 
     tokens = {
-        name: [t for each in documents if pack or len(each) > 1 for t in each]
+        name: [
+            t
+            for each in documents
+            if keeps(each) and (pack or thinned or len(each) > 1)
+            for t in each
+        ]
         for name, (_, documents) in parts.items()
     }
     return mixer, form, tokens
@@ -165,12 +215,12 @@ def test_a_mix_keeps_its_shares_and_gives_every_token_of_a_pass_once(data):
             assert_passes_are_whole(own, going_on(alone, state), tokens[name])
 
 
-@settings(seeded, max_examples=EXAMPLES // 12)
+@settings(seeded, max_examples=EXAMPLES // 6)
 @given(st.data())
 def test_without_weights_every_token_comes_once_through_any_changes(data):
     draw = data.draw
     with small_world() as write:
-        mixer, _, tokens = draw_mixer(draw, write)
+        mixer, _, tokens = draw_mixer(draw, write, thinned=draw(st.integers(0, 2)) > 0)
         state, seen, legs = None, [], draw(st.integers(1, 4))
         for leg in range(legs):
             last = leg == legs - 1
@@ -178,7 +228,7 @@ def test_without_weights_every_token_comes_once_through_any_changes(data):
             world, size, steps = (
                 draw(WORLDS),
                 draw(SIZES),
-                None if last else draw(st.integers(1, 30)),
+                None if last else draw(st.integers(1, 4) | st.integers(1, 30)),
             )
             ranks, state = run_leg(lambda s: mixer(s, size, names, None, None), world, state, steps)
             assert len({len(batches) for batches in ranks}) == 1
@@ -186,3 +236,14 @@ def test_without_weights_every_token_comes_once_through_any_changes(data):
             if state["epoch"]:
                 break
         assert len(seen) == len(set(seen)) and set(seen) >= {t for n in names for t in tokens[n]}
+
+
+def test_a_rank_with_nothing_in_a_fresh_pass_still_counts_its_leftovers(write):
+    rows, state, seen = ReadParquet(write(12, input_ids=lambda n: [n])), None, []
+    for world, steps in [(1, 1), (2, 1), (3, 1), (1, None)]:
+        ranks, state = run_leg(
+            lambda split: Mix({"a": rows | split | Filter(pc.field("id") > 5)}) | Batch(1),
+            *(world, state, steps),
+        )
+        seen += tokens_of(itertools.chain(*ranks))
+    assert sorted(seen) == [*range(6, 12)]

@@ -44,7 +44,7 @@ from tests.helpers import Writer, plain, plains
 from tests.model import Case, bag, count_rows
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(key|same seed|resumed run|too small|pads with|leaves out)"
+    "ignore:.*(key|same seed|resumed run|too small|pads with|leaves out|is dropped)"
 )
 
 seeded = settings(
@@ -66,6 +66,7 @@ def small_world():
     small = {
         "pipeline.planning.counts._WINDOW": 6,
         "pipeline.planning.facts.FEW_ROWS": 3,
+        "pipeline.planning.short_passes._MOST_ROWS": 20,
         "pipeline.planning.facts._SAMPLE_ROWS": 2,
         "pipeline.planning.census_files.BLOCK_ROWS": 5,
         "pipeline.planning.layout._PIECE_ROWS": 3,
@@ -437,6 +438,29 @@ def check_censuses(draw, write, build, items):
                 assert plains(itertools.islice(steps, count)) == expected[start:][:count]
         assert plains(iter(build())) == expected
         assert len(build()) == len(items) and plains(iter(build())) == expected
+    if len(items) > 1:
+        check_own_state(draw, write, build, expected)
+
+
+def check_own_state(draw, write, build, expected):
+    """A state loads into a census that is cold, partly taken or complete, wherever it was saved."""
+    step = draw(st.integers(1, len(expected) - 1))
+    with census_in(write.root / "the state's census"):
+        loader = Loader(build())
+        batches = iter(loader)
+        list(itertools.islice(batches, step))
+        state = json.dumps(loader.state_dict())
+        list(itertools.islice(batches, draw(st.integers(0, 9))))
+        batches.close()
+    for folder in ("the state's census", "an empty census", "census"):
+        with census_in(write.root / folder):
+            resumed = Loader(build())
+            resumed.load_state_dict(json.loads(state))
+            assert plains(itertools.islice(resumed, 3)) == expected[step:][:3]
+            assert (
+                step + 3 >= len(expected)
+                or resumed.state_dict()["order"][0] == json.loads(state)["order"][0]
+            )
 
 
 @settings(seeded, max_examples=EXAMPLES // 2)
@@ -469,6 +493,7 @@ def check_resumes(draw, write):
     unbroken = [row for loader in loaders(worlds[0]) for row in real_rows(loader)]
     seen, state, done = [], None, 0
     for leg, world in enumerate(worlds):
+        os.environ["EVENFEED_CACHE"] = str(write.root / draw(st.sampled_from(["census", "a", "b"])))
         group = loaders(world)
         try:
             for loader in group if state else ():

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from pipeline.data.rows import Item
 from pipeline.torch.loader import Loader
 from pipeline.util.distributed import Topology
 
@@ -42,20 +41,3 @@ def is_filler(valid: Any) -> bool:
 def no_loss(loss: torch.Tensor) -> torch.Tensor:
     """Zero, in place of a mean over no labels. It stays in the graph, so that DDP still reduces."""
     return torch.nan_to_num(loss, nan=0.0, posinf=0.0, neginf=0.0) * 0
-
-
-def without_filler(batch: Item, valid: Any) -> Item:
-    """A batch without its filler rows, if it has others. `valid` is the copy on the CPU."""
-    if valid is None or batch._row_tokens or valid.all() or not valid.any():
-        return batch
-    real = valid.nonzero()[:, 0].tolist()
-
-    def has_rows(value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.shape[:1] == valid.shape
-
-    kept = batch.apply(lambda tensor: tensor[real], has_rows)
-    kept.source = batch.source and [batch.source[row] for row in real]
-    for name, value in kept.items():
-        if isinstance(value, list) and len(value) == len(valid):
-            kept[name] = [value[row] for row in real]
-    return kept

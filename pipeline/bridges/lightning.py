@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback
 
-from pipeline.bridges.common import no_loss, require_split, without_filler
+from pipeline.bridges.common import no_loss, require_split
 from pipeline.bridges.documents import documents_apart
 from pipeline.data.columns import is_tensor
 from pipeline.data.rows import Item, changed
@@ -88,6 +88,8 @@ class EvenfeedCallback(Callback):
                     loader, "Lightning", layout.get("rank", 0), layout.get("num_replicas", 1)
                 )
                 undo.enter_context(documents_apart([module], loader))
+                undo.callback(setattr, loader, "_without_filler", loader._without_filler)
+                loader._without_filler = step != "training_step"
         wrapped = functools.partial(_step, trainer, step, loaders, getattr(module, step))
         undo.enter_context(_replaced(module, step, wrapped))
 
@@ -123,15 +125,13 @@ def _step(
     if isinstance(batch, dict) and getattr(batch, "valid", None) is None:
         # Precision plugins and DDP rebuild the batch, without its attributes.
         batch = marks.holding(batch).to(trainer.strategy.root_device)
-    if step != "training_step" and isinstance(batch, Item):
-        batch = without_filler(batch, marks.valid)
     module, real = trainer.lightning_module, int(np.count_nonzero(marks.valid))
     with _replaced(module, "log", functools.partial(_log, module.log, real, trainer.world_size)):
         result = original(batch, *args)
     if result is None or real:
         return result
     if step == "predict_step":
-        return changed(result, lambda rows: rows[:0], lambda value: _has_rows(value, marks.valid))
+        return changed(result, lambda rows: rows[:0], _holds_predictions)
     if step != "training_step":
         return result
     if isinstance(result, Mapping):
@@ -139,10 +139,11 @@ def _step(
     return no_loss(result)
 
 
-def _has_rows(value: Any, valid: Any) -> bool:
+def _holds_predictions(value: Any) -> bool:
+    """Whether this is an array or a plain list, and not something that holds several of those."""
     if isinstance(value, list):
-        return len(value) == len(valid) and not is_tensor(value[0])
-    return bool(getattr(value, "shape", ())[:1] == valid.shape)
+        return not any(is_tensor(each) and each.ndim for each in value)
+    return getattr(value, "ndim", 0) > 0
 
 
 def _log(

@@ -17,11 +17,11 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
 from pipeline.bridges.accelerate import Prepared, tell_deepspeed, ulysses_size
-from pipeline.bridges.common import is_filler, no_loss, without_filler
+from pipeline.bridges.common import is_filler, no_loss
 from pipeline.bridges.documents import documents_apart
 from pipeline.core import Pipeline
 from pipeline.data.columns import is_tensor
-from pipeline.data.fields import IGNORED
+from pipeline.data.fields import IGNORED, POSITIONS
 from pipeline.data.rows import Item, changed
 from pipeline.torch.loader import Loader
 
@@ -92,7 +92,9 @@ class TrainerMixin(_Base):
             return None
         self._check_batches(data)
         model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
-        return Prepared(self.accelerator, data, "Trainer", model_parallel // self._turns)
+        loader = Prepared(self.accelerator, data, "Trainer", model_parallel // self._turns)
+        loader._without_filler = True  # not every loss knows -100
+        return loader
 
     @property
     def _turns(self) -> int:
@@ -196,14 +198,13 @@ class TrainerMixin(_Base):
         return super().training_step(model, inputs, *args, **kwargs)
 
     def _for_model(self, batch: Any, loader: Loader | None) -> Any:
-        """The loader's latest batch without its filler rows: not every loss knows -100."""
+        """The loader's latest batch as the model takes it."""
         if loader is None or not isinstance(batch, Item):
             return batch
         if "label" in batch and self._label_key not in batch:
             batch[self._label_key] = batch.pop("label")
-        kept = without_filler(batch, loader._last_marks.valid)
-        vars(kept)["_all_filler"] = is_filler(loader._last_marks.valid)
-        return kept
+        vars(batch)["_all_filler"] = is_filler(loader._last_marks.valid)
+        return batch
 
     def _loss(self, compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
         result = compute_loss(*args, **kwargs)
@@ -234,12 +235,12 @@ class TrainerMixin(_Base):
         loader, self._filler = self._evaluated, False
         if loader is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
-        batch = self._for_model(inputs, loader)
-        loader._last_marks = marks = without_filler(loader._last_marks, loader._last_marks.valid)
+        batch, marks = self._for_model(inputs, loader), loader._last_marks
         self._indices.append(loader.gather(marks.index).numpy())
         loss, *outputs = super().prediction_step(model, batch, *args, **kwargs)
         if batch._row_tokens:
-            batch, outputs = _unflattened((batch, outputs), batch._row_tokens)
+            width = batch[POSITIONS].shape[1] if POSITIONS in batch else sum(batch._row_tokens)
+            batch, outputs = _unflattened((batch, outputs), batch._row_tokens, width)
         inputs.update(batch)  # the loop may gather the inputs too
         # The loop gathers the loss first, repeated eval_batch_size times. It is to count per row.
         losses = [] if loss is None else [loss.reshape(1).expand(len(marks.valid))]
@@ -251,15 +252,17 @@ class TrainerMixin(_Base):
         return None if self._evaluated else super()._get_num_items_in_batch(*args, **kwargs)
 
 
-def _unflattened(values: Any, lengths: list[int]) -> Any:
+def _unflattened(values: Any, lengths: list[int], width: int) -> Any:
     """Values with a row for each of the rows that were flattened into one, padded with -100."""
 
     def rows(flat: torch.Tensor) -> torch.Tensor:
         return pad_sequence(
-            list(torch.split(flat[0], lengths)), batch_first=True, padding_value=IGNORED
+            list(torch.split(flat[0, : sum(lengths)], lengths)),
+            batch_first=True,
+            padding_value=IGNORED,
         )
 
-    return changed(values, rows, lambda t: is_tensor(t) and t.shape[:2] == (1, sum(lengths)))
+    return changed(values, rows, lambda t: is_tensor(t) and t.shape[:2] == (1, width))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

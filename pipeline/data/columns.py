@@ -113,6 +113,8 @@ def to_arrow(column: Column) -> pa.Array:
     if not isinstance(column, list):
         return column
     values: list[Any] = [None if value is ABSENT else as_array(value) for value in column]
+    if not all(getattr(value, "size", 1) for value in values):
+        values = _with_untyped_blanks(values)
     ranks = {value.ndim if isinstance(value, np.ndarray) else None for value in values}
     if len(ranks) != 1 or None in ranks or len({value.dtype for value in values}) > 1:
         values = [_as_nested(value, mixed=None not in ranks) for value in values]
@@ -123,6 +125,17 @@ def to_arrow(column: Column) -> pa.Array:
         lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
         nested = as_lists(nested, lengths)
     return nested
+
+
+def _with_untyped_blanks(values: list[Any]) -> list[Any]:
+    """`np.array([])` is of floats by chance, and must not make floats of the values beside it."""
+    kinds = {getattr(value, "dtype", None) for value in values}
+    blank = [isinstance(value, np.ndarray) and value.shape == (0,) for value in values]
+    if len(kinds) == 1 or all(blank):
+        return values
+    like = values[blank.index(False)]
+    empty: Any = np.zeros(0, like.dtype) if isinstance(like, np.ndarray) else []
+    return [empty if is_blank else value for value, is_blank in zip(values, blank, strict=True)]
 
 
 def _as_nested(value: Any, mixed: bool) -> Any:

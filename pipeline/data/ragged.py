@@ -23,7 +23,7 @@ class Ragged(NamedTuple):
     def of(cls, rows: Rows, name: str, stage: object) -> Ragged:
         """A column's lists. Raises, with the row, if there is a null."""
         lists = rows.arrow(name, stage)
-        refuse_null(lists, rows.index, name, stage)
+        refuse_null(lists, rows, name, stage)
         blank = is_list(lists.type) and pa.types.is_null(lists.type.value_type)
         if not blank and not (is_list(lists.type) and is_numeric(lists.type)):
             raise TypeError(
@@ -36,9 +36,9 @@ class Ragged(NamedTuple):
             return cls(elements.to_numpy(zero_copy_only=False), bounds)
         values = columns.to_numpy(elements)
         if values.dtype == object:
-            row = rows.index[find(bounds, np.array([odd_shape(values)[0]]))[0][0]]
+            row = find(bounds, np.array([odd_shape(values)[0]]))[0][0]
             raise ValueError(
-                f"{stage}: the inner lists of {name!r} differ in length in source row {row}."
+                f"{stage}: the inner lists of {name!r} differ in length in {rows.where(row)}."
             )
         return cls(values, bounds)
 
@@ -66,8 +66,8 @@ class Ragged(NamedTuple):
         if self.values.max(initial=0) >= 2**63:
             at = np.argwhere(self.values >= 2**63)[0, :1]
             raise ValueError(
-                f"{stage}: column {name!r} has {self.values.max()} in source row "
-                f"{rows.index[find(self.bounds, at)[0][0]]}, which is too large for int64."
+                f"{stage}: column {name!r} has {self.values.max()} in "
+                f"{rows.where(find(self.bounds, at)[0][0])}, which is too large for int64."
             )
         return Ragged(self.values.astype(np.int64), self.bounds)
 
@@ -78,8 +78,8 @@ class Ragged(NamedTuple):
         if not np.array_equal(self.bounds, other.bounds):
             row = int(np.argmax(self.lengths != other.lengths))
             raise ValueError(
-                f"{stage}: column {names[0]!r} has {self.lengths[row]} values in source row "
-                f"{rows.index[row]}, but {names[1]!r} has {other.lengths[row]}. {fix}"
+                f"{stage}: column {names[0]!r} has {self.lengths[row]} values in "
+                f"{rows.where(row)}, but {names[1]!r} has {other.lengths[row]}. {fix}"
             )
 
 
@@ -90,16 +90,21 @@ def odd_shape(values: np.ndarray) -> tuple[int, tuple[int, ...], tuple[int, ...]
     return odd, shapes[odd], shapes[0]
 
 
-def refuse_null(array: pa.Array, index: Ints, name: str, stage: object) -> None:
-    """Raise, with the row, if there is a null at any depth."""
-    if array.null_count:
-        row = index[np.argmax(array.is_null().to_numpy(zero_copy_only=False))]
+def refuse_null(array: pa.Array, rows: Rows, name: str, stage: object) -> None:
+    """Raise, with the row, if an array with a value for each row has a null at any depth."""
+    if (row := _first_with_null(array)) is not None:
         raise ValueError(
-            f"{stage}: column {name!r} has a null in source row {row}. Filter such rows out. "
+            f"{stage}: column {name!r} has a null in {rows.where(row)}. Filter such rows out. "
             "If only some sources of a Mix have the column, add it to the others with Map, or "
             "leave it out with columns=[...]."
         )
-    if is_list(array.type):
-        elements, bounds = columns.flatten(array)
-        if elements.null_count or is_list(elements.type):
-            refuse_null(elements, index[find(bounds, span(0, len(elements)))[0]], name, stage)
+
+
+def _first_with_null(array: pa.Array) -> int | None:
+    if array.null_count:
+        return int(np.argmax(array.is_null().to_numpy(zero_copy_only=False)))
+    if not is_list(array.type):
+        return None
+    elements, bounds = columns.flatten(array)
+    element = _first_with_null(elements)
+    return None if element is None else int(find(bounds, span(element, element + 1))[0][0])

@@ -17,13 +17,16 @@ from pipeline.util.integers import Hashes, Ints, groups, inverse, offsets, scram
 T = TypeVar("T")
 
 ERROR = "error"
-"""The mark of a row on which a function has failed. It holds the message."""
+"""The mark of a row on which a function has failed. It holds a `Failure`."""
+
+FILE = "file"
+"""The mark that holds the name of the file which a row is from, for messages."""
 
 SOURCE = "source"
 """The mark of a row of a named mix. It holds its source's name."""
 
 _FEW_RUNS = 4
-_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError)  # codec errors included
+_UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError)
 
 
 class Item(dict[str, Any]):
@@ -92,7 +95,7 @@ class Rows:
 
     `index` is the position in the source. `identity` also tells apart the rows that share one: the
     chunks of a document, or a row in two passes. Random maps are seeded by it. `marks` has an
-    array of objects for each of `ERROR` and `SOURCE` that some row has; the other rows have None.
+    array of objects for each mark, such as `FILE`, that some row has; the other rows have None.
     """
 
     columns: Mapping[str, Column]
@@ -168,12 +171,18 @@ class Rows:
 
     def marked(self, name: str, values: Any) -> Rows:
         """The same rows with a mark, which is one value for all or a list of them."""
-        return self.but(
-            marks={
-                **self.marks,
-                name: np.array(np.broadcast_to(np.array(values, object), len(self))),
-            }
-        )
+        marks = np.empty(len(self), object)
+        marks[:] = values
+        return Rows(self.columns, self.index, self.identity, {**self.marks, name: marks})
+
+    def file(self, row: int) -> str | None:
+        """The name of the file that one of the rows is from, if it is from one."""
+        return self.marks[FILE][row] if FILE in self.marks else None
+
+    def where(self, row: Any) -> str:
+        """How a message names one of the rows: by its place in the source, and by its file."""
+        file = self.file(row)
+        return f"source row {self.index[row]}" + f" (in {file})" * bool(file)
 
     def failed(self) -> np.ndarray:
         """Which rows a function has failed on. Their columns mean nothing."""
@@ -236,7 +245,7 @@ class Rows:
             row = bisect.bisect_left(range(len(self) - 1), True, key=lambda n: bool(failure(n)))
             kind = TypeError if isinstance(error, (TypeError, pa.ArrowException)) else ValueError
             raise kind(
-                f"{stage} cannot use the value of column {name!r} in source row {self.index[row]}: "
+                f"{stage} cannot use the value of column {name!r} in {self.where(row)}: "
                 f"{failure(row) or error}"
             ) from error
 

@@ -26,7 +26,8 @@ def kind_of(column: Column) -> Kind:
         return "list" if is_list(column.type) else "whole"
     value = next((v for v in column if v is not None and not (isinstance(v, list) and not v)), None)
     if isinstance(value, (list, tuple)):
-        return "other" if kind_of(list(value)) == "other" else "list"
+        has_text = not {str, bytes}.isdisjoint(map(type, value))
+        return "other" if has_text or kind_of(list(value)) == "other" else "list"
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind not in "biufc":
         return "other"
     if isinstance(value, (int, float, np.ndarray, np.generic)) or columns.is_tensor(value):
@@ -34,20 +35,37 @@ def kind_of(column: Column) -> Kind:
     return "blank" if value is None else "other"
 
 
+def is_media(column: Column) -> bool:
+    """Whether a column holds pictures or sounds: decoded, or as the hub's dicts with `bytes`."""
+    if not isinstance(column, list):
+        leaf = leaf_type(column.type)
+        if isinstance(leaf, pa.StructType):
+            return bool(leaf.get_field_index("bytes") >= 0)
+        tensors = isinstance(column.type, pa.FixedShapeTensorType) and len(column.type.shape) > 1
+        nested = is_list(column.type) and is_list(column.type.value_type)
+        return tensors or (nested and is_numeric(column.type))
+    value = next((v for v in column if v is not None and v is not columns.ABSENT), None)
+    if isinstance(value, (list, tuple)):
+        return is_media(list(value[:1]))
+    if isinstance(value, dict):
+        return "bytes" in value
+    return getattr(value, "ndim", 0) > 1 or hasattr(value, "getbands")
+
+
 def stacked(rows: Rows, name: str, stage: object) -> Any:
     """A column as one array. Raises, with the row, if there is a null or another shape."""
     column = rows.columns[name]
     if isinstance(column, list):
         present = pa.array([None if value is None else 0 for value in column], pa.int8())
-        refuse_null(present, rows.index, name, stage)
+        refuse_null(present, rows, name, stage)
     else:
-        refuse_null(column, rows.index, name, stage)
+        refuse_null(column, rows, name, stage)
     array = rows.converted(name, columns.to_numpy, stage)
     if array.dtype == object:
-        refuse_null(rows.arrow(name, stage), rows.index, name, stage)
+        refuse_null(rows.arrow(name, stage), rows, name, stage)
         row, odd, usual = odd_shape(array)
         raise ValueError(
-            f"{stage} cannot stack column {name!r}: it has shape {odd} in source row "
-            f"{rows.index[row]}, and {usual} in source row {rows.index[0]}."
+            f"{stage} cannot stack column {name!r}: it has shape {odd} in "
+            f"{rows.where(row)}, and {usual} in {rows.where(0)}."
         )
     return array

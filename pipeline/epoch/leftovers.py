@@ -23,6 +23,7 @@ from pipeline.planning.context import Context
 from pipeline.planning.passes import Passes, pass_context, salted
 from pipeline.planning.plan import Plan, Work
 from pipeline.planning.plans import Junction
+from pipeline.planning.short_passes import passes_of
 from pipeline.stage.base import Batching, Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS, Ints, PrefixSums, groups, span
@@ -88,7 +89,7 @@ class Leftovers:
 
     def _tails(self, leg: Leg, left: _Left) -> tuple[dict[int, list[Run]], int]:
         """What all ranks have left of each pass after a leg, and the first pass not begun."""
-        stages, ranks = list(map(functools.partial(_as_in, leg), self._stages)), leg.world_size
+        stages, ranks = list(map(functools.partial(as_in, leg), self._stages)), leg.world_size
         reached = []
         for rank in range(ranks):
             context = self._context.but(rank=rank, world_size=ranks, peer=True)
@@ -143,7 +144,7 @@ class Leftovers:
             done = [*plans[: self._head - 1], rest]
             begun[number] = self._pass(context, number).bind(head, done)[-1]
         repeating = context.but(path=(*context.path, place), upstream=head)
-        later = Passes(plans[-1], ENDLESS, repeating, left.fresh)
+        later = passes_of(plans[-1], ENDLESS, repeating, left.fresh)
         return context.bind(stages, [*plans, _Continued(begun, later) if begun else later])
 
     def _pass(self, context: Context, number: int) -> Context:
@@ -165,14 +166,17 @@ class Leftovers:
         return context.bind(self._stages[: self._head], self._shared(number))[-1]
 
 
-def _as_in(leg: Leg, stage: Any) -> Any:
+def as_in(leg: Leg, stage: Any) -> Any:
     """A stage with the batch size that it had in a leg."""
     resized = isinstance(stage, Batching) and stage._run_length() not in (None, leg.batch_size)
     return dataclasses.replace(stage, size=leg.batch_size) if resized else stage
 
 
 class _Continued(Junction):
-    """What is left of the passes that were begun, and then all later ones."""
+    """What is left of the passes that were begun, and then all later ones.
+
+    It has an end if the later ones hold nothing for this rank.
+    """
 
     repeats = True
 
@@ -180,8 +184,7 @@ class _Continued(Junction):
         self._numbers, self._later = list(begun), later
         self._parts = [*begun.values(), later]
         super().__init__(ENDLESS, self._parts[0].layout)
-        self.endless = True
-        self._sums = PrefixSums(lambda number, limit: self._parts[number].count(limit))
+        self.endless, self._sums = bool(later.count(1)), PrefixSums(self._size_of)
 
     @property
     def in_first_pass(self) -> int:
@@ -194,7 +197,10 @@ class _Continued(Junction):
         return self._numbers[part], self._parts[part], within
 
     def count(self, limit: int) -> int:
-        return self._later.count(limit)
+        return limit if self.endless else self._sums.count(limit)
+
+    def _size_of(self, part: int, limit: int) -> int | None:
+        return self._parts[part].count(limit) if part < len(self._parts) else None
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
         return self._sums.find(items)
@@ -210,7 +216,7 @@ class _Continued(Junction):
         return [self._later]
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
-        if any(part.totals(key, span(0, 1)) is None for part in self._parts):
+        if not self.endless or any(part.totals(key, span(0, 1)) is None for part in self._parts):
             return None
         parts: Any = self._parts
         numbers, within = self.route(items)

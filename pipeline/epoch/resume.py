@@ -12,9 +12,12 @@ import json
 import logging
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
 
 from pipeline.epoch import elastic
+from pipeline.epoch.leftovers import as_in
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning import order
@@ -28,6 +31,28 @@ _REMEDY = "Restore that, or call set_epoch instead of loading the state, to star
 
 Schedules = Callable[..., Schedule]
 """Gives a pipeline's schedule for an epoch, and if need be some legs."""
+
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+_Given = tuple[str, _Size | None, _Count | tuple[_Count, ...]]
+_Mixed = tuple[_Count, _Count | None, _Count, tuple[_Given, ...]] | None
+_Legs = list[tuple[_Size, _Size | None, _Count, _Mixed]]
+
+
+class _StoredLeg(msgspec.Struct, forbid_unknown_fields=True):
+    world_size: _Size
+    batch_size: _Size | None
+    steps: _Count
+
+    def as_leg(self) -> Leg:
+        return Leg(self.world_size, self.batch_size, self.steps)
+
+
+class _Stored(msgspec.Struct):
+    epoch: _Count
+    legs: Annotated[list[_StoredLeg], msgspec.Meta(min_length=1)]
+    order: tuple[list[list[Any]], _Legs, _Mixed, _Legs]
 
 
 class Position(NamedTuple):
@@ -99,6 +124,7 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
     epoch, saved, legs, ended = _parse(state)
     schedule = schedules(epoch)
     stages, size = _ordering(schedule), elastic.batch_size(schedule.stages)
+    is_mix = bool(schedule.chain(0)[0].changeable)
     changes = _take_changes(saved, stages, state["version"])
     first = state["version"] == 1
     if (
@@ -107,6 +133,8 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
         else order.difference(saved, stages, True)
     ):
         raise ValueError(f"The state {difference}. {_REMEDY}")
+    if any(leg.mixed is not None for leg in (*legs, *ended)) and not is_mix:
+        raise _damaged("it says what a named mix has given, and the recipe has none")
     mixed = [] if first else order.changes(saved, stages)
     changes += mixed
     if legs[-1].batch_size != size and legs[-1].world_size == schedule.context.world_size:
@@ -120,6 +148,8 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
     pairs = saved[0][1:] if stages and stages[0][1].changeable else []
     retired = tuple(pair for pair in pairs if pair[0] not in known)
     position = _after(Position(epoch, retired=retired, ended=ended), legs, schedule, bool(mixed))
+    if position.legs and not is_mix:
+        _require_possible(position, schedules)
     if ended and changes and not (position.step or position.legs):
         earlier = Position(epoch - 1, retired=retired)
         position = _if_unfinished(earlier, ended, schedules, bool(mixed)) or position._replace(
@@ -145,23 +175,48 @@ def _parse(state: Mapping[str, Any]) -> tuple[int, list[Any], tuple[Leg, ...], t
             f"versions up to {FORMAT}. Upgrade Evenfeed."
         )
     try:
-        epoch, rest = int(state["epoch"]), json.loads(json.dumps(state["order"]))
-        saved, earlier, mixed, ended = (rest, [], None, []) if state["version"] == 1 else rest
-        *legs, last = *map(_frozen_leg, earlier), *(Leg(**leg) for leg in state["legs"])
-        legs.append(last._replace(mixed=_frozen(mixed)))
-        if min(epoch, *(leg.steps for leg in legs)) < 0 or not all(saved):
-            raise ValueError("a count is negative, or a stage has no name")
-        return epoch, saved, tuple(legs), tuple(map(_frozen_leg, ended))
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"The loader state is damaged: {error!r}.") from error
+        plain = json.loads(json.dumps(dict(state), default=lambda number: number.tolist()))
+        if state["version"] == 1:
+            plain["order"] = plain["order"], [], None, []
+        stored = msgspec.convert(plain, _Stored)
+        saved, earlier, mixed, ended = stored.order
+        *legs, last = *(Leg(*leg) for leg in earlier), *(leg.as_leg() for leg in stored.legs)
+        legs.append(last._replace(mixed=mixed))
+        ended_legs = tuple(Leg(*leg) for leg in ended)
+        for _, *options in saved if state["version"] > 1 else ():
+            dict(options)
+        for _, _ in saved if state["version"] == 1 else ():
+            pass
+        for leg in (*legs, *ended_legs):
+            for _, _, items in leg.mixed[3] if leg.mixed else ():
+                if isinstance(items, tuple) and len(items) != leg.world_size:
+                    raise ValueError(f"{items} are no counts for {leg.world_size} ranks")
+        if len({leg.mixed is None for leg in legs}) > 1:
+            raise ValueError("only some of its legs say what the mix has given")
+        if not all(stage and isinstance(stage[0], str) for stage in saved):
+            raise ValueError("a stage has no name")
+        return stored.epoch, saved, tuple(legs), ended_legs
+    except (AttributeError, KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
+        raise _damaged(error) from error
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _damaged(why: object) -> ValueError:
+    return ValueError(f"The loader state is damaged: {why}.")
 
 
-def _frozen_leg(values: list[Any]) -> Leg:
-    return Leg(*_frozen(values))
+def _require_possible(position: Position, schedules: Schedules) -> None:
+    """Raise if nothing is left after a change because a leg is longer than its epoch was."""
+    if schedules(position.epoch, position.legs).steps_before(1):
+        return
+    whole = schedules(position.epoch)
+    stages = whole.stages[: elastic.final_take(whole.stages, whole.chain(0))]
+    for number, leg in enumerate(position.legs):
+        then = [as_in(leg, stage) for stage in stages]
+        chain = elastic.bind(
+            then, whole.context.but(rank=0, world_size=leg.world_size), position.legs[:number]
+        )
+        if all(chain(rank)[-1].count(leg.steps) < leg.steps for rank in range(leg.world_size)):
+            raise _damaged(f"{leg.world_size} ranks cannot have taken {leg.steps} steps")
 
 
 def _after(start: Position, legs: tuple[Leg, ...], schedule: Schedule, mixed: bool) -> Position:
@@ -201,7 +256,7 @@ def _take_changes(saved: list[Any], stages: list[tuple[Any, Any]], version: int)
         return []
     before = "no final Take"
     if then:
-        before = "another final Take" if version == 1 else f"Take({dict(then[0][1:])['until']})"
+        before = "another final Take" if version == 1 else f"Take({dict(then[0][1:]).get('until')})"
     return [f"{before}, which is now {now[0][0] if now else 'gone'}"]
 
 

@@ -142,11 +142,11 @@ class Census:
             return missing
 
     def unknown(self, positions: Ints) -> np.ndarray:
-        """Which of these rows have no fact yet. A null may also be known: the row is dropped."""
+        """Which of these rows may lack their fact, or one in their list of facts."""
         shards, rows = find(self._bounds, positions)
         unknown = np.zeros(len(positions), bool)
         for shard, at in groups(shards):
-            missing = self.missing(shard)
+            missing = self.missing(shard, gaps=True)
             unknown[at] = False if missing is None else missing[rows[at]]
         return unknown
 

@@ -12,7 +12,7 @@ from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, Root
 from pipeline.util import jobs
 from pipeline.util.distributed import Team
-from pipeline.util.memo import Recent
+from pipeline.util.memo import Recent, Record
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Activity:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Context:
+class Context(Record):
     """The circumstances of one stage's plan."""
 
     memory: dict[Any, Any]  # outlives epochs: sources' sizes, censuses
@@ -86,12 +86,6 @@ class Context:
     activity: Activity = dataclasses.field(default_factory=Activity)
     path: tuple[Any, ...] = ()  # the stage's place in the recipe, through any Mix
     upstream: tuple[Any, ...] = ()  # the stages before it
-
-    def but(self, **changes: Any) -> Context:
-        """A copy with these changes."""
-        copy = object.__new__(Context)
-        vars(copy).update(vars(self), **changes)
-        return copy
 
     def once(self, name: Any, make: Callable[[], T]) -> T:
         """Something that this stage needs to make only once, for all epochs and ranks."""

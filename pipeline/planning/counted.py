@@ -112,7 +112,7 @@ class Children(_Counted):
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
         measure = partial(_of_each_child, fact.measure)
-        return super().at_sources(fact.before("each child", measure, None))
+        return super().at_sources(fact.before("each child", measure, None).but(listed=True))
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         _, facts, _, places = self._families(key, positions)

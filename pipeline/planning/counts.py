@@ -10,6 +10,7 @@ import numpy as np
 
 from pipeline.planning.context import Context
 from pipeline.planning.facts import CensusPlan
+from pipeline.util import jobs
 from pipeline.util.integers import ENDLESS, Ints, endless_search, find, groups, offsets, span
 from pipeline.util.memo import Guard
 
@@ -96,10 +97,21 @@ class RowCounts:
             if units:
                 self._start()
             while self._totals[-1, 0] < units and not self.finished:
+                if self._is_far_beyond_a_pass(units):
+                    self._census.complete()
+                    self._jumps = self._census.has_totals()
                 self._advance(everything=units == ENDLESS)
             return int(self._totals[-1, 0])
 
+    def _is_far_beyond_a_pass(self, units: int) -> bool:
+        """Whether the walk has been as long as the source, and would have many times that to go."""
+        census, walked = self._census, int(self._anchors[-1])
+        is_long = walked >= max(census.layout.source_rows, _WINDOW)
+        is_far = 0 < 4 * int(self._totals[-1, 0]) < units
+        return census.endless and not self._jumps and not census.is_complete and is_long and is_far
+
     def _advance(self, everything: bool) -> None:
+        jobs.stop_if_unwanted()
         census, start = self._census, int(self._anchors[-1])
         if self._jumps:
             stop = census.count(max(2 * start, census.few)) if census.endless else census.size

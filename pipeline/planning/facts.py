@@ -34,6 +34,7 @@ FEW_ROWS = 256
 
 _FEW_ROWS_BYTES = 4 * 2**20
 _SAMPLE_ROWS = 64
+_OF_LISTS = "lists "
 _REMEMBERED_ROWS = 2**15
 _PLANNED_ROWS = 2**20  # at a time, to find which source rows get to a stage
 
@@ -85,7 +86,7 @@ class CensusPlan(Plan):
     @property
     def mark(self) -> Mark:
         """Stands for these facts in a saved state."""
-        return Mark(self._whole_digest, self._sample_digest, lambda _: "other rows to order")
+        return Mark(self._whole_digest, self._sample_digest, self._difference)
 
     def known(self, positions: Ints) -> Any:
         """The facts of as many of the first of these rows as are in the census."""
@@ -167,11 +168,11 @@ class CensusPlan(Plan):
             places.append(others)
         return woven(parts, places)
 
-    def source_row(self, position: int) -> int:
-        """Where a row came from. This reads the row, so it is for error messages only."""
+    def where(self, position: int) -> str:
+        """How a message names a row. This reads the row, so it is for errors only."""
         self._context.about_to_read(self.fact.python)
         with contextlib.closing(Scan()) as scan:
-            return int(self.upstream.read(span(position, position + 1), scan.fetcher())().index[0])
+            return self.upstream.read(span(position, position + 1), scan.fetcher())().where(0)
 
     def save(self) -> None:
         """Store the facts that are only in memory."""
@@ -251,8 +252,15 @@ class CensusPlan(Plan):
             if fact.part is not None and len(positions):
                 positions = source_positions(plan, positions).get(source.shards, positions[:0])
             if len(positions):
-                return str(source.sample_digest(fact, distinct(positions))[:8])
+                return _OF_LISTS * fact.listed + str(
+                    source.sample_digest(fact, distinct(positions))
+                )
         return None
+
+    def _difference(self, saved: str) -> str | None:
+        # Version 2 hashed those facts in a list that happened to be known, which tells nothing.
+        listed = (self._sample_digest() or "").startswith(_OF_LISTS)
+        return None if listed and not saved.startswith(_OF_LISTS) else "other rows to order"
 
     def _whole_digest(self) -> str:
         return "".join(source.whole_digest(fact) for source, fact in self._sources)
@@ -265,7 +273,7 @@ def _checked(
     differs = (columns.to_numpy(measure(rows)) != then).reshape(len(rows), -1).any(axis=1)
     if differs.any():
         raise CensusMismatchError(
-            f"{stages[-1]} planned with other facts about source row {rows.index[differs][0]} than "
+            f"{stages[-1]} planned with other facts about {rows.where(differs.argmax())} than "
             f"it sees on this second reading. A function in {' | '.join(map(str, stages))} is not "
             "deterministic, or what it reads has changed since the census. Move random maps after "
             f"{stages[-1]}; after a change, give it a new version or delete {census_folder()}."

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from pipeline.data.rows import Item, Rows, require_columns
 from pipeline.util.integers import Ints, span
+from pipeline.util.memo import Record
 
 Batches = Callable[[slice, Any], Item]
 """Makes the batch for a run of some rows, given which of them are real."""
@@ -34,10 +35,11 @@ class Padding(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Layout(Record):
     """What is known about a plan's items without reading them."""
 
     schema: pa.Schema | None = None
+    files_of: Callable[[Ints], Any] | None = None  # from rows' `index` to the names of their files
     source_rows: int = 0
     row_bytes: int = 1  # of source data that has to be held for one row
     widest_row_bytes: int = 0  # if all of the files' columns were read
@@ -54,11 +56,8 @@ class Layout:
     remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None for rows
     usual_rows: int | None = None  # in an item, where the width is only a bound
     collate: Callable[[Rows], Batches] | None = None
+    source: str | None = None  # in a mix of batches, the name of the one that has this layout
     kinds: Callable[[Ints], Iterable[tuple[Layout, Ints]]] | None = None  # see `by_kind`
-
-    def but(self, **changes: Any) -> Layout:
-        """A copy with these changes."""
-        return dataclasses.replace(self, **changes)
 
     @property
     def batched(self) -> bool:

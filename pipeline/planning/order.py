@@ -29,7 +29,7 @@ class Mark(NamedTuple):
 
     first: Callable[[], Any]  # its value in version 1
     now: Callable[[], Any]
-    difference: Callable[[Any], str]  # says what was otherwise when a value was saved
+    difference: Callable[[Any], str | None]  # what another saved value means; None if it fits
 
 
 def ordering(stages: Sequence[Any], plans: Sequence[Plan]) -> Ordering:
@@ -85,10 +85,13 @@ def difference(saved: list[Any], stages: Ordering, lenient: bool = False) -> str
             if lenient and plan.changeable and (name in plan.changeable or name not in then):
                 continue  # one that was not saved belongs to a source that has joined a mix
             if then.get(name) != (now := _now(option)):
-                how = f"{name}={then[name]!r}, not {now!r}" if name in then else "other options"
+                how: str | None = "other options"
+                if name in then:
+                    how = f"{name}={then[name]!r}, not {now!r}"
                 if isinstance(option, Mark) and then.get(name) is not None:
-                    how = option.difference(then[name])
-                return f"does not fit {stage}: it was saved with {how}"
+                    how = _explained(option, then[name])
+                if how:
+                    return f"does not fit {stage}: it was saved with {how}"
     return None
 
 
@@ -103,7 +106,14 @@ def changes(saved: list[Any], stages: Ordering) -> list[str]:
 
 
 def _shown(value: Any, option: Any) -> str:
-    return option.difference(value) if isinstance(option, Mark) else repr(value)
+    return str(_explained(option, value)) if isinstance(option, Mark) else repr(value)
+
+
+def _explained(mark: Mark, saved: Any) -> str | None:
+    try:
+        return mark.difference(saved)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return f"a damaged value, {saved!r:.60}"
 
 
 def files_mark(names: Sequence[str], digests: Sequence[str]) -> Mark:
@@ -131,7 +141,8 @@ def files_mark(names: Sequence[str], digests: Sequence[str]) -> Mark:
         for place, (name, own) in enumerate(zip([*names, ""], [*hashes, 0], strict=True), 1):
             # A file that comes or goes also moves all later ones by one place.
             moved = {0: 0, 1: later - own, -1: -later}.get(len(names) - count)
-            if moved is not None and change and (shift - place * change - moved) % _PRIME == 0:
+            suspect = moved is not None and change and (len(names) <= count or change == own)
+            if suspect and (shift - place * change - (moved or 0)) % _PRIME == 0:
                 if len(names) < count:
                     return f"other data: a file is gone, {f'before {name}' if name else 'the last'}"
                 return f"other data: {name} {'has changed' if len(names) == count else 'is new'}"

@@ -12,6 +12,7 @@ from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan, Work
 from pipeline.planning.plans import Junction, Slice
+from pipeline.util import jobs
 from pipeline.util.integers import ENDLESS, Ints, PrefixSums, distinct, groups, span
 from pipeline.util.memo import Recent, lazy
 
@@ -71,7 +72,16 @@ class Passes(Junction):
     def branch(self, number: int) -> Plan:
         return self._recent(self._bind, number) if self._varies and number else self._first
 
+    def repeated_rows(self, most: int) -> int | None:
+        """The number of rows in each pass, if those are always the same rows, and this few."""
+        slices = (plan for plan in self._first.ancestry() if isinstance(plan, Slice))
+        if self._varies and any(plan.layout.shuffled_rows for plan in slices):
+            return None
+        rows = self._first.count(most + 1)
+        return rows if rows <= most else None
+
     def _bind(self, number: int) -> Plan:
+        jobs.stop_if_unwanted()
         stages, outside = self._context.upstream, self._context.but(path=self._context.path[:-1])
         return pass_context(outside, len(stages), self._start + number).bind(stages)[-1]
 
@@ -140,6 +150,6 @@ class Passes(Junction):
         return self.branch(number).count(limit) if number < self._times else None
 
 
-def salted(work: Work, number: int) -> Rows:
+def salted(work: Work, number: Ints | int) -> Rows:
     """The rows of some work, with the identities that they have in a pass."""
     return work().salted(number)

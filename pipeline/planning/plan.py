@@ -20,7 +20,7 @@ from pipeline.data.rows import Rows
 from pipeline.planning.layout import Layout
 from pipeline.planning.origins import Origins
 from pipeline.util.integers import ENDLESS, Ints, distinct, runs, span
-from pipeline.util.memo import lazy
+from pipeline.util.memo import Record, lazy
 
 Work = Callable[[], Rows]
 """Makes some rows out of source rows that it holds. It refers to stages but to no plan, so that it
@@ -28,7 +28,7 @@ can be sent to a worker."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Fact:
+class Fact(Record):
     """Something to know about every row before it is read, such as its number of tokens."""
 
     key: Any  # the place in the recipe of the stage that asks
@@ -38,6 +38,7 @@ class Fact:
     content_key: tuple[Any, ...]  # of all the stages that `measure` runs
     python: bool  # whether one of those is a user's code
     endless: bool  # whether the stage is in a stream that never needs all the facts
+    listed: bool = False  # whether a source row turns into several, and so has a list of facts
     part: Plan | None = None  # the last plan on the way to the source that leaves rows out
     stop: int = ENDLESS  # no source row from here on gets to the stage
     suspect: tuple[str, str] | None = None  # a column and a pattern that version 1 got wrong
@@ -56,10 +57,6 @@ class Fact:
         content = (content_key, *self.content_key)
         columns = needed if known else None
         return self.but(measure=measure, columns=columns, content_key=content, from_lengths=None)
-
-    def but(self, **changes: Any) -> Fact:
-        """A copy with these changes."""
-        return dataclasses.replace(self, **changes)
 
 
 class SourceFact(NamedTuple):

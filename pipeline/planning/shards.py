@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
@@ -17,10 +16,10 @@ import pyarrow as pa
 
 from pipeline.data.columns import Column
 from pipeline.data.datatypes import struct_fields, without_views
-from pipeline.data.rows import Rows
+from pipeline.data.rows import FILE, Rows
 from pipeline.planning.layout import Layout, piece_rows
 from pipeline.planning.origins import Origins
-from pipeline.planning.plan import Root, RowFetcher, Work
+from pipeline.planning.plan import Fact, Root, RowFetcher, Work
 from pipeline.planning.plans import done, then
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, distinct, find, groups, offsets, span
@@ -81,9 +80,15 @@ class Shards(Root):
         """The identity under which version 1 stored a shard's census and cache."""
         return self.identity(shard)
 
-    def name(self, shard: int) -> str | None:
-        """The file that a shard is, if it is one."""
-        return None
+    def labelled(self, rows: Rows) -> Rows:
+        """Rows that have just been decoded, each marked with its file."""
+        files_of = self.layout.files_of
+        return rows.marked(FILE, files_of(rows.index)) if files_of else rows
+
+    def is_quick_to_measure(self, fact: Fact) -> bool:
+        """Whether a fact about all rows can be had without reading them, as from an index."""
+        first = span(0, self.count(1))
+        return bool(fact.from_lengths and self.lengths_at(first, fact.from_lengths[0]) is not None)
 
     def cursor(
         self, group: int, stop: threading.Event, names: Collection[str] | None = None
@@ -99,18 +104,19 @@ class Shards(Root):
         for group, at in groups(find(self.group_bounds, positions)[0]):
             cursor = self.cursor(group, stop, names)
             try:
-                for rows in cursor.read(positions[at]):
+                for rows in map(self.labelled, cursor.read(positions[at])):
                     yield self.finish(rows) if self.finish else rows
             finally:
                 cursor.close()
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        work = done(fetcher.fetch(self, positions))
+        rows = fetcher.fetch(self, positions)
+        work = done(rows if fetcher.rehearsing else self.labelled(rows))
         return then(work, self.finish) if self.finish else work
 
     def trace(self, positions: Ints) -> Origins:
-        shards, rows = find(self.shard_bounds, positions)
-        return Origins.of(positions, [self.name(shard) for shard in shards.tolist()], rows)
+        files_of, rows = self.layout.files_of, find(self.shard_bounds, positions)[1]
+        return Origins.of(positions, files_of(positions) if files_of else [None] * len(rows), rows)
 
     def cuts(self) -> Ints | None:
         return distinct(self.group_bounds) if self.seekable else None
@@ -173,9 +179,8 @@ class Cursor:
         self._pieces.close()
 
     def _advance(self) -> None:
-        if self._stop.is_set():
-            raise CancelledError
         with jobs.stopped_by(self._stop):
+            jobs.stop_if_unwanted()
             fields = next(self._pieces)
             self._start, self._end = self._end, self._end + len(next(iter(fields.values())))
             self._piece = Rows.at(span(self._start, self._end), fields)

@@ -15,7 +15,7 @@ from pipeline.planning.plan import Fact, Plan, SourceFact
 from pipeline.planning.shards import Shards
 from pipeline.storage.fingerprint import digest
 from pipeline.util.distributed import Team
-from pipeline.util.integers import Ints, span
+from pipeline.util.integers import Ints
 
 T = TypeVar("T")
 
@@ -39,11 +39,8 @@ class SourcePlan(Plan):
         """The census of a fact that has been asked for."""
         if key not in self._censuses:
             fact = self._first_asked[key]
-            census, first = Census(self.shards, fact), span(0, self.shards.count(1))
-            if (
-                fact.from_lengths
-                and self.shards.lengths_at(first, fact.from_lengths[0]) is not None
-            ):
+            census = Census(self.shards, fact)
+            if self.shards.is_quick_to_measure(fact):
                 alone = self._context.but(team=Team())  # an index is quick to go through
                 take_census(self.shards, [(census, fact)], dict.fromkeys(census.shards), alone)
             self._censuses.setdefault(key, census)
@@ -88,7 +85,7 @@ class SourcePlan(Plan):
             self.record(fact.key, positions[unknown], found)
             self.census(fact.key).save()
         facts = self.facts(fact.key, positions)
-        return digest([digest_of(facts), facts.null_count])
+        return digest([digest_of(facts), facts.null_count])[:8]
 
     def whole_digest(self, fact: Fact) -> str:
         """A hash of the facts of every shard that begins before `fact.stop`, as in version 1."""

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data.rows import ERROR, SOURCE, Item, Rows
-from pipeline.epoch.schedule import Schedule
+from pipeline.epoch.schedule import Schedule, bind_ranks
 from pipeline.planning.layout import Batches
+from pipeline.planning.plan import Plan
 from pipeline.planning.scan import Scan
 from pipeline.runtime.requests import Made
 from pipeline.stage.failures import MOST_FAILURES, Failures
@@ -25,12 +26,13 @@ class ItemMaker(NamedTuple):
     last_stage: Any
     batched: bool
     collate: Callable[[Rows], Batches] | None
+    without_filler: bool  # whether a batch that has real rows is made of those alone
 
     @classmethod
-    def of(cls, schedule: Schedule) -> ItemMaker:
+    def of(cls, schedule: Schedule, without_filler: bool = False) -> ItemMaker:
         """The one for a schedule."""
         layout = schedule.layout
-        return cls(schedule.stages[-1], layout.batched, layout.collate)
+        return cls(schedule.stages[-1], layout.batched, layout.collate, without_filler)
 
     def items(self, made: Made, heights: Ints) -> Iterator[Item]:
         """An item for each step. That of a step with no good row is empty: see `Mender`."""
@@ -39,7 +41,7 @@ class ItemMaker(NamedTuple):
             steps = list(run)
             span_of_rows = slice(bounds[steps[0]], bounds[steps[-1] + 1])
             rows, valid = made.rows[span_of_rows], made.valid[span_of_rows]
-            maker = ItemMaker(self.last_stage, self.batched, None) if empty else self
+            maker = self._replace(collate=None) if empty else self
             items = maker._items(rows.holding({}) if empty else rows, valid, heights[steps])
             for step, item in zip(steps, items, strict=True):
                 if step in made.errors:
@@ -57,6 +59,10 @@ class ItemMaker(NamedTuple):
             return
         batches = self.collate(rows) if self.collate else functools.partial(self._lists, rows)
         for start, stop in itertools.pairwise(offsets(heights).tolist()):
+            if self.without_filler and valid[start:stop].any() and not valid[start:stop].all():
+                real = start + np.flatnonzero(valid[start:stop])
+                yield from self._items(rows.take(real), valid[real], np.array([len(real)]))
+                continue
             item = batches(slice(start, stop), valid[start:stop].copy())
             if sources is not None:
                 item.source = sources[start:stop].tolist()
@@ -75,9 +81,9 @@ class Mender:
     def mended(self, item: Item, step: int) -> Item | None:
         """What to yield in place of an item, if it is empty."""
         if item._errors is None:
-            self._failures.in_a_row = 0
+            self._failures.report([None])
             return None
-        self._failures.report(self._with_files(item._errors, step))
+        self._failures.report(item._errors)
         if not item._empty:
             return None
         index = np.atleast_1d(np.asarray(item.index))
@@ -88,42 +94,42 @@ class Mender:
         filler.source = item.source
         return filler
 
-    def _with_files(self, errors: list[str | None], step: int) -> list[str | None]:
-        """The errors of a step's rows, each with the file that its row is from."""
-        plan = self._schedule.plan
-        if not errors:  # it is a step of filler
-            return errors
-        origins = plan.trace(plan.positions(span(step, step + 1)))
-        files = origins.file[np.unique(origins.at, return_index=True)[1]]  # a pack's first piece
-        return [
-            f"{error} It is from {file}." if error and file else error
-            for error, file in zip(errors, files, strict=True)
-        ]
-
     def _nearest_good_row(self, step: int) -> Rows:
         """It depends on the step alone, so it is the same with any workers and after a resume."""
-        plan = (
-            self._schedule.plan
-            if self._schedule.plan.count(1)
-            else self._schedule.filler_source(step)[0]
-        )
-        kinds = plan.layout.by_kind
-        ((kind, _),) = kinds(span(step, step + 1))
-        step, error, tried = min(step, plan.count(step + 1)), None, 0
-        with contextlib.closing(Scan()) as scan:
-            for distance in itertools.count(1):
-                near = [
-                    n
-                    for n in (step - distance, step + distance)
-                    if 0 <= n < plan.count(max(n + 1, 0))
-                ]
-                if not near or tried > 2 * MOST_FAILURES + 2 * plan.layout.width:
-                    break
-                for other in near:
-                    ((its_kind, _),) = kinds(item := span(other, other + 1))
-                    if its_kind is kind and len(positions := plan.positions(item)):
+        kind, failure = _kind_of(self._schedule.plan, step), None
+        for plan in self._donors():
+            with contextlib.closing(Scan()) as scan:
+                tried = 0
+                for other in _steps_around(plan, step):
+                    positions = plan.positions(span(other, other + 1))
+                    if len(positions) and _kind_of(plan, other) == kind:
                         rows = plan.read(positions, scan.fetcher())()
                         if len(good := np.flatnonzero(~rows.failed())):
                             return rows.take(good[-1:] if other < step else good[:1])
-                        error, tried = rows.marks[ERROR][0], tried + len(rows)
-        raise RuntimeError(f"No good row is left to copy as filler in step {step}. {error or ''}")
+                        failure, tried = rows.marks[ERROR][0], tried + len(rows)
+                    if tried > 2 * MOST_FAILURES + 2 * plan.layout.width:
+                        break
+        raise RuntimeError(f"No good row is left to copy as filler in step {step}. {failure or ''}")
+
+    def _donors(self) -> Iterator[Plan]:
+        """Where to look for a good row: on this rank, on the others, and among the rows given."""
+        schedule, context = self._schedule, self._schedule.context
+        yield schedule.plan
+        whole_epoch = bind_ranks(schedule.stages, context)
+        for chain in (schedule.chain, whole_epoch):
+            yield from (chain(rank)[-1] for rank in range(context.world_size))
+
+
+def _steps_around(plan: Plan, step: int) -> Iterator[int]:
+    """A plan's steps by their distance from one, the earlier first."""
+    for distance in itertools.count():
+        near = dict.fromkeys(min(step, plan.count(step + 1)) + d for d in (-distance, distance))
+        present = [other for other in near if 0 <= other < plan.count(max(other + 1, 0))]
+        if distance and not present:
+            return
+        yield from present
+
+
+def _kind_of(plan: Plan, step: int) -> Hashable:
+    """In a mix of batches, the source that a step is from. Its rows have columns of their own."""
+    return plan.layout.kinds and next(iter(plan.layout.kinds(span(step, step + 1))))[0].source

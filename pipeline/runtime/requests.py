@@ -30,7 +30,7 @@ class Made(NamedTuple):
 
     rows: Rows
     valid: np.ndarray
-    errors: dict[int, list[str | None]]  # for each step in which a row failed, each real row's
+    errors: dict[int, list[Any]]  # for each step in which a row failed, each real row's
 
 
 class Request(NamedTuple):

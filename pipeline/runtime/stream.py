@@ -32,19 +32,28 @@ _LANES = 16
 
 
 def stream(
-    schedule: Schedule, start: int = 0, stride: int = 1, scan: Scan | None = None
+    schedule: Schedule,
+    start: int = 0,
+    stride: int = 1,
+    scan: Scan | None = None,
+    without_filler: bool = False,
 ) -> Generator[Item, None, None]:
     """The items of steps `start`, `start + stride` and so on. Given a scan, it uses no threads."""
-    with contextlib.closing(stream_with_ends(schedule, start, stride, scan)) as items:
+    items = stream_with_ends(schedule, start, stride, scan, without_filler)
+    with contextlib.closing(items):
         for item, _ in items:
             yield item
 
 
 def stream_with_ends(
-    schedule: Schedule, start: int = 0, stride: int = 1, scan: Scan | None = None
+    schedule: Schedule,
+    start: int = 0,
+    stride: int = 1,
+    scan: Scan | None = None,
+    without_filler: bool = False,
 ) -> Generator[tuple[Item, bool], None, None]:
     """The same, each item with whether it is the last."""
-    maker, mender = ItemMaker.of(schedule), Mender(schedule)
+    maker, mender = ItemMaker.of(schedule, without_filler), Mender(schedule)
     with contextlib.closing(fetched(schedule, start, stride, scan)) as pending:
         for request in pending:
             steps = request.steps.tolist()
@@ -133,8 +142,11 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 def _threads(
     makers: int, decoders: int
 ) -> Iterator[tuple[Scan, ThreadPoolExecutor, ThreadPoolExecutor]]:
-    pools = [ThreadPoolExecutor(count, jobs.BACKGROUND) for count in (1, makers, decoders)]
-    scan, is_finalizing = Scan(pools[2].map), sys.is_finalizing
+    scan, is_finalizing = Scan(lambda *work: pools[2].map(*work)), sys.is_finalizing
+    pools = [
+        ThreadPoolExecutor(count, jobs.BACKGROUND, jobs.set_stop, (scan.stop,))
+        for count in (1, makers, decoders)
+    ]
     try:
         yield scan, pools[0], pools[1]
     finally:

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.facts import CensusPlan
-from pipeline.planning.plan import Fact, Plan, SourceFact
+from pipeline.planning.plan import Fact, Plan, RowFetcher, SourceFact, Work
 from pipeline.planning.plans import Selection
 from pipeline.planning.windows import Regrouped, Windowed
-from pipeline.util.integers import ENDLESS, Ints, distinct, generator
+from pipeline.stage.failures import blame
+from pipeline.util.integers import ENDLESS, Ints, distinct, generator, seed_from
 from pipeline.util.memo import lazy
 
 _USUAL_BATCH_ROWS = 64  # for the window of a later shuffle, which counts rows
@@ -36,7 +38,28 @@ class _Chosen(Selection):
     @lazy
     def _items(self) -> Ints:
         size = self.upstream.size
-        return _places(self._stage.select(size, self._epoch), size, f"{self._stage} must select")
+        with blame(self._stage):
+            given = self._stage.select(size, self._epoch)
+            given = given if isinstance(given, np.ndarray) else list(given)
+        return _places(given, size, f"{self._stage} must select")
+
+    @lazy
+    def _are_copies(self) -> np.ndarray:
+        """For each item, whether an earlier one is the same upstream item."""
+        copies = np.ones(len(self._items), bool)
+        copies[np.unique(self._items, return_index=True)[1]] = False
+        return copies
+
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        work, copies = (
+            super().read(positions, fetcher),
+            self._are_copies[positions // self.layout.width],
+        )
+        if not copies.any():
+            return work
+        selections = sum(isinstance(plan, _Chosen) for plan in self.ancestry())
+        salts = seed_from("copies", selections) % 2**62 + positions
+        return partial(_with_salted_copies, work, copies, salts)
 
     @lazy
     def lost(self) -> int:
@@ -50,6 +73,12 @@ class _Chosen(Selection):
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
         return super().at_sources(fact.but(part=fact.part or self))
+
+
+def _with_salted_copies(work: Work, copies: np.ndarray, salts: Ints) -> Rows:
+    """Gives each later copy of a row its own random seed."""
+    rows = work()
+    return rows.but(identity=np.where(copies, rows.salted(salts).identity, rows.identity))
 
 
 def arranged(census: CensusPlan, stage: Any, context: Context, width: int | None = None) -> Plan:
@@ -79,12 +108,14 @@ def _batches(
     random = "rng" in inspect.signature(stage.arrange).parameters
     options = {"rng": generator("batches", *seeds, number)} if random else {}
     try:
-        if (made := stage.arrange(facts.astype(np.int64), **options)) is None:
-            raise TypeError(f"{stage} must yield its batches from arrange.")
-        batches = [each for each in made if len(each)]
+        with blame(stage, f"on window {number}"):
+            if (made := stage.arrange(facts.astype(np.int64), **options)) is None:
+                raise TypeError(f"{stage} must yield its batches from arrange.")
+            batches = [each for each in made if len(each)]
     except UnfitRowError as error:
-        row = census.source_row(number * window + error.place)
-        raise ValueError(f"{stage}: source row {row} {error}") from None
+        raise ValueError(
+            f"{stage}: {census.where(number * window + error.place)} {error}"
+        ) from None
     places = _places(np.concatenate(batches) if batches else [], len(facts), f"{stage} must yield")
     if len(distinct(places)) < len(places):
         raise ValueError(f"{stage} puts a row into several batches, or twice into one.")

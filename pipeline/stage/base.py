@@ -57,6 +57,7 @@ class Stage(Options):
     _follows_collate: ClassVar[bool] = False
     _is_source: ClassVar[bool] = False
     _counts_per_rank: ClassVar[bool] = False
+    _only_picks: ClassVar[bool] = False  # whether it picks items by their places alone, each once
     _limits: ClassVar[bool] = False  # whether it only ends the stream, after `Plan.most` items
 
     @_for_users
@@ -162,7 +163,7 @@ class Stage(Options):
     def _transformed(self, rows: Rows) -> Rows:
         reads, writes = self._declared("columns_read"), self._declared("columns_written")
         batch = rows.to_batch(self, reads)
-        with blame(self, rows.index):
+        with blame(self, rows):
             result = self.transform(batch)
         if not isinstance(result, (pa.RecordBatch, pa.Table)):
             raise TypeError(
@@ -193,7 +194,7 @@ class Stage(Options):
 
     def _measured(self, rows: Rows) -> pa.Array:
         batch = rows.to_batch(self, self._declared("columns_read"))
-        with blame(self, rows.index):
+        with blame(self, rows):
             return integers(self.measure(batch), len(rows), self)
 
     def _census(
@@ -253,6 +254,7 @@ class Split(Stage):
     even: bool
     split_batches: bool
 
+    _only_picks = True
     _is_rowwise = False
 
     @property

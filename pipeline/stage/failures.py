@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
@@ -14,44 +16,89 @@ from pipeline.data.rows import ERROR, Rows
 from pipeline.planning.context import Context
 from pipeline.planning.counted import Kept
 from pipeline.planning.facts import CensusPlan
+from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Plan
+from pipeline.planning.source_plan import rowwise_chain
 from pipeline.stage.options import brief
-from pipeline.util.integers import Ints
+from pipeline.util.integers import distinct, span
+from pipeline.util.memo import lazy
 
 MOST_FAILURES = 100
 """So many rows that fail one after another end a run: then the fault is not in the rows."""
 
+_FEW_REPEATED_ROWS = 4
+
 
 class blame:
-    """Adds the stage and the source rows to an error in a user's function."""
+    """A block that runs a user's code. An error in it gains a note with the stage and the rows.
 
-    def __init__(self, stage: object, index: Ints) -> None:
-        self.stage, self.index = stage, index
+    `place` is the rows that the code was given, of which `at` may pick one, or else a text. A
+    `StopIteration` becomes a `RuntimeError`, as in a generator: any loop on the way out would take
+    it for its own end.
+    """
+
+    def __init__(self, stage: object, place: Rows | str = "", at: int | None = None) -> None:
+        self._stage, self._place, self.at = stage, place, at
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
-            rows = self.index.tolist()
-            where = f"row {rows[0]}" if len(rows) == 1 else f"rows {brief(rows)}"
-            error.add_note(f"Raised in {self.stage}, on source {where}.")
+        if error is None or isinstance(error, (KeyboardInterrupt, GeneratorExit, CancelledError)):
+            return
+        note = f"Raised in {self._stage}{self._where()}."
+        if isinstance(error, StopIteration):
+            raise RuntimeError(f"A function raised StopIteration. {note}") from error
+        error.add_note(note)
+
+    def _where(self) -> str:
+        rows = self._place
+        if isinstance(rows, str):
+            return rows and f", {rows}"
+        if self.at is not None or len(rows) == 1:
+            return f", on {rows.where(self.at or 0)}"
+        files = list(dict.fromkeys(filter(None, map(rows.file, range(len(rows))))))
+        more = f" and {len(files) - 3} more files" * (len(files) > 3)
+        inside = f" (in {', '.join(files[:3])}{more})" * bool(files)
+        return f", on source rows {brief(rows.index.tolist())}{inside}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """The `ERROR` mark of a row on which a function has raised."""
+
+    row: Hashable  # the same for all copies of a source row
+    message: str
+
+    @classmethod
+    def of(cls, stage: object, rows: Rows, at: int, error: BaseException | None) -> Failure:
+        """The failure of a stage on one of some rows."""
+        file, index = rows.file(at), int(rows.index[at])
+        origin = f" It is from {file}." * bool(file)
+        return cls((file, index), f"{stage} failed on source row {index} with {error!r}.{origin}")
+
+    def __str__(self) -> str:
+        return self.message
 
 
 class Failures:
-    """Warns of each row that has failed, and raises when too many in a row have."""
+    """Warns of each row that has failed, and raises when too many different ones do in a row."""
 
     def __init__(self, fate: str) -> None:
-        self._fate, self.in_a_row = fate, 0
+        self._fate, self._streak = fate, set[Hashable]()
 
-    def report(self, errors: Iterable[str | None]) -> None:
-        """Take note of the next rows, each with its error or None."""
-        for error in errors:
-            self.in_a_row = self.in_a_row + 1 if error else 0
-            if self.in_a_row >= MOST_FAILURES:
-                raise RuntimeError(f"{MOST_FAILURES} rows in a row have failed. The last: {error}")
-            if error:
-                warnings.warn(f"{error} The row {self._fate}.", stacklevel=1)
+    def report(self, failures: Iterable[Failure | None]) -> None:
+        """Take note of the next rows, each with its failure or None."""
+        for failure in failures:
+            if failure is None:
+                self._streak.clear()
+                continue
+            self._streak.add(failure.row)
+            if len(self._streak) >= MOST_FAILURES:
+                raise RuntimeError(
+                    f"{MOST_FAILURES} rows in a row have failed. The last: {failure}"
+                )
+            warnings.warn(f"{failure} The row {self._fate}.", stacklevel=1)
 
 
 def without_failures(upstream: Plan, failing: Any, stage: Any, context: Context) -> Plan:
@@ -60,12 +107,32 @@ def without_failures(upstream: Plan, failing: Any, stage: Any, context: Context)
         raise ValueError(f"{stage} cannot drop the packs that {failing} fails on. Map before Pack.")
     own = context.but(path=(*context.path, "good rows"))
     measure = partial(_are_good, upstream.layout.source_rows)
-    return Kept(CensusPlan(upstream, stage, own, measure, None, "good rows"), own, "failed")
+    return _GoodRows(CensusPlan(upstream, stage, own, measure, None, "good rows"), own, "failed")
+
+
+class _GoodRows(Kept):
+    """A rank that repeats nothing but a bad row has no rows, and so gets filler."""
+
+    def count(self, limit: int) -> int:
+        return 0 if self._repeats_only_bad_rows else super().count(limit)
+
+    @lazy
+    def _repeats_only_bad_rows(self) -> bool:
+        passes, *steps = rowwise_chain(self._census)
+        if not (isinstance(passes, Passes) and passes.endless and self.layout.split):
+            return False
+        rows = passes.repeated_rows(most=_FEW_REPEATED_ROWS)
+        if rows is None:
+            return False
+        end: Any = span(rows, rows + 1)
+        for step in steps:
+            end = step.before(end)
+        return not self._census.values(span(0, int(end[0]))).any()
 
 
 def _are_good(source_rows: int, rows: Rows) -> pa.Array:
     failed = rows.failed()
-    if failed.all() and len(rows) >= source_rows:
+    if failed.all() and len(distinct(rows.index)) >= max(source_rows, 2):
         raise RuntimeError(f"Every row has failed. The first: {rows.marks[ERROR][0]}")
     Failures("is dropped").report(rows.marks.get(ERROR, ()))
     return pa.array((~failed).view(np.uint8))

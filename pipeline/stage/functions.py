@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import random
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +24,28 @@ def require_function(stage: Stage, function: object) -> None:
     """Raise unless a stage was given something to call."""
     if not callable(function):
         raise TypeError(f"{type(stage).__name__} takes a function, not {function!r:.80}.")
+
+
+def warn_of_unknown(
+    stage: Stage, option: str, names: Iterable[str], found: Collection[str]
+) -> None:
+    """Warn of column names in an option that some rows lack, where no schema could refuse them."""
+    if unknown := [name for name in names if name not in found]:
+        warnings.warn(
+            f"{stage}: {option} names {unknown}, but the rows have the columns {list(found)}.",
+            stacklevel=1,
+        )
+
+
+@contextlib.contextmanager
+def random_state_kept() -> Iterator[None]:
+    """A block after which the global generators of `random`, numpy and torch are as before."""
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+        yield
 
 
 def as_batch(rows: Rows, form: str, stage: Stage) -> Any:

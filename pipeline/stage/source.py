@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -23,8 +24,11 @@ from pipeline.planning.plan import Plan
 from pipeline.planning.shards import Pieces, Shards
 from pipeline.planning.source_plan import SourcePlan
 from pipeline.stage.base import Stage
+from pipeline.stage.failures import blame
+from pipeline.stage.options import brief
 from pipeline.stage.traits import Traits
 from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
+from pipeline.storage.libraries import is_evenfeed
 from pipeline.util.integers import Ints, find, groups
 from pipeline.util.memo import lazy
 
@@ -87,7 +91,8 @@ class SourceShards(Shards):
     """A source's blocks as row groups. Each file is a shard, or else each block."""
 
     def __init__(self, source: BlockSource) -> None:
-        sizes, known = list(source.sizes()), source.describe()
+        with _blamed(source):
+            sizes, known = list(source.sizes()), source.describe()
         if any(not isinstance(size, int) or size < 0 for size in map(_plain, set(sizes))):
             raise ValueError(f"{source} must give a number of rows, 0 or more, for each block.")
         files = known.get("files") or [(None, 1)] * len(sizes)
@@ -99,20 +104,23 @@ class SourceShards(Shards):
         layout = layout.but(whole_blocks=known.get("whole_blocks", False))
         super().__init__([sizes[a:b] for a, b in itertools.pairwise(edges)], layout)
         self.source, self.content_key = source, source
-        self._names: list[str | None] = [name for name, _ in files]
+        self._names = np.array([name for name, _ in files], object)
         self.random_access = type(source).take is not BlockSource.take and known.get("take", True)
         blocks = Mark(list, self._digest_blocks, lambda _: "other data")
         self.order_key = {"fields": fields_mark(source), "blocks": blocks}
         if contents := known.get("contents"):
             self.order_key = {"files": files_mark(*zip(*contents, strict=True))}
         self._file_of = known.get("file_of")
+        if self._file_of or any(self._names):
+            self.layout = self.layout.but(files_of=self._files_of)
 
     def decode(self, group: int, names: Collection[str] | None) -> Pieces:
         stated, found = int(self.group_bounds[group + 1] - self.group_bounds[group]), 0
         if self.layout.schema is None and MASK in (names or ()):
             names = None  # `Pack` asks for a mask in case there is one
-        pieces: Any = iter(self.source.read(group, sorted(names) if names else None))
-        with contextlib.closing(pieces) if hasattr(pieces, "close") else contextlib.nullcontext():
+        with _blamed(self.source, f"on block {group}"), contextlib.ExitStack() as stack:
+            pieces = iter(self.source.read(group, sorted(names) if names else None))
+            stack.callback(getattr(pieces, "close", tuple))
             for fields in map(self._columns, pieces):
                 count = len(next(iter(fields.values())))
                 if (found := found + count) > stated:
@@ -126,7 +134,8 @@ class SourceShards(Shards):
             )
 
     def rows_at(self, positions: Ints) -> Rows:
-        fields = self._columns(self.source.take(positions))
+        with _blamed(self.source, "on source rows " + brief(positions[:5].tolist())):
+            fields = self._columns(self.source.take(positions))
         if (found := len(next(iter(fields.values())))) != len(positions):
             raise ValueError(f"{self.source} is to take {len(positions)} rows, and gives {found}.")
         return Rows.at(positions, fields)
@@ -141,9 +150,8 @@ class SourceShards(Shards):
         return lengths
 
     def trace(self, positions: Ints) -> Origins:
-        if self._file_of is None:
-            return super().trace(positions)
-        return Origins.of(positions, list(map(self._file_of, positions.tolist())), positions * 0)
+        origins = super().trace(positions)
+        return origins._replace(row=positions * 0) if self._file_of else origins
 
     def identity(self, shard: int) -> Any:
         first, last = self.first_groups[shard : shard + 2].tolist()
@@ -153,8 +161,10 @@ class SourceShards(Shards):
         size = int(self.shard_bounds[shard + 1] - self.shard_bounds[shard])
         return [self._code, self._names[shard] or shard, size, str(version)]
 
-    def name(self, shard: int) -> str | None:
-        return self._names[shard]
+    def _files_of(self, index: Ints) -> Any:
+        if self._file_of:
+            return list(map(self._file_of, index.tolist()))
+        return self._names[find(self.shard_bounds, index)[0]]
 
     @lazy
     def _code(self) -> str | None:
@@ -175,6 +185,12 @@ class SourceShards(Shards):
         if not listed or len(set(map(len, values))) != 1:
             raise TypeError(f"{self.source} must yield pyarrow.RecordBatch, not {piece!r:.80}.")
         return {name: _column(values) for name, values in piece.items()}
+
+
+def _blamed(source: BlockSource, place: str = "") -> contextlib.AbstractContextManager[None]:
+    """A block that runs a source's methods. A built-in source's errors say where they are."""
+    own = is_evenfeed(getattr(sys.modules.get(type(source).__module__), "__file__", None))
+    return contextlib.nullcontext() if own else blame(source, place)
 
 
 def _plain(number: Any) -> Any:

@@ -6,12 +6,14 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+from pipeline.util.memo import Record
+
 Cause: TypeAlias = Any
 """The stage that gave a stream some trait, or None if the stream does not have it."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Traits:
+class Traits(Record):
     """What a stream has become by some point in a recipe."""
 
     split: Cause = None
@@ -62,12 +64,6 @@ class Traits:
             if not (stage._is_source or stage._is_rowwise):
                 traits = traits.but(reordered=traits.reordered or stage)
         return traits
-
-    def but(self, **changes: Any) -> Traits:
-        """A copy with these changes."""
-        copy = object.__new__(Traits)
-        vars(copy).update(vars(self), **changes)
-        return copy
 
     def running(self, stage: Any, thread_safe: bool = False, by_row: bool = True) -> Traits:
         """The traits after a stage that runs a user's code."""

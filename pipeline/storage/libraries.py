@@ -20,6 +20,7 @@ _ROOT = Path(sys.modules["pipeline"].__file__ or "").parents[1]
 _SYSTEM_PACKAGES = Path("/usr/lib/python3/dist-packages")
 
 
+@functools.cache
 def is_evenfeed(file: str | None) -> bool:
     """Whether a module's file is one of Evenfeed's."""
     return file is not None and any(Path(file).is_relative_to(_ROOT / name) for name in _EVENFEED)

@@ -32,6 +32,8 @@ _NOTES = (
     rf"|readme|licen[cs]e|notice|manifest|{_DESKTOP}"
 )
 
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
+
 # What writers and repositories leave beside their shards. Anything else is taken for a shard, so
 # that an unusual name gives an error and not a silent loss of rows.
 BESIDE_SHARDS = Ignored((".", "_"), rf"{_NOTES}|.*\.json")
@@ -88,8 +90,21 @@ def _find(
             advice = f"For files such as {others[0].name}, use {reader}."
         raise FileNotFoundError(f"No shard matches {redact(pattern)!r}. {advice}")
     unique = sorted({file.path: file for file in files}.values(), key=lambda file: file.path)
+    if ignored is not BESIDE_ANY:
+        _warn_of_splits(redact(pattern), [file.path.removeprefix(root) for file in unique])
     sized = functools.partial(_sized, may_be_broken=broken_links)
     return [Found(file, root) for file in concurrently(sized, unique, threads=web)]
+
+
+def _warn_of_splits(pattern: str, paths: list[str]) -> None:
+    """Warn if the files are named for both training and evaluation, as in a hub's repository."""
+    splits = {found[1] for path in paths if (found := _SPLIT.search(path))}
+    if "train" in splits and len(splits) > 1:
+        warnings.warn(
+            f"The splits {sorted(splits)} in {pattern} are all read as one source. Name the files "
+            "of one split, as in 'data/train-*', or list those that are meant.",
+            stacklevel=1,
+        )
 
 
 def _match(system: System, root: str, pattern: list[str], ignored: Ignored) -> list[File]:

@@ -7,7 +7,7 @@ import multiprocessing
 import os
 import pickle
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -21,6 +21,7 @@ from pipeline.epoch import resume
 from pipeline.epoch.resume import Position
 from pipeline.runtime.stream import stream
 from pipeline.torch.length import Length
+from pipeline.torch.sending import Raised, Sent
 from pipeline.torch.tensors import to_parcel, to_tensors
 from pipeline.util import distributed
 
@@ -62,23 +63,33 @@ class TorchDataset(IterableDataset[Item]):
 class RestOfEpoch(TorchDataset):
     """The items from some place on, for a `Loader` whose workers have to read for themselves."""
 
-    def __init__(self, pipeline: Pipeline, start: Position) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        start: Position,
+        finish: Callable[[Item], Any],
+        without_filler: bool,
+    ) -> None:
         super().__init__(pipeline)
-        self._start = start
+        self._start, self._finish, self._without_filler = start, finish, without_filler
 
     def __len__(self) -> int:
         return Length(self._pipeline, self._start)()
 
-    def __iter__(self) -> Iterator[Item]:
-        return _Steps(self._pipeline, self._start)
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            for item in _Steps(self._pipeline, self._start, self._without_filler):
+                yield Sent(self._finish(item))
+        except (Exception, SystemExit) as error:
+            yield Raised(error)
 
 
 class _Steps(Iterator[Item]):
     """One worker's steps. Its state is what torchdata's `StatefulDataLoader` saves."""
 
-    def __init__(self, pipeline: Pipeline, start: Position) -> None:
+    def __init__(self, pipeline: Pipeline, start: Position, without_filler: bool = False) -> None:
         worker = get_worker_info()
-        self._pipeline, self._start = pipeline, start
+        self._pipeline, self._start, self._without_filler = pipeline, start, without_filler
         self._step = start.step + (worker.id if worker else 0)
         self._stride = worker.num_workers if worker else 1
         self._convert = to_parcel if worker else to_tensors
@@ -89,7 +100,7 @@ class _Steps(Iterator[Item]):
     def __next__(self) -> Item:
         if self._items is None:
             schedule = self._pipeline._schedule(self._start.epoch, self._start.legs)
-            self._items = stream(schedule, self._step, self._stride)
+            self._items = stream(schedule, self._step, self._stride, None, self._without_filler)
         item = self._convert(next(self._items))
         self._step += self._stride
         return item

@@ -18,7 +18,7 @@ from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.runtime.stream import stream_with_ends
 from pipeline.torch.devices import on_device
 from pipeline.torch.tensors import to_tensors
-from pipeline.torch.workers import Workers
+from pipeline.torch.workers import Workers, collated_by
 from pipeline.util import distributed
 from pipeline.util.integers import ENDLESS
 from pipeline.util.jobs import Progress
@@ -81,6 +81,7 @@ class Loader:
         self._latest: object = None
         self._moved: object = None  # the iterator that has to go on from `_resume_point`
         self._last_marks = Item()  # the latest batch's attributes, on the CPU; frameworks lose them
+        self._without_filler = False  # a bridge sets this if its framework cannot skip filler rows
         self._workers = Workers(
             pipeline._stages, num_workers, {**options, "pin_memory": pin_memory}
         )
@@ -208,9 +209,9 @@ class Loader:
         # Threads do all else as well as workers would, without sending rows and batches about.
         has_work = schedule.traits.python or schedule.layout.python
         if self.num_workers and schedule.traits.sequential and self._options.get("worker_init_fn"):
-            batches = self._workers.batches_read_by_each(self.pipeline, start)
+            batches = self._workers.batches_read_by_each(self.pipeline, start, self._without_filler)
         elif self.num_workers and (has_work or any(map(self._options.get, _NEED_WORKERS))):
-            batches = self._workers.batches(self.pipeline, start)
+            batches = self._workers.batches(self.pipeline, start, self._without_filler)
         else:
             batches = self._made_here(schedule, start.step)
         with contextlib.closing(batches):
@@ -219,9 +220,10 @@ class Loader:
     def _made_here(self, schedule: Schedule, step: int) -> Generator[tuple[Any, bool], None, None]:
         finish = self._options.get("collate_fn")
         pin = self.pin_memory and torch.accelerator.is_available()
-        with contextlib.closing(stream_with_ends(schedule, step)) as items:
+        items = stream_with_ends(schedule, step, without_filler=self._without_filler)
+        with contextlib.closing(items):
             for item, ends in items:
-                batch = finish(to_tensors(item)) if finish else to_tensors(item)
+                batch = collated_by(finish, to_tensors(item)) if finish else to_tensors(item)
                 yield pin_memory(batch) if pin else batch, ends  # type: ignore[no-untyped-call]
 
     def _bar(self, start: Position) -> Progress:

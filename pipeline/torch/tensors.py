@@ -13,13 +13,12 @@ import pyarrow as pa
 import torch
 
 from pipeline.data.rows import Item, changed
+from pipeline.torch.sending import Sent, received
 
 # A tensor sent through shared memory costs about 1 ms and a file descriptor. Up to these sizes it
 # is quicker to send the bytes. Padded integers shrink about twentyfold on the way.
-_INLINE_BYTES = {
-    torch.int64: 2**22,
-    **dict.fromkeys((torch.int32, torch.bool, torch.float32, torch.float64), 2**18),
-}
+_INLINE_BYTES = 2**18
+_INLINE_INT64_BYTES = 2**22
 _SHARED_MEMORY = "/dev/shm"
 _SPARE_BYTES = 32 * 2**20  # for what other processes are allocating at the same moment
 _WORTH_SHRINKING = 1024
@@ -36,9 +35,7 @@ def to_tensors(item: Item) -> Item:
 
 def to_parcel(item: Item) -> Item:
     """The same, for a batch that is about to leave a worker."""
-    parcel = _Parcel(to_tensors(item))
-    vars(parcel).update(vars(item))
-    return parcel
+    return _Parcel.of(to_tensors(item))
 
 
 def _tensors(value: Any) -> Any:
@@ -54,14 +51,22 @@ def _is_numbers(value: Any) -> bool:
 class _Parcel(Item):
     """It arrives as a plain `Item`."""
 
+    @classmethod
+    def of(cls, item: Item) -> _Parcel:
+        parcel = cls(item)
+        vars(parcel).update(vars(item))
+        return parcel
+
+    def __copy__(self) -> Item:  # as DataLoader's default_convert makes one
+        return self.of(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        packed = self.apply(_for_sending, _is_plain)
-        return Item, (dict(packed),), vars(packed)
+        return received, (Sent(self.apply(_for_sending, _is_plain)),)
 
 
 def shared_bytes(count: int) -> torch.Tensor | None:
-    """So many bytes of shared memory, or None if it is short of room."""
-    if not _has_room(count):
+    """So many bytes of shared memory, or None if that or file descriptors are running short."""
+    if not _has_room(count) or not _has_descriptors():
         return None
     try:
         return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(count))  # type: ignore[no-untyped-call]
@@ -83,6 +88,16 @@ def _has_room(count: int) -> bool:
     return shutil.disk_usage(_SHARED_MEMORY).free > 4 * count + _SPARE_BYTES
 
 
+def _has_descriptors() -> bool:
+    """Whether at most a third of the file descriptors are in use. To send a tensor takes two."""
+    try:
+        return 3 * len(os.listdir("/dev/fd")) < os.sysconf("SC_OPEN_MAX")
+    except FileNotFoundError:  # Windows, whose shared memory takes none
+        return True
+    except OSError:
+        return False
+
+
 def _is_plain(value: Any) -> bool:
     plain = type(value) is torch.Tensor and value.layout == torch.strided
     return plain and value.is_cpu and not value.requires_grad
@@ -90,12 +105,27 @@ def _is_plain(value: Any) -> bool:
 
 def _for_sending(tensor: torch.Tensor) -> Any:
     """A tensor in the form that is the cheapest to send, of those that there is room for."""
-    if tensor.nbytes <= _INLINE_BYTES.get(tensor.dtype, -1):
+    if tensor.dtype == torch.int64 and tensor.nbytes <= _INLINE_INT64_BYTES:
         return _Packed(tensor)
-    shared = shared_bytes(tensor.nbytes) if tensor.nbytes else None
+    shared = shared_bytes(tensor.nbytes) if tensor.nbytes > _INLINE_BYTES else None
     if shared is None:
         return _Raw(tensor)
-    return shared.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return _Shared(shared.view(tensor.dtype).view(tensor.shape).copy_(tensor))
+
+
+class _Shared:
+    """It arrives as the tensor, which is copied out of shared memory if descriptors are short."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _kept, (Sent(self._tensor),)
+
+
+def _kept(sent: Any) -> torch.Tensor:
+    tensor: torch.Tensor = received(sent)
+    return tensor if _has_descriptors() else tensor.clone()
 
 
 class _Raw:
@@ -105,25 +135,27 @@ class _Raw:
         self._tensor = tensor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        content = self._tensor.contiguous().view(-1).view(torch.uint8).numpy()
+        content = (
+            self._tensor.resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        )
         return _from_bytes, (content, self._tensor.dtype, tuple(self._tensor.shape))
 
 
-def _from_bytes(content: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+def _from_bytes(content: bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    tensor.view(-1).view(torch.uint8).numpy()[:] = content
+    tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(content, np.uint8)
     return tensor
 
 
 class _Packed:
-    """It arrives as the tensor."""
+    """It arrives as the tensor, which is of 64-bit integers."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._array = tensor.numpy()
 
     def __reduce__(self) -> tuple[Any, ...]:
         array = self._array
-        if array.dtype != np.int64 or array.size < _WORTH_SHRINKING:
+        if array.size < _WORTH_SHRINKING:
             return _unpack, (array.tobytes(), array.dtype.str, array.shape)
         low, high = int(array.min()), int(array.max())
         narrow = next(kind.dtype for kind in _NARROW_TYPES if kind.min <= low and high <= kind.max)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import pickle
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -27,8 +28,10 @@ from pipeline.runtime.items import ItemMaker, Mender
 from pipeline.runtime.requests import Request
 from pipeline.runtime.stream import fetched
 from pipeline.stage.base import Stage
+from pipeline.stage.failures import blame
 from pipeline.torch.dataset import RestOfEpoch, set_up_worker
 from pipeline.torch.length import Length
+from pipeline.torch.sending import Raised, Sent, received
 from pipeline.torch.tensors import discard_shared_of, shared_bytes, to_parcel, to_tensors
 
 _ALIGNMENT = 64
@@ -42,7 +45,8 @@ class Workers:
 
     def __init__(self, stages: Sequence[Stage], count: int, options: Mapping[str, Any]) -> None:
         self._stages, self._sampler = list(parcels.stages_within(stages)), _Sampler()
-        self._finish = options.get("collate_fn") or _unchanged
+        given = options.get("collate_fn")
+        self._finish: Finish = functools.partial(collated_by, given) if given else _unchanged
         # Without a generator, starting a pass would draw from torch's global one, and a resumed
         # run would then see other random numbers than an unbroken one.
         generator = torch.Generator().manual_seed(torch.initial_seed())
@@ -52,31 +56,31 @@ class Workers:
         self._loader = DataLoader(self._making, sampler=self._sampler, **self._options)
 
     def batches_read_by_each(
-        self, pipeline: Pipeline, start: Position
+        self, pipeline: Pipeline, start: Position, without_filler: bool
     ) -> Generator[tuple[Any, bool], None, None]:
         """The same as `batches`, for a source that may need what `worker_init_fn` has opened."""
-        options = {**self._options, "collate_fn": self._finish, "persistent_workers": False}
+        dataset = RestOfEpoch(pipeline, start, self._finish, without_filler)
+        loader = DataLoader(dataset, **{**self._options, "persistent_workers": False})
         schedule = pipeline._schedule(start.epoch, start.legs)
-        for step, batch in enumerate(
-            DataLoader(RestOfEpoch(pipeline, start), **options), start.step + 1
-        ):
-            yield batch, schedule.steps_before(step + 1) == step
+        with _running(loader) as results:
+            for step, batch in enumerate(results, start.step + 1):
+                yield received(batch), schedule.steps_before(step + 1) == step
 
     def batches(
-        self, pipeline: Pipeline, start: Position
+        self, pipeline: Pipeline, start: Position, without_filler: bool
     ) -> Generator[tuple[Any, bool], None, None]:
         """The batches from a place on, each with whether it is the last."""
         schedule = pipeline._schedule(start.epoch, start.legs)
-        maker, mender = ItemMaker.of(schedule), Mender(schedule)
+        maker, mender = ItemMaker.of(schedule, without_filler), Mender(schedule)
         sent: collections.deque[Request | Exception] = collections.deque()
         envelopes, self._making.length = _Envelopes(), Length(pipeline, start)
         with contextlib.closing(
             fetched(schedule, start.step, 1, workers=self._loader.num_workers)
         ) as requests:
             self._sampler.messages = self._messages(requests, maker, sent, envelopes)
-            with self._running() as results:
-                for result in results:
-                    request = sent.popleft()
+            with _running(self._loader) as results:
+                for answer in results:
+                    request, result = sent.popleft(), received(answer)
                     assert isinstance(request, Request)
                     if result is None:  # it could not be sent
                         result = _made(request, maker, to_tensors, self._finish)
@@ -98,34 +102,36 @@ class Workers:
                 try:
                     message = packed_maker, envelopes.filled(parcels.pack(request, self._stages))
                     sent.append(request._replace(work=None))  # type: ignore[arg-type]
-                except (pickle.PicklingError, TypeError):  # an iterable's rows may hold anything
+                except Exception:  # an iterable's rows may hold anything
                     message = None
                     sent.append(request)
-                yield message
+                yield Sent(message)
         except Exception as error:  # the batches before it are still to be delivered
             sent.append(error)
 
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[Iterator[Any]]:
-        # Forked workers would share this memory, and keep a copy of it once it is used again.
-        pa.default_memory_pool().release_unused()
-        results: Any = iter(self._loader)
-        keep, cut_off = self._loader.persistent_workers, []
-        try:
-            yield results
-        except (KeyboardInterrupt, RuntimeError):
-            # torch would give each busy or hung worker five seconds. A thread that pins memory
-            # could be left reading half a message, so then they get them.
-            keep, cut_off, self._loader._iterator = False, results._workers, None
-            results._workers_done_event.set()
-            for worker in () if results._pin_memory else results._workers:
-                worker.terminate()
-            raise
-        finally:
-            if not keep:  # torch leaves this to the garbage collector, which a traceback holds off
-                results._shutdown_workers()
-            for worker in cut_off:
-                discard_shared_of(worker.pid)
+
+@contextlib.contextmanager
+def _running(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
+    """A pass over a DataLoader, whose workers end with it unless they persist."""
+    # Forked workers would share this memory, and keep a copy of it once it is used again.
+    pa.default_memory_pool().release_unused()
+    results: Any = iter(loader)
+    keep, cut_off = loader.persistent_workers, []
+    try:
+        yield results
+    except (KeyboardInterrupt, Exception):
+        # torch would give each busy or hung worker five seconds. A thread that pins memory
+        # could be left reading half a message, so then they get them.
+        keep, cut_off, loader._iterator = False, results._workers, None
+        results._workers_done_event.set()
+        for worker in () if results._pin_memory else results._workers:
+            worker.terminate()
+        raise
+    finally:
+        if not keep:  # torch leaves this to the garbage collector, which a traceback holds off
+            results._shutdown_workers()
+        for worker in cut_off:
+            discard_shared_of(worker.pid)
 
 
 class _Sampler:
@@ -151,8 +157,12 @@ class _Making(Dataset[Any]):
 
     def __getitem__(self, message: Any) -> Any:
         set_up_worker()
-        if message is None:
-            return None
+        try:
+            return message and Sent(self._answer(received(message)))
+        except (Exception, SystemExit) as error:
+            return Raised(error)
+
+    def _answer(self, message: Any) -> list[Any]:
         packed_maker, (content, sizes) = message
         if packed_maker != self._maker[0]:
             self._maker = packed_maker, parcels.unpack(packed_maker, self._stages)
@@ -208,6 +218,12 @@ def _starts(sizes: list[int]) -> list[int]:
 
 def _unpickled(content: bytes) -> _Making:
     return _Making(*pickle.loads(content))  # sent by the parent process a moment ago
+
+
+def collated_by(collate_fn: Finish, item: Item) -> Any:
+    """What a Loader's `collate_fn` makes of an item."""
+    with blame("the Loader's collate_fn"):
+        return collate_fn(item)
 
 
 def _unchanged(value: Any) -> Any:

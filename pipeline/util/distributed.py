@@ -41,10 +41,15 @@ def process_group() -> Any:
     return module if module and module.is_available() and module.is_initialized() else None
 
 
+def _group_of(given: Any) -> Any:
+    """A process group, from itself or from one dimension of a `DeviceMesh`."""
+    return given.get_group() if hasattr(given, "get_group") else given
+
+
 def detect(group: Any = None) -> Topology:
     """The rank in a group or torch.distributed, else the launcher's, else 0 of 1."""
     if dist := process_group():
-        return Topology(dist.get_rank(group), dist.get_world_size(group))
+        return Topology(dist.get_rank(_group_of(group)), dist.get_world_size(_group_of(group)))
     for rank, size, _, _ in _LAUNCHERS:
         if rank in os.environ and size in os.environ:
             return Topology(int(os.environ[rank]), int(os.environ[size]))
@@ -88,7 +93,7 @@ class Team:
     @classmethod
     def of(cls, group: Any) -> Team:
         """The members of a process group, or of the default one."""
-        return cls(*detect(group), group) if process_group() else cls()
+        return cls(*detect(group), _group_of(group)) if process_group() else cls()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Team, ()  # a worker or helper process is no member

@@ -64,6 +64,17 @@ def current_stop() -> threading.Event:
     return _stop.get(None) or threading.Event()
 
 
+def set_stop(stop: threading.Event) -> None:
+    """Have `current_stop` give this event for the rest of this thread's life."""
+    _stop.set(stop)
+
+
+def stop_if_unwanted() -> None:
+    """Raise `CancelledError` if the rows which this thread is working on are no longer wanted."""
+    if (stop := _stop.get(None)) and stop.is_set():
+        raise CancelledError
+
+
 @contextlib.contextmanager
 def stopped_by(stop: threading.Event) -> Iterator[None]:
     """A block within which `current_stop` gives this event."""

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.keys import hash_keys
@@ -77,10 +78,22 @@ class Batch(Batching):
         if self._run_length():
             return _Runs(upstream, self)
         names: Any = (*(self.dedup or ()), self.by) if self.by else self.dedup
-        measure = functools.partial(hash_keys, names, self)
+        measure = functools.partial(self._keys, names)
         return _ByKeys(
             self._census(upstream, context, measure, names, ("keys", names)), self, context
         )
+
+    def _keys(self, names: Sequence[str], rows: Rows) -> pa.Array:
+        hashes = hash_keys(names, self, rows)
+        for name in self.dedup or ():
+            (value,) = columns.to_python(rows.columns[name][:1])
+            if isinstance(value, (list, tuple)) and {str, bytes} & set(map(type, value)):
+                warnings.warn(
+                    f"{self} compares the lists in {name!r} as wholes, so a text in them may be in "
+                    "two rows of a batch. To keep the texts apart, give each a column with Map.",
+                    stacklevel=1,
+                )
+        return hashes
 
 
 class _Runs(Plan):

@@ -31,7 +31,7 @@ from stages.files.file_set import Shard
 from stages.files.footers import Footer
 from stages.files.read_arrow import Arrow
 
-FORMAT = 2
+FORMAT = 3
 INDEX = "__index__"
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 8 * 2**20
@@ -53,6 +53,7 @@ class Parts:
     def __init__(self, plan: Plan, stage: Any, root: Folder) -> None:
         self._plan, self._stage, self._root = plan, stage, root
         self.folder, self._former = root / f"v{FORMAT}", root / "v1"
+        self.second = root / "v2"
         self._former_name: Callable[[int], str]
         source, *steps = rowwise_chain(plan)
         self.all = (
@@ -61,7 +62,11 @@ class Parts:
 
     def stored(self, part: Part) -> list[Shard] | None:
         """A part's shards, if all of them are there."""
-        return self._shards(part, unseal_json(self.folder.read(f"{part.name}.json"), part.name))
+        for folder in (self.folder, self.second):
+            listed = unseal_json(folder.read(f"{part.name}.json"), part.name)
+            if shards := self._shards(part, listed, folder):
+                return shards
+        return None
 
     def adopt_former(self, numbers: list[int]) -> dict[int, list[Shard]]:
         """Those of these parts that version 1 stored. They are listed anew, and not moved."""
@@ -70,7 +75,7 @@ class Parts:
         for number in numbers if names else ():
             part, name = self.all[number], f"{self._former_name(number)}.json"
             listed = self._former_list(name, part) if name in names else None
-            if (shards := self._shards(part, listed)) and not self._is_faulty(shards):
+            if (shards := self._shards(part, listed, self.folder)) and not self._is_faulty(shards):
                 found[number] = shards
                 with contextlib.suppress(OSError):  # it may be read-only
                     self.folder.write(f"{part.name}.json", seal_json(listed, part.name))
@@ -132,15 +137,15 @@ class Parts:
             warnings.warn(f"{self._stage} is written anew in every run: {error}", stacklevel=1)
             return uuid.uuid4().hex
 
-    def _shards(self, part: Part, listed: Any) -> list[Shard] | None:
+    def _shards(self, part: Part, listed: Any, folder: Folder) -> list[Shard] | None:
         shards = []
         for entry in listed or ():
-            file = (self.folder if "checksums" in entry else self._former).file(entry["name"])
+            file = (folder if "checksums" in entry else self._former).file(entry["name"])
             if file is None or file.size != entry["size"]:
                 return None
             constants = {
                 INDEX: part.first_source_row,
-                "part": part.name,
+                "part": (folder, part.name),
                 "checksums": entry.get("checksums"),
             }
             shards.append(Shard(file, Footer(**entry["footer"]), constants))

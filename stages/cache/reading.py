@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import base64
 import functools
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+import json
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
-from pipeline.data.datatypes import OBJECTS, struct_fields
+from pipeline.data.columns import ABSENT
+from pipeline.data.datatypes import OBJECTS, SchemaConflictError, common_type, struct_fields
 from pipeline.data.rows import Rows
+from pipeline.planning.census_files import decode
 from pipeline.planning.layout import Layout
 from pipeline.planning.order import Mark
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
-from pipeline.storage.folder import Folder
 from pipeline.storage.seals import checksum
 from pipeline.util import jobs
-from pipeline.util.integers import Ints, distinct, find, offsets
-from stages.cache.objects import from_stored
+from pipeline.util.integers import distinct, find, offsets
+from stages.cache.objects import PACKED, from_stored
 from stages.cache.parts import INDEX, byte_ranges
-from stages.files.file_set import Fields, FileSet, Shard
+from stages.files.file_set import Fields, FileSet, Shard, Types
 from stages.files.footers import Footer
 from stages.files.foreign import BadFileError
 from stages.files.read_arrow import Arrow
@@ -33,25 +36,36 @@ from stages.files.source import FileSetSource, FileShards
 class CacheShards(FileShards):
     """Cached rows keep the `index` that they had upstream."""
 
-    def __init__(self, shards: Sequence[Shard], folder: Folder, upstream: Layout) -> None:
-        super().__init__(_Cached(_CachedFiles(shards, folder)))
+    def __init__(self, shards: Sequence[Shard], upstream: Layout) -> None:
+        super().__init__(_Cached(_CachedFiles(shards)))
         schema = self.layout.schema and pa.schema(f for f in self.layout.schema if f.name != INDEX)
         self.layout = self.layout.but(
             schema=schema,
+            files_of=upstream.files_of,
             source_rows=upstream.source_rows,
             widest_row_bytes=upstream.widest_row_bytes,
             padding=upstream.padding,
             struct_fields=upstream.struct_fields | self.layout.struct_fields,
         )
-        self.finish = functools.partial(_with_stored_index, self.finish)
         rows = digest(self.group_bounds.astype("<i8").tobytes())
         self.order_key = {"rows": Mark(lambda: rows, lambda: rows[:12], lambda _: "other rows")}
 
+    def labelled(self, rows: Rows) -> Rows:
+        index = columns.to_numpy(rows.columns[INDEX]).astype(np.int64)
+        return super().labelled(rows.without([INDEX]).but(index=index))
 
-def _with_stored_index(finish: Callable[[Rows], Rows] | None, rows: Rows) -> Rows:
-    rows = finish(rows) if finish else rows
-    index = columns.to_numpy(rows.columns[INDEX]).astype(np.int64)
-    return rows.without([INDEX]).but(index=index)
+
+def from_json(column: pa.Array) -> list[Any]:
+    """The values of a column that version 2 stored as JSON."""
+
+    def restored(value: dict[str, Any]) -> Any:
+        if "__arrow__" in value:
+            return decode(base64.b64decode(value["__arrow__"])).column(0)[0].as_py()
+        if "__pairs__" in value:
+            return {tuple(k) if isinstance(k, list) else k: each for k, each in value["__pairs__"]}
+        return value
+
+    return [json.loads(text, object_hook=restored) for text in column.storage.to_pylist()]
 
 
 class _Cached(FileSetSource):
@@ -60,8 +74,7 @@ class _Cached(FileSetSource):
 
 
 class _CachedFiles(FileSet):
-    def __init__(self, shards: Sequence[Shard], folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, shards: Sequence[Shard]) -> None:
         self._parts = {shard.file.path: shard.constants["part"] for shard in shards}
         sums = {shard.file.path: shard.constants["checksums"] for shard in shards}
         self._checked = _CheckedArrow(sums)
@@ -78,15 +91,19 @@ class _CachedFiles(FileSet):
     def read(self, block: int, names: Collection[str] | None) -> Generator[Fields, None, None]:
         return super().read(block, None if names is None else {*names, INDEX})
 
-    def _conformed(self, piece: Piece, shard: Shard, fields: list[pa.Field]) -> Fields:
+    def _conformed(self, piece: Piece, shard: Shard, fields: Types) -> Fields:
         assert isinstance(piece, pa.RecordBatch)
         stored = dict(zip(piece.schema.names, piece.columns, strict=True))
-        stored |= {name: from_stored(each) for name, each in stored.items() if each.type == OBJECTS}
+        for name, column in stored.items():
+            if column.type in (PACKED, OBJECTS):
+                stored[name] = (from_stored if column.type == PACKED else from_json)(column)
+        stored |= {name: [ABSENT] * len(piece) for name in fields if name not in stored}
         stored[INDEX] = pa.array(stored[INDEX].to_numpy() + shard.constants[INDEX])
         return super()._conformed(stored, shard, fields)
 
     def _damaged(self, shard: Shard, message: str) -> Exception:
-        self._folder.delete(f"{self._parts[shard.file.path]}.json")
+        folder, part = self._parts[shard.file.path]
+        folder.delete(f"{part}.json")
         if self._checked.checksums[shard.file.path] is None:
             return BadFileError(f"{message}. Delete it, and it is made again.")
         return BadFileError(f"{message}. The next run makes it again.")
@@ -101,22 +118,20 @@ class _CheckedArrow(Arrow):
         self._sound: set[tuple[str, int]] = set()
 
     def unify(self, named: Any, names: Any) -> pa.Schema:
-        """As within a batch, a column may be missing from some rows, and 1 may stand beside 1.5."""
-        kinds: dict[str, list[pa.DataType]] = {}
-        for _, types in named:
-            for name, kind in types.items():
-                kinds.setdefault(name, []).append(kind)
-        return pa.schema({name: self._common(name, each) for name, each in kinds.items()})
+        """A function's results may differ from file to file. Then they come as Python objects."""
+        every = dict.fromkeys(name for _, types in named for name in types)
+        return pa.schema({n: self._common([types.get(n) for _, types in named]) for n in every})
 
-    def _common(self, name: str, kinds: list[pa.DataType]) -> pa.DataType:
-        dicts = {kind for kind in kinds if struct_fields([pa.field(name, kind)])}
-        if OBJECTS in kinds or (len(dicts) > 1 and any(self.checksums.values())):
+    def _common(self, kinds: list[Any]) -> pa.DataType:
+        if any(kind is None or kind in (PACKED, OBJECTS) for kind in kinds):
+            return OBJECTS
+        dicts = {kind for kind in kinds if struct_fields([pa.field("", kind)])}
+        if len(dicts) > 1 and any(self.checksums.values()):
             return OBJECTS
         try:
-            schemas = [pa.schema({name: kind}) for kind in kinds]
-            return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-        except pa.ArrowException as error:
-            raise TypeError(f"Cache needs one kind of value in each column: {error}") from None
+            return functools.reduce(common_type, kinds)
+        except SchemaConflictError:
+            return OBJECTS
 
     def batches(
         self, file: File, footer: Footer, group: int, names: Collection[str] | None, rows: int
@@ -137,9 +152,9 @@ class _CheckedArrow(Arrow):
                 )
 
     def take(
-        self, file: File, footer: Footer, rows: Ints, names: Collection[str]
+        self, file: File, footer: Footer, rows: list[int], names: Collection[str]
     ) -> Iterator[pa.RecordBatch]:
-        groups = distinct(find(offsets(footer.groups), rows)[0]) + 1
+        groups = distinct(find(offsets(footer.groups), np.array(rows))[0]) + 1
         for part in [0, *groups.tolist()] if self.checksums[file.path] else ():
             if (file.path, part) not in self._sound:
                 self._read(file, footer, part)

@@ -88,7 +88,7 @@ class Cache(Stage):
         every = [shard for shards in found for shard in shards or ()]
         if not every:
             return Shards([], upstream.layout)
-        return CacheShards(every, parts.folder, upstream.layout)
+        return CacheShards(every, upstream.layout)
 
     def _build(
         self, parts: Parts, numbers: list[int], found: list[Any], upstream: Plan, context: Context

@@ -15,9 +15,11 @@ from pipeline.data import columns
 from pipeline.data.columns import Column
 from pipeline.data.datatypes import leaf_type
 from pipeline.data.fields import IDS, LABELS, MASK, POSITIONS
+from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Item, Rows
-from pipeline.data.stacking import kind_of
+from pipeline.data.stacking import is_media, kind_of
 from pipeline.planning.layout import Batches
+from pipeline.stage.functions import warn_of_unknown
 from stages.collate.converter import (
     LABEL_FIELDS,
     SIGNALS,
@@ -32,6 +34,7 @@ from stages.collate.padding import Shape
 if TYPE_CHECKING:
     from stages.collate.stage import Collate
 
+_MOST_CHANNELS = 4
 _INTEGER_INPUTS = re.compile(r"pixel_.*|image_.*(thw|sizes)|(start|end)_positions|bbox|scores?")
 
 
@@ -45,6 +48,7 @@ class Collator:
         self.warned = False
         self._left_out: set[str] = set()
         self._uneven: set[str] = set()
+        self._padded: set[str] = set()
 
     def shape(self, name: str) -> Shape:
         """How to cut and pad the sequences of a column."""
@@ -63,6 +67,14 @@ class Collator:
         if self.stage.causal_labels or self.stage.shift_labels:
             rows = with_masked_labels(rows, self.stage)
         prefixes = prefixes_of(rows)
+        known = {*rows.columns, LABELS, *(prefix + MASK for prefix in prefixes)}
+        named = {
+            "max_length": self.limits,
+            "pad_values": self.pad_values,
+            "per_row": self.stage.per_row,
+        }
+        for option, given in named.items():
+            warn_of_unknown(self.stage, option, set(given or ()) - known, rows.columns)
         names = self.inputs(rows, prefixes) if prefixes else rows.columns
         if all(self._told_by_type(name, rows.columns[name], prefixes) for name in names):
             return Converter(self, rows)
@@ -92,6 +104,19 @@ class Collator:
                 f"every batch, pass max_length={{{name!r}: {self.stage.max_length}}}.",
                 stacklevel=1,
             )
+
+    def warn_of_padding(self, name: str, values: Ragged, masked: bool) -> None:
+        """Warn if arrays are padded where a model cannot tell, or pictures get further channels."""
+        if name in self.pad_values or name in self._padded or not np.ptp(values.lengths):
+            return
+        if values.values.ndim == 3 and values.lengths.max() <= _MOST_CHANNELS:
+            problem = "along their channels. Convert the pictures to one mode, such as RGB"
+        elif not masked:
+            problem = f"without a mask. To get one, name {name + '_' + MASK!r} in columns=[...]"
+        else:
+            return
+        self._padded.add(name)
+        warnings.warn(f"{self.stage} pads the arrays in {name!r} {problem}.", stacklevel=1)
 
     def _warn_of_inputs(self, others: Rows) -> None:
         """Warn of columns that are left out although they look like a model's input."""
@@ -134,6 +159,8 @@ class Collator:
 
 def _is_an_input(name: str, column: Column) -> bool:
     """Whether a column holds pixels, features or scores, as opposed to text or a row's id."""
+    if is_media(column):
+        return True
     if kind_of(column) in ("other", "blank") or name in LOSS_MASKS:
         return False
     if isinstance(column, list):

@@ -73,7 +73,7 @@ class Converter:
             self._finish_labels(batch, frames[IDS])
         if stage.padding == "flatten":
             tokens = self._tokens(batch, frames[IDS])
-            batch = flattened(batch, tokens)
+            batch = flattened(batch, tokens, stage.pad_to_multiple_of or 1, self._pad_of)
         if stage.columns is not None:
             require_columns(stage, stage.columns, {**self._rows.columns, **batch})
             batch = {name: batch[name] for name in stage.columns}
@@ -81,6 +81,11 @@ class Converter:
         if stage.padding == "flatten":
             item._row_tokens = tokens.sum(axis=1).tolist()
         return item
+
+    def _pad_of(self, name: str) -> Any:
+        """What a per-token field of a flattened batch is padded with."""
+        usual = IGNORED if name.endswith(LABELS) else self._collator.pad_id * (name == IDS)
+        return self._collator.pad_values.get(name, usual)
 
     def _add_masks_of_signals(self) -> None:
         """A lone signal's mask is `attention_mask`. Others have `<column>_attention_mask`."""
@@ -91,6 +96,8 @@ class Converter:
             column = self._rows.columns[name]
             if mask in asked or name in self._collator.limits or kind_of(column) == "whole":
                 self._fields.setdefault(mask, _attention_mask(name))
+            masked = mask in self._fields or name == self._masked
+            self._collator.warn_of_padding(name, self._groups[name].ids, masked)
 
     def _group(self, name: str) -> Sequences:
         """The sequences of a column of ids, which is looked at only if a field goes by it."""
@@ -200,7 +207,7 @@ class Converter:
             if learnt.any() and not kept_first[: sequences.kept[row]].any():
                 self._collator.warned = True
                 warnings.warn(
-                    f"{self._stage} cuts away every label of source row {self._rows.index[row]}, "
+                    f"{self._stage} cuts away every label of {self._rows.where(row)}, "
                     "and perhaps of others. Raise max_length, or cut on the other side.",
                     stacklevel=1,
                 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,17 +92,24 @@ class Padder:
         return rows.astype(self._dtype, copy=False)
 
 
-def flattened(batch: dict[str, Any], mask: np.ndarray) -> dict[str, Any]:
-    """All tokens in one row, with the boundaries that variable-length attention takes."""
-    positions = np.cumsum(mask, axis=1) - 1
-    firsts = (positions == 0) | (batch.get(POSITIONS, positions) == 0)
-    bounds = np.append(np.flatnonzero(firsts[mask]), mask.sum()).astype(np.int32)
-    lengths = np.diff(bounds)
-    flat = {
-        name: values[mask][None] if getattr(values, "shape", ())[:2] == mask.shape else values
-        for name, values in batch.items()
-        if name != MASK
-    }
+def flattened(
+    batch: dict[str, Any], mask: np.ndarray, multiple: int, pad_of: Callable[[str], Any]
+) -> dict[str, Any]:
+    """All tokens in one row, with the boundaries that variable-length attention takes.
+
+    The row is padded to a multiple. That padding is a document of its own, without labels.
+    """
+    positions, tokens = np.cumsum(mask, axis=1) - 1, int(mask.sum())
+    firsts, spare = (positions == 0) | (batch.get(POSITIONS, positions) == 0), -tokens % multiple
+    ends = [tokens, tokens + spare] if spare else [tokens]
+    bounds = np.append(np.flatnonzero(firsts[mask]), ends).astype(np.int32)
+    lengths, flat = np.diff(bounds), {name: batch[name] for name in batch if name != MASK}
+    for name, values in flat.items():
+        if getattr(values, "shape", ())[:2] == mask.shape:
+            flat[name] = values[mask][None]
+            if spare:
+                flat[name] = flat[name][:, np.arange(tokens + spare) % tokens]
+                flat[name][:, tokens:] = pad_of(name)
     flat[POSITIONS] = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))[None]
     if np.shape(flat.get(LABELS, ())) == flat[IDS].shape:
         flat[LABELS][0, bounds[:-1]] = IGNORED

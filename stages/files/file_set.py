@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
@@ -16,11 +18,15 @@ from pipeline.planning.layout import piece_rows
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
-from pipeline.util.integers import Ints, find, groups, offsets, span
+from pipeline.util.integers import Ints, find, offsets, span
 from stages.files.footers import Footer, Format, decode_schema, is_damage
 from stages.files.foreign import BadFileError
 
+_CONSTANT_ROWS = 2**16
+
 Fields = dict[str, Column]
+Types = Mapping[str, Any]
+"""Each column's Arrow type, or None where its values come as Python objects."""
 
 
 class Shard(NamedTuple):
@@ -49,7 +55,12 @@ class FileSet:
         if len(shards) > 1:
             schema = pa.schema(f.with_type(with_wide_dictionaries(f.type)) for f in schema)
         self.names: list[str] = schema.names
-        self._fields = list(schema_without_views(schema))
+        plain = schema_without_views(schema)
+        self._types = {field.name: None if field.type == OBJECTS else field.type for field in plain}
+        stored = {
+            name for shard in examples.values() for name in _stored_names(shard.footer.schema)
+        }
+        self.constant_names = constant_types.keys() - stored
         # Where some values come as Python objects, no schema describes the rows.
         self.schema = None if OBJECTS in schema.types else schema
         self.whole_blocks = any(kind.has_whole_blocks(shard.footer) for shard in shards)
@@ -83,15 +94,22 @@ class FileSet:
     def read(self, block: int, names: Collection[str] | None) -> Generator[Fields, None, None]:
         """The named columns of a row group, or all of them, a few megabytes at a time."""
         shard, group = self.locate(block)
-        fields = [field for field in self._fields if names is None or field.name in names]
-        fields, left = fields or self._fields[:1], shard.footer.groups[group]
-        needed = self._stored(shard, fields)
+        types = {name: kind for name, kind in self._types.items() if names is None or name in names}
+        types, left = types or dict([next(iter(self._types.items()))]), shard.footer.groups[group]
+        if types.keys() <= self.constant_names:  # the folders' names tell, so nothing is read
+            for start in range(0, left, _CONSTANT_ROWS):
+                count = min(left - start, _CONSTANT_ROWS)
+                yield {
+                    n: pa.repeat(pa.scalar(shard.constants.get(n), types[n]), count) for n in types
+                }
+            return
+        needed = self._needed(shard, types)
         pieces = self._kind.batches(shard.file, shard.footer, group, needed, self._piece_rows)
-        with self._blaming(shard, f" in row group {group}"), contextlib.closing(pieces):
+        with self._blaming(lambda: shard, f" in row group {group}"), contextlib.closing(pieces):
             for piece in pieces:
                 shard.file.system.check(shard.file)
-                made = self._conformed(piece, shard, fields)
-                if (left := left - len(made[fields[0].name])) < 0:
+                made = _compact(self._conformed(piece, shard, types))
+                if (left := left - len(next(iter(made.values())))) < 0:
                     break
                 yield made
             if left:
@@ -104,49 +122,49 @@ class FileSet:
 
     def take(self, rows: Ints) -> Fields:
         """The rows with these ascending numbers."""
-        numbers, within = find(self._first_rows, rows)
+        numbers, within = (each.tolist() for each in find(self._first_rows, rows))
+        edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
         parts = []
-        for number, at in groups(numbers):
-            shard = self.shards[number]
-            needed = self._stored(shard, self._fields)
-            with self._blaming(shard, ""):
+        with self._blaming(lambda: shard, ""):
+            for start, stop in itertools.pairwise(edges):
+                shard = self.shards[numbers[start]]
+                needed = self._needed(shard, self._types)
                 shard.file.system.check(shard.file)
-                for piece in self._kind.take(shard.file, shard.footer, within[at], needed):
-                    parts.append(self._conformed(piece, shard, self._fields))
-        return {name: columns.concat([part[name] for part in parts]) for name in parts[0]}
+                for piece in self._kind.take(shard.file, shard.footer, within[start:stop], needed):
+                    parts.append(self._conformed(piece, shard, self._types))
+        return _compact({name: columns.concat([part[name] for part in parts]) for name in parts[0]})
 
-    def _stored(self, shard: Shard, fields: list[pa.Field]) -> list[str]:
-        """The columns of a file to read for some fields."""
-        stored = decode_schema(shard.footer.schema).names
-        return [field.name for field in fields if field.name in stored] or stored[:1]
+    def _needed(self, shard: Shard, types: Types) -> list[str]:
+        """The columns of a file to read for some of the set's. One of them counts the rows."""
+        stored = _names(shard.footer.schema)
+        return [name for name in types if name in stored] or [next(iter(stored))]
 
-    def _conformed(self, piece: Piece, shard: Shard, fields: list[pa.Field]) -> Fields:
+    def _conformed(self, piece: Piece, shard: Shard, types: Types) -> Fields:
         """Some of a file's rows, with the columns and types that the whole set has."""
         if isinstance(piece, pa.RecordBatch):
             piece = dict(zip(piece.schema.names, piece.columns, strict=True))
         count, made = len(next(iter(piece.values()))), {}
-        for field in fields:
-            column = piece.get(field.name)
-            if column is None:
-                column = pa.repeat(shard.constants.get(field.name), count)
-            if field.type != OBJECTS:
-                column = _cast(columns.to_arrow(column), field.type)
-            elif isinstance(column, list) or column.type not in columns.LOSSLESS:
-                # As Arrow only where that changes nothing.
-                column = columns.from_python(
-                    column if isinstance(column, list) else columns.to_python(column)
-                )
-            made[field.name] = column
+        stored = _stored_names(shard.footer.schema)
+        for name, kind in types.items():
+            column = piece.get(name)
+            if column is None or (name in shard.constants and name not in stored):
+                column = pa.repeat(shard.constants.get(name), count)
+            if kind is not None:
+                column = _cast(columns.to_arrow(column), kind)
+            elif not isinstance(column, list) and column.type not in columns.LOSSLESS:
+                column = columns.to_python(column)
+            made[name] = column
         return made
 
     @contextlib.contextmanager
-    def _blaming(self, shard: Shard, where: str) -> Iterator[None]:
-        """Name the file in an error about its content."""
+    def _blaming(self, current: Callable[[], Shard], where: str) -> Iterator[None]:
+        """Name the file that is being read in an error about its content."""
         try:
             yield
         except Exception as error:
             if not is_damage(error) and not isinstance(error, FileNotFoundError):
                 raise
+            shard = current()
             shard.file.system.check(shard.file)
             if isinstance(error, FileNotFoundError):
                 raise
@@ -156,12 +174,29 @@ class FileSet:
         return BadFileError(message)
 
 
+@functools.lru_cache(2**14)
+def _names(schema: str) -> dict[str, None]:
+    return dict.fromkeys(decode_schema(schema).names)
+
+
+@functools.lru_cache(2**14)
+def _stored_names(schema: str) -> frozenset[str]:
+    """The columns that a file has values for. A partition key takes the place of any other."""
+    return frozenset(field.name for field in decode_schema(schema) if field.type != pa.null())
+
+
+def _compact(fields: Fields) -> Fields:
+    """The columns with their Python objects as Arrow, where that changes nothing."""
+    return {n: columns.from_python(c) if isinstance(c, list) else c for n, c in fields.items()}
+
+
 def _types(shard: Shard, constant_types: Mapping[str, pa.DataType]) -> dict[str, pa.DataType]:
     schema = decode_schema(shard.footer.schema)
     types = dict(zip(schema.names, schema.types, strict=True))
     if len(types) != len(schema):
         raise ValueError(f"{shard.file.name} has two columns of one name, among {schema.names}.")
-    return types | {key: constant_types[key] for key in shard.constants if key not in types}
+    stored = _stored_names(shard.footer.schema)
+    return types | {key: constant_types[key] for key in shard.constants if key not in stored}
 
 
 def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:

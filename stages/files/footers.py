@@ -5,9 +5,11 @@ from __future__ import annotations
 import base64
 import contextlib
 import functools
+import sys
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.stage.source import Piece
@@ -19,7 +21,7 @@ from pipeline.storage.listing import BESIDE_SHARDS, Found
 from pipeline.storage.seals import seal_json, unseal_json
 from pipeline.util import jobs
 from pipeline.util.distributed import Team
-from pipeline.util.integers import Ints
+from pipeline.util.integers import find, groups, offsets
 from pipeline.util.jobs import concurrently
 from stages.files.foreign import BadFileError, diagnosis
 from stages.files.schemas import unify
@@ -46,6 +48,7 @@ class Format:
     reader: str  # the stage that takes it
     ignored = BESIDE_SHARDS
     key: Any = None  # the options that its footers depend on
+    most_columns = sys.maxsize  # over all files, where any row may lack any column
     indexed = False  # whether a footer takes a pass over the file, which ranks should share
     indexed_in_python = True  # whether that needs processes to use several cores
 
@@ -72,7 +75,7 @@ class Format:
         return False
 
     def take(
-        self, file: File, footer: Footer, rows: Ints, names: Collection[str]
+        self, file: File, footer: Footer, rows: list[int], names: Collection[str]
     ) -> Iterator[Piece]:
         """At least the named columns of the rows with these ascending numbers."""
         raise NotImplementedError
@@ -103,6 +106,16 @@ def sample_digest(file: File, *facts: Any) -> str:
     return digest([size, *facts, list(map(digest, samples))])
 
 
+def by_group(footer: Footer, rows: list[int]) -> Iterator[tuple[int, list[int]]]:
+    """Each row group that holds some of a file's rows, with those rows' places in it."""
+    if len(footer.groups) == 1:
+        yield 0, rows
+        return
+    numbers, within = find(offsets(footer.groups), np.array(rows))
+    for group, at in groups(numbers):
+        yield group, within[at].tolist()
+
+
 def is_damage(error: Exception) -> bool:
     """Whether an error is about a file's content. pyarrow raises a bare OSError for some."""
     if type(error) is OSError:
@@ -131,6 +144,29 @@ def read_footers(
         current = {identity: results[identity] for identity in identities}
         _remember(folder, name, {k: v for k, v in current.items() if isinstance(v, Footer)})
     return [results[identity] for identity in identities]
+
+
+def with_few_columns(
+    files: Sequence[File], footers: Sequence[Footer | BadFileError], kind: Format
+) -> list[Footer | BadFileError]:
+    """The footers, with an error for each file that would bring the columns past their limit.
+
+    Every row has every column, so memory would grow with the square of the rows.
+    """
+    results, names, accepted = list(footers), set[str](), set[str]()
+    for at, footer in enumerate(footers):
+        if isinstance(footer, Footer) and footer.schema not in accepted:
+            new = set(decode_schema(footer.schema).names) - names
+            if len(names) + len(new) > kind.most_columns:
+                results[at] = BadFileError(
+                    f"{files[at].name} brings the number of columns to {len(names) + len(new)}, "
+                    f"such as {min(new)!r}, and the limit is {kind.most_columns}. Name those to "
+                    "read in columns"
+                )
+            else:
+                names.update(new)
+                accepted.add(footer.schema)
+    return results
 
 
 def _divided(files: list[File], kind: Format, team: Team) -> dict[str, Footer | BadFileError]:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Collection, Generator, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
@@ -85,10 +86,10 @@ class Arrow(Format):
         return decoded <= (file.size or 0)
 
     def take(
-        self, file: File, footer: Footer, rows: Ints, names: Collection[str]
+        self, file: File, footer: Footer, rows: list[int], names: Collection[str]
     ) -> Iterator[pa.RecordBatch]:
         batches, bounds = self._mapped(_mapped_batches, file)
-        numbers, within = find(bounds, rows)
+        numbers, within = find(bounds, np.array(rows))
         for number, at in groups(numbers):
             batch = batches[number]
             yield pa.record_batch({name: columns.take(batch[name], within[at]) for name in names})

@@ -13,9 +13,8 @@ from pipeline.data.datatypes import OBJECTS
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.listing import BESIDE_JSON
-from pipeline.util.integers import Ints, find, groups, offsets
 from pipeline.util.memo import Recent
-from stages.files.footers import Footer, Format, encode_schema, sample_digest
+from stages.files.footers import Footer, Format, by_group, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
 from stages.files.json_lines import BLANK, Lines, by_key, chunks, parse
 from stages.files.schemas import union
@@ -47,6 +46,7 @@ class _JsonLines(Format):
     reader = "ReadJson"
     ignored = BESIDE_JSON
     indexed = True
+    most_columns = _MOST_KEYS
 
     def __init__(self, columns: Sequence[str] | None) -> None:
         self.key = columns and list(columns)
@@ -106,14 +106,13 @@ class _JsonLines(Format):
         return bool(footer.offsets)
 
     def take(
-        self, file: File, footer: Footer, rows: Ints, names: Collection[str]
+        self, file: File, footer: Footer, rows: list[int], names: Collection[str]
     ) -> Iterator[Piece]:
-        blocks, within = find(offsets(footer.groups), rows)
         found = []
         with open(file.path, "rb", buffering=0) as handle:
-            for block, at in groups(blocks):
+            for block, within in by_group(footer, rows):
                 place: Any = (file, *footer.offsets[2 * block : 2 * block + 3])
-                for start, stop in self._places(_places, place)[within[at]].tolist():
+                for start, stop in self._places(_places, place).take(within, 0).tolist():
                     handle.seek(start)
                     try:
                         found.append(parse(handle.read(stop - start)))

@@ -14,14 +14,16 @@ import pyarrow as pa
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.listing import Found
-from pipeline.util.integers import Ints, find, groups, offsets
+from pipeline.util.integers import Ints
 from pipeline.util.memo import Recent
-from stages.files.footers import Footer, Format, encode_schema, sample_digest
+from stages.files.footers import Footer, Format, by_group, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
 from stages.files.schemas import union
 from stages.files.source import FileSource
 from stages.files.streams import GROUP_BYTES, opened
 from stages.files.tar_samples import KEY, Sample, piece_of, pieces_in, samples_in
+
+_MOST_BYTES_READ_WHOLE = 2 * GROUP_BYTES
 
 
 class ReadTar(FileSource):
@@ -41,6 +43,7 @@ class _Tar(Format):
     name = "a tar archive"
     reader = "ReadTar"
     indexed = True
+    most_columns = 2000  # each name with a dot before its extension makes another
 
     def __init__(self) -> None:
         self._edges = Recent(2**20)
@@ -85,9 +88,7 @@ class _Tar(Format):
         self, file: File, footer: Footer, group: int, names: Collection[str], rows: int
     ) -> Generator[Piece, None, None]:
         if footer.offsets:
-            start, stop = footer.offsets[group : group + 2]
-            archive = file.system.read(file, start, stop)
-            yield piece_of(archive, list(samples_in(file, io.BytesIO(archive))), names)
+            yield _piece_between(file, [footer.offsets[group : group + 2]], names)
             return
         with opened(file) as stream:
             yield from pieces_in(file, stream, names)
@@ -99,26 +100,45 @@ class _Tar(Format):
         return bool(footer.offsets)
 
     def take(
-        self, file: File, footer: Footer, rows: Ints, names: Collection[str]
+        self, file: File, footer: Footer, rows: list[int], names: Collection[str]
     ) -> Iterator[Piece]:
-        blocks, within = find(offsets(footer.groups), rows)
-        archive, samples = bytearray(), list[Sample]()
-        for block, at in groups(blocks):
+        ranges = []
+        for block, within in by_group(footer, rows):
             edges = self._edges(_edges, (file, *footer.offsets[block : block + 2]))
-            for row in within[at].tolist():
-                content = file.system.read(file, int(edges[row]), int(edges[row + 1]))
-                samples += samples_in(file, io.BytesIO(content), len(archive))
-                archive += content
-        yield piece_of(archive, samples, names)
+            ranges += [edges[row : row + 2].tolist() for row in within]
+        yield _piece_between(file, ranges, names)
 
     def unify(self, named: Any, names: Sequence[str] | None) -> pa.Schema:
         return union(named, names)
 
 
-def _edges(block: tuple[Any, ...]) -> Ints:
-    """Where each sample of a block starts in its file, and where the last one stops."""
-    file, start, stop = block
+def _piece_between(file: File, ranges: list[list[int]], names: Collection[str]) -> Piece:
+    """The samples in some ranges of bytes. Of a long range, only the wanted members are read."""
+    parts, samples, size = list[bytes](), list[Sample](), 0
+    for start, stop in ranges:
+        if stop - start <= _MOST_BYTES_READ_WHOLE:
+            parts.append(file.system.read(file, start, stop))
+            samples += samples_in(file, io.BytesIO(parts[-1]), size)
+            size += len(parts[-1])
+            continue
+        for key, first, places in _samples_between(file, start, stop):
+            samples.append((key, first, {}))
+            for name in places.keys() & names:
+                at, length = places[name]
+                parts.append(file.system.read(file, at, at + length) if length else b"")
+                samples[-1][2][name], size = (size, length), size + length
+    return piece_of(b"".join(parts), samples, names)
+
+
+def _samples_between(file: File, start: int, stop: int) -> list[Sample]:
+    """The samples in a range of bytes, from their headers alone."""
     with opened(file) as stream:
         stream.seek(start)
-        starts = (first for _, first, _ in samples_in(file, stream, start))
-        return np.array([*itertools.takewhile(lambda at: at < stop, starts), stop])
+        return list(
+            itertools.takewhile(lambda each: each[1] < stop, samples_in(file, stream, start))
+        )
+
+
+def _edges(block: tuple[Any, ...]) -> Ints:
+    """Where each sample of a block starts in its file, and where the last one stops."""
+    return np.array([*(first for _, first, _ in _samples_between(*block)), block[-1]])

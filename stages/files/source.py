@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.core import Source
 from pipeline.planning.context import Context
 from pipeline.planning.order import files_mark
+from pipeline.planning.plan import Fact
 from pipeline.planning.shards import Shards
 from pipeline.stage.source import Piece, SourceShards
 from pipeline.storage.listing import Found, find_files
@@ -18,7 +19,7 @@ from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
 from pipeline.util.memo import lazy
 from stages.files.file_set import FileSet, Shard
-from stages.files.footers import Footer, Format, read_footers
+from stages.files.footers import Footer, Format, read_footers, with_few_columns
 from stages.files.paths import PathSource
 from stages.files.schemas import partitions
 
@@ -71,6 +72,9 @@ class FileShards(SourceShards):
     def former_identity(self, shard: int) -> Any:
         return self._files.former_identity(self._files.shards[shard])
 
+    def is_quick_to_measure(self, fact: Fact) -> bool:
+        return bool(fact.columns and fact.columns <= self._files.constant_names and not fact.python)
+
     def notes(self) -> Mapping[str, int | str]:
         skipped = {"skipped": ", ".join(self._files.skipped)} if self._files.skipped else {}
         return {"files": len(self._names), "row groups": len(self.group_bounds) - 1, **skipped}
@@ -120,6 +124,8 @@ class FileSource(FileSetSource, PathSource):
     def _listing(self) -> FileSet:
         found, kind = self._find(), self._format()
         results = read_footers([each.file for each in found], kind, self._label(), Team())
+        if self.columns is None:
+            results = with_few_columns([each.file for each in found], results, kind)
         good: list[tuple[Found, Any]] = [(found[at], results[at]) for at in self._sift(results)]
         pairs = zip(found, results, strict=True)
         skipped = [each.file.name for each, result in pairs if not isinstance(result, Footer)]

@@ -20,8 +20,10 @@ _END = bytes(_BLOCK)
 _FILES, _INCOMPLETE = b"0\x007", b"12S"
 _SPARSE, _PAX, _LONG_NAME = b"SxL"
 _MOST_READ_BYTES = 2**24
+_MOST_MEMBER_BYTES = 2**43  # file systems refuse to seek much further
 _ADLER_MODULUS = 65_521
 _FIELDS = struct.Struct("100s24x12s20xB100x6s82x155s12x")  # name, size, kind, magic and folder
+_RECORD = re.compile(rb"(\d{1,9}) ([^=]*)=")  # its length, and its key
 _NAME_OR_SIZE = re.compile(rb" (?:path|size|GNU\.sparse\.(?:name|size))=")
 
 
@@ -61,6 +63,8 @@ def members(stream: Any, at: int = 0, whole: bool = False) -> Iterator[Member]:
             kind = _SPARSE if any(key.startswith(b"GNU.sparse.") for key in extended) else kind
             size = _number(extended[b"size"], 10) if b"size" in extended else size
             extended = {}
+        if size > _MOST_MEMBER_BYTES:
+            raise pa.ArrowInvalid(f"a header says that {name!r:.80} has {size} bytes")
         if kind in _FILES or kind in _INCOMPLETE:
             yield start, name.decode("utf-8", "backslashreplace"), at, size, kind in _INCOMPLETE
         skip(padded := size + -size % _BLOCK, io.SEEK_CUR)
@@ -93,11 +97,13 @@ def _adds_up(header: bytes) -> bool:
 
 def _records(text: bytes) -> dict[bytes, bytes]:
     """What a pax header says about the next member's name and size."""
-    found = {}
-    while _NAME_OR_SIZE.search(text):
-        digits, _, rest = text.partition(b" ")
-        if not digits.isdigit() or int(digits) <= len(digits):
+    found, at = {}, 0
+    last = max((match.start() for match in _NAME_OR_SIZE.finditer(text)), default=-1)
+    while at <= last:
+        record = _RECORD.match(text, at)
+        if not record or (end := at + int(record[1])) <= record.end():
             raise pa.ArrowInvalid("an extended header is damaged")
-        key, _, value = rest[: int(digits) - len(digits) - 2].partition(b"=")
-        found[key], text = value, text[int(digits) :]
+        if record[2] in (b"path", b"size") or record[2].startswith(b"GNU.sparse."):
+            found[record[2]] = text[record.end() : end - 1]
+        at = end
     return found

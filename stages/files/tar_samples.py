@@ -30,11 +30,12 @@ def samples_in(
     stream: Any,
     at: int = 0,
     whole: bool = False,
-    keep: Callable[[int], int] | None = None,
+    keep: Callable[[str, int], int] | None = None,
 ) -> Iterator[Sample]:
     """Hidden files and those without an extension belong to none. `at` and `whole` as `members`.
 
-    `keep` gets the size of a content that the stream is about to pass, and says where it will be.
+    `keep` gets the extension and size of a member that the stream is about to pass, and says where
+    its content will be.
     """
     key, first, places = "", at, dict[str, _Place]()
     for start, name, content, size, is_incomplete in members(stream, at, whole):
@@ -51,9 +52,9 @@ def samples_in(
                 f"{file.name} has {name} as a link or a sparse file. Make it with "
                 "tar -h --hard-dereference, and without --sparse"
             )
-        if (extension := extension.lower()) in places:
+        if (extension := extension.lower()) in places or extension == KEY:
             raise BadFileError(f"{file.name} has two members of one name in the sample {key}")
-        places[extension] = keep(size) if keep else content, size
+        places[extension] = keep(extension, size) if keep else content, size
     if places:
         yield key, first, places
 
@@ -70,7 +71,7 @@ def piece_of(part: _Bytes, samples: list[Sample], names: Collection[str]) -> Pie
 
 def pieces_in(file: File, stream: Any, names: Collection[str]) -> Iterator[Piece]:
     """All the samples of a stream that cannot seek, a few at a time."""
-    passed, samples = _Recording(stream), []
+    passed, samples = _Recording(stream, names), []
     for sample in samples_in(file, passed, keep=passed.keep):  # nothing of the next is kept yet
         samples.append(sample)
         if passed.count >= _UNPACKED_BYTES:
@@ -80,14 +81,14 @@ def pieces_in(file: File, stream: Any, names: Collection[str]) -> Iterator[Piece
 
 
 class _Recording:
-    """A stream that counts the bytes which are read from it, and keeps those that it is told to."""
+    """A stream that counts the bytes which are read from it, and keeps the wanted members'."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: Any, extensions: Collection[str]) -> None:
         self._stream, self.seekable, self._wanted = stream, stream.seekable, 0
-        self.content, self.count = bytearray(), 0
+        self._extensions, self.content, self.count = set(extensions), bytearray(), 0
 
-    def keep(self, size: int) -> int:
-        self._wanted = size
+    def keep(self, extension: str, size: int) -> int:
+        self._wanted = size if extension in self._extensions else 0
         return len(self.content)
 
     def read(self, size: int) -> bytes:

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from pipeline.data.spans import take_runs
 from pipeline.storage.files import File
-from pipeline.util.integers import Ints
+from pipeline.util.integers import Ints, runs
 from pipeline.util.memo import Recent
 from stages.files.foreign import BadFileError, diagnosis
 from stages.files.streams import GROUP_BYTES, head_of
@@ -40,7 +40,8 @@ class TokenFile:
                 f"{index.name} is not of integers, or is too new: {version=}, {code=}"
             )
         self.dtype, self.size = np.dtype(_TYPES[code]), edges - 1
-        if self._read("<i8", self._documents, self.size, edges)[0] != self._sequences:
+        ends = [self._read("<i8", self._documents, at, at + 1)[0] for at in (0, self.size)]
+        if ends != [0, self._sequences]:
             raise BadFileError(f"{index.name} has sequences that are in no document")
         last = max(self._sequences - 1, 0), self._sequences
         end = self._read("<i8", self._pointers, *last).sum()
@@ -60,9 +61,8 @@ class TokenFile:
             "<i8", self._pointers, firsts[0], min(firsts[-1] + 1, self._sequences)
         )
         pointers = np.append(pointers, self.tokens.size or 0)[: firsts[-1] - firsts[0] + 1]
-        lengths = self._read("<i4", _HEADER.size, firsts[0], firsts[-1]).astype(np.int64)
-        if not np.array_equal(np.diff(pointers), lengths * self.dtype.itemsize):
-            raise BadFileError(f"{self.index.name} is damaged: its lengths and places disagree.")
+        lengths = self._read("<i4", _HEADER.size, firsts[0], firsts[-1])
+        self._require_agreement(np.diff(pointers), lengths)
         return self._require_ascending(pointers[firsts - firsts[0]], self.tokens.size or 0)
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, Ints]:
@@ -82,9 +82,16 @@ class TokenFile:
         edges = self._require_ascending(
             firsts[np.add.outer(documents, [0, 1]).ravel()], self._sequences
         )
-        bounds, inside = np.full(len(edges), len(tokens)), edges < self._sequences
-        bounds[inside] = pointers[edges[inside]]
-        self._require_ascending(bounds, len(tokens))
+
+        def places(sequences: Ints) -> Ints:
+            found, inside = np.full(len(sequences), len(tokens)), sequences < self._sequences
+            found[inside] = pointers[sequences[inside]]
+            return found
+
+        within = runs(edges[::2], edges[1::2] - edges[::2])
+        lengths = np.frombuffer(index, "<i4", self._sequences, _HEADER.size)[within]
+        self._require_agreement(places(within + 1) - pointers[within], lengths)
+        bounds = self._require_ascending(places(edges), len(tokens))
         starts, stops = bounds.reshape(-1, 2).T // self.dtype.itemsize
         return take_runs(np.frombuffer(tokens, self.dtype), starts, stops - starts), stops - starts
 
@@ -94,6 +101,11 @@ class TokenFile:
         if len(content) < last - first:
             self._check()
         return np.frombuffer(content, dtype)
+
+    def _require_agreement(self, sizes: Ints, lengths: np.ndarray) -> None:
+        """Raise unless the bytes between some sequences' places are those of their lengths."""
+        if (sizes != lengths.astype(np.int64) * self.dtype.itemsize).any() or (sizes < 0).any():
+            raise BadFileError(f"{self.index.name} is damaged: its lengths and places disagree.")
 
     def _require_ascending(self, values: Ints, most: int) -> Ints:
         if (np.diff(values, prepend=0, append=most) < 0).any():

@@ -78,7 +78,7 @@ class Filter(Stage):
                 "return False.",
                 stacklevel=1,
             )
-        with blame(self, rows.index):
+        with blame(self, rows):
             return pa.array(np.fromiter(map(bool, answers), np.uint8))
 
     def _answers(self, rows: Rows) -> list[Any]:
@@ -86,11 +86,11 @@ class Filter(Stage):
         if not self.batched:
             answers = []
             for at, row in enumerate(as_rows(rows, self.format, self)):
-                with blame(self, rows.index[at : at + 1]):
+                with blame(self, rows, at):
                     answers.append(self.predicate(row))
             return answers
         batch = as_batch(rows, self.format, self)
-        with blame(self, rows.index):
+        with blame(self, rows):
             together = np.asarray(self.predicate(batch))
         if together.shape != (len(rows),):
             raise ValueError(f"{self} got {len(rows)} rows, and must return as many booleans.")

@@ -7,13 +7,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from pipeline.data.rows import Rows
 from pipeline.planning import order
 from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
 from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Work
-from pipeline.util.integers import ENDLESS, Ints, distinct, offsets, span
+from pipeline.planning.short_passes import passes_of
+from pipeline.util.integers import ENDLESS, Ints, distinct, find, groups, offsets, span
 from pipeline.util.memo import lazy
 from stages.mix.patterns import Pattern, Quotas, apportioned, rounded
 from stages.mix.weaving import Woven
@@ -32,11 +35,13 @@ class Listed(Woven):
             inside, stages = context.but(path=(*context.path, number)), pipeline._stages
             chain = inside.bind(stages)
             end = inside.but(path=(*inside.path, len(stages)), upstream=stages)
-            self._sources.append(Passes(chain[-1], ENDLESS, end))
+            self._sources.append(passes_of(chain[-1], ENDLESS, end))
             self._firsts.append(chain[-1])
             orders.append(order.ordering(stages, chain))
-        super().__init__(self._sources, context)
+        super().__init__(self._sources, mix, context)
         self._indices = offsets([plan.layout.source_rows for plan in self._firsts])
+        files = [plan.layout.files_of for plan in self._firsts]
+        self.layout = self.layout.but(files_of=functools.partial(_files_of, files, self._indices))
         self.most = mix.until if isinstance(mix.until, int) else ENDLESS
         options = {"weights": mix.weights, "until": mix.until, "seed": mix.seed}
         self.order_key = options | {"sources": _sources_mark(orders)}
@@ -103,6 +108,13 @@ class Listed(Woven):
                     return
 
 
+def _files_of(each: Sequence[Any], first_indices: Ints, index: Ints) -> np.ndarray:
+    files, (sources, within) = np.full(len(index), None), find(first_indices, index)
+    for source, at in groups(sources):
+        files[at] = each[source] and each[source](within[at])
+    return files
+
+
 def _labelled(work: Work, first_index: int, number: int) -> Rows:
     rows = work()
     return rows.but(index=rows.index + first_index).salted(number)
@@ -111,13 +123,12 @@ def _labelled(work: Work, first_index: int, number: int) -> Rows:
 def _sources_mark(orders: list[order.Ordering]) -> order.Mark:
     """Stands for the stages that order each source's rows."""
 
-    def differs(saved: list[Any]) -> str:
+    def differs(saved: list[Any]) -> str | None:
         if len(saved) != len(orders):
             return f"{len(saved)} sources"
         found = enumerate(map(order.difference, saved, orders))
-        return next(
-            f"another source {number}, whose state {text}" for number, text in found if text
-        )
+        texts = (f"another source {number}, whose state {text}" for number, text in found if text)
+        return next(texts, None)
 
     return order.Mark(
         lambda: [[order.first_values(plan) for _, plan in each] for each in orders],

@@ -69,11 +69,10 @@ class Member:
         def ordering() -> order.Ordering:
             return order.ordering(self._stages, self._whole(0)[: len(self._stages)])
 
-        def differs(saved: list[Any]) -> str:
-            return (
-                f"another source {self.name!r}, whose state {order.difference(saved, ordering())}. "
-                "New files or another order join as a source with a new name"
-            )
+        def differs(saved: list[Any]) -> str | None:
+            how = order.difference(saved, ordering())
+            advice = "New files or another order join as a source with a new name"
+            return how and f"another source {self.name!r}, whose state {how}. {advice}"
 
         return order.Mark(list, lambda: order.describe(ordering()), differs)
 

@@ -46,7 +46,7 @@ class Named(Woven):
         self._members = [
             Member(*pair, context) for pair in zip(mix._names, mix._inner, strict=True)
         ]
-        super().__init__([member.plan for member in self._members], context)
+        super().__init__([member.plan for member in self._members], mix, context)
         self._ranks = self._members[0].ranks
         self._rank = context.rank if self.layout.split else 0
         self._earlier = (
@@ -216,7 +216,12 @@ class Named(Woven):
         )
 
     def _kinds(self, items: Ints) -> list[tuple[Layout, Ints]]:
-        return [(self.branch(number).layout, at) for number, at in groups(self.route(items)[0])]
+        return [(self._layouts[number], at) for number, at in groups(self.route(items)[0])]
+
+    @lazy
+    def _layouts(self) -> list[Layout]:
+        pairs = zip(self._branches, self._mix._names, strict=True)
+        return [plan.layout.but(source=name) for plan, name in pairs]
 
 
 def _labelled(work: Work, name: str, batched: bool) -> Rows:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +13,16 @@ from pipeline.data.datatypes import SchemaConflictError, common_type
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.plans import Junction, Mapped
 from pipeline.util.integers import ENDLESS, Ints, capped, find, groups, offsets
 from pipeline.util.memo import lazy
 from stages.mix.patterns import Pattern
+from stages.mix.token_shares import TokenShares
 from stages.shuffle import LANES
+
+if TYPE_CHECKING:
+    from stages.mix.stage import Mix
 
 _WINDOW = 8192
 
@@ -25,7 +30,7 @@ _WINDOW = 8192
 class Woven(Junction):
     """The items of several endless plans, in one pattern after another."""
 
-    def __init__(self, sources: Sequence[Plan], context: Context) -> None:
+    def __init__(self, sources: Sequence[Plan], mix: Mix, context: Context) -> None:
         layouts = [source.layout for source in sources]
         paddings = [layout.padding for layout in layouts if layout.padding]
         schema = None if layouts[0].batched else _union([layout.schema for layout in layouts])
@@ -45,6 +50,13 @@ class Woven(Junction):
         )
         self._branches = [_conformed(source, schema) for source in sources]
         self._recent = context.recent("weaves", 3 * LANES)
+        self._token_shares = TokenShares(mix, sources, context)
+
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        if self._token_shares.unchecked and not fetcher.rehearsing and not self.layout.batched:
+            for number, there, _ in self._routes(positions):
+                self._token_shares.check(number, int(there.max()))
+        return super().read(positions, fetcher)
 
     @lazy
     def patterns(self) -> Sequence[Pattern]:

@@ -68,7 +68,9 @@ def _join(stage: Pack, pieces: _Pieces, documents: Rows) -> Rows:
     return origin.holding({name: columns.as_lists(v, lengths) for name, v in packed.items()})
 
 
-class _Packs(Selection):
+class Packs(Selection):
+    """The packs of some documents. A strategy says which `pieces` each pack is made of."""
+
     def __init__(self, upstream: Plan, lengths: CensusPlan, stage: Pack, context: Context) -> None:
         super().__init__(upstream)
         self._lengths, self._stage, self._key, self.most = lengths, stage, context.path, ENDLESS
@@ -86,6 +88,10 @@ class _Packs(Selection):
     def tokens(self) -> tuple[int, int]:
         """How many tokens are kept, and how many are lost."""
         raise NotImplementedError
+
+    def last_pack_waste(self) -> float:
+        """The share of all the packs' room that is empty because the documents end."""
+        return min(1 - self.tokens()[0] / (self.size * self._stage.length), 1 / self.size)
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         pieces = self.pieces(positions)
@@ -127,7 +133,7 @@ class _Packs(Selection):
         return pa.schema({**types, POSITIONS: pa.list_(pa.int32())})
 
 
-class Concatenated(_Packs):
+class Concatenated(Packs):
     """The documents end to end, cut at every `length` tokens.
 
     After a change of world size, the first documents lack the tokens that were given before it.
@@ -210,7 +216,7 @@ class Concatenated(_Packs):
         return self._counts.find(tokens)
 
 
-class Fitted(_Packs):
+class Fitted(Packs):
     """Each window's documents, packed whole."""
 
     def __init__(self, lengths: CensusPlan, stage: Pack, context: Context) -> None:
@@ -250,9 +256,9 @@ class Fitted(_Packs):
     ) -> tuple[Ints, Ints]:
         lengths = lengths.astype(np.int64)
         if stage.overlong == "error" and lengths.max() > stage.length:
-            row = plan.source_row(number * self._window + int(lengths.argmax()))
+            where = plan.where(number * self._window + int(lengths.argmax()))
             raise ValueError(
-                f"{stage}: source row {row} has {lengths.max()} tokens. Raise length, or choose "
+                f"{stage}: {where} has {lengths.max()} tokens. Raise length, or choose "
                 "overlong='split' or 'truncate'."
             )
         kept = np.minimum(lengths, stage.length) if stage.overlong == "truncate" else lengths

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Literal
 
@@ -14,11 +15,12 @@ from pipeline.data.datatypes import is_list, is_numeric
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
 from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows
-from pipeline.data.stacking import kind_of
+from pipeline.data.stacking import is_media, kind_of
 from pipeline.planning.context import Context
 from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
+from pipeline.stage.functions import warn_of_unknown
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import Ints, offsets, runs
 from stages.pack.plans import (
@@ -126,6 +128,8 @@ class Pack(Stage):
         """The per-token fields, with their separators."""
         ids, fields = self._flat(documents, IDS), {}
         for name, column in documents.columns.items():
+            if self.columns is not None and name not in (IDS, *self.columns):
+                continue
             objects = isinstance(column, list)
             if objects and kind_of([value for value in column if value is not ABSENT]) != "list":
                 continue
@@ -136,10 +140,25 @@ class Pack(Stage):
                 fields[name] = Ragged(field.values.astype(dtype, copy=False), field.bounds)
                 fix = "If it is not per token, name those that are in Pack(columns=[...])."
                 field.require_like(ids, (name, IDS), documents, self, fix)
+        self._warn_of_losses(documents.without({*fields, *_REPLACED}), documents)
         fields = self._unpadded(documents, fields)
         if self.separator is None:
             return fields
         return {name: self._separated(name, field) for name, field in fields.items()}
+
+    def _warn_of_losses(self, left_behind: Rows, documents: Rows) -> None:
+        warn_of_unknown(self, "columns", self.columns or (), documents.columns)
+        lost = [
+            name
+            for name, column in left_behind.columns.items()
+            if (is_media(column) if self.columns is None else name in self.columns)
+        ]
+        if lost:
+            warnings.warn(
+                f"{self} leaves {lost} behind, since it packs only flat lists with a number for "
+                "each token. If that is meant, name what to pack in columns=[...].",
+                stacklevel=1,
+            )
 
     def _separated(self, name: str, field: Ragged) -> Ragged:
         """The separator is learnt if the token before it is, and shares its other fields."""

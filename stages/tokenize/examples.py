@@ -13,6 +13,7 @@ from pipeline.data.columns import Column
 from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IGNORED
 from pipeline.data.rows import Rows, require_columns
+from pipeline.stage.functions import warn_of_unknown
 from stages.tokenize.chat import Chats
 from stages.tokenize.conversations import Message, as_written, messages_of, tools_of
 
@@ -66,6 +67,7 @@ class Examples:
             )
 
         chats = Chats(encoder)
+        warn_of_unknown(self._stage, "tools", filter(None, [self._stage.tools]), rows.columns)
         parts = [read(name, messages_of) for name in self._inputs]
         tools = (
             read(self._stage.tools, tools_of)
@@ -82,11 +84,11 @@ class Examples:
                 )
             except Exception as error:  # a template may raise anything
                 raise ValueError(
-                    f"{self._stage} cannot encode column {self._inputs[-1]!r} in source row "
-                    f"{rows.index[at]}: {error}."
+                    f"{self._stage} cannot encode column {self._inputs[-1]!r} in "
+                    f"{rows.where(at)}: {error}."
                 ) from error
             if set(labels) <= {IGNORED}:
-                self._warn_of_no_labels(messages[first:], rows.index[at])
+                self._warn_of_no_labels(messages[first:], rows.where(at))
             if (
                 self._stage.add_eos
                 and not encoder.has_ended(ids)
@@ -99,10 +101,10 @@ class Examples:
                 )
             yield ids, labels
 
-    def _warn_of_no_labels(self, messages: list[Message], row: int) -> None:
+    def _warn_of_no_labels(self, messages: list[Message], where: str) -> None:
         roles = sorted({str(message["role"]) for message in messages})
         problem = (
-            f"source row {row} has no labels, since the template shows none of its answers."
+            f"{where} has no labels, since the template shows none of its answers."
             if "assistant" in roles
             else f"a conversation with the roles {roles} has no labels, since only turns with the "
             "role 'assistant' are learnt. Rename the roles with Map."

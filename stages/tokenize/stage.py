@@ -186,8 +186,8 @@ class Tokenize(Stage):
     def _checked(self, rows: Rows, name: str) -> pa.Array:
         """A column of text. Raises, with the row, if a value is anything else."""
         texts = rows.arrow(name, self)
-        refuse_null(texts, rows.index, name, self)
-        self._require_text(name, texts.type, f" (source row {rows.index[0]})")
+        refuse_null(texts, rows, name, self)
+        self._require_text(name, texts.type, f" in {rows.where(0)}" if len(rows) else "")
         rows.holding({name: texts}).converted(
             name, lambda each: columns.to_arrow(each).validate(full=True), self
         )

@@ -15,7 +15,6 @@ from pipeline import Loader
 from pipeline.storage import pinned
 from pipeline.storage.fingerprint import digest, fingerprint
 from pipeline.storage.systems import locate
-from pipeline.util import jobs
 from pipeline.util.integers import generator
 from stages import (
     Batch,
@@ -32,7 +31,7 @@ from stages import (
     SplitByNode,
 )
 from tests.golden import recipes
-from tests.helpers import plains
+from tests.helpers import plains, watching_what_is_made
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*key")
 GOLDEN = Path(__file__).parent
@@ -109,15 +108,12 @@ def test_the_keys_of_what_is_stored(cache):
 
 
 @pytest.fixture
-def released(cache, tmp_path, monkeypatch):
+def released(cache, tmp_path):
     """The folder of a released Cache, beside its census. To take or write either is a failure."""
     shutil.copytree(GOLDEN / "released/cache", cache)
-
-    def refuse(work, tasks, *_, **__):
-        assert not tasks, "something is being made again"
-
-    monkeypatch.setattr(jobs, "run", refuse)
-    return shutil.copytree(GOLDEN / "released/kept", tmp_path / "kept")
+    with watching_what_is_made() as made:
+        yield shutil.copytree(GOLDEN / "released/kept", tmp_path / "kept")
+    assert not made
 
 
 @pytest.mark.parametrize("name", [*recipes.STORED, *recipes.STORED_WITH_CODE])

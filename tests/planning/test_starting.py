@@ -1,11 +1,14 @@
 """A step waits only for the facts that it depends on."""
 
+import functools
 import itertools
+import operator
 from unittest import mock
 
 import pytest
 
 from pipeline import Loader
+from pipeline.planning.counts import RowCounts
 from pipeline.planning.facts import CensusPlan
 from stages import (
     Batch,
@@ -129,3 +132,39 @@ def test_ranks_that_measure_one_file_side_by_side_lose_no_fact(write, log, monke
     with mock.patch.object(CensusPlan, "_measure", side_effect=AssertionError):
         assert sum(1 for recipe in ranks() for _ in recipe) == 180
     assert 720 <= len(measured) < 900
+
+
+@pytest.mark.filterwarnings("ignore:.*resumed run measures")
+def test_a_late_step_walks_through_one_pass_and_then_jumps(write):
+    rows = ReadParquet(write(5000, input_ids=lambda n: [n] * (1 + n % 9)))
+    loader = Loader(rows | SplitByNode(1, 2) | Shuffle() | Repeat() | Pack(64) | Batch(2))
+    advance, walked = RowCounts._advance, itertools.count()
+
+    def counted(counts, everything):
+        assert next(walked) < 200
+        advance(counts, everything)
+
+    with mock.patch.object(RowCounts, "_advance", counted):
+        loader.seek(10**6)
+        assert len(next(iter(loader))["input_ids"]) == 2
+
+
+@pytest.mark.parametrize("order", ["Ss", "sS", "FSs", "SsF", "SsFM"])
+def test_short_passes_give_what_planned_ones_do(write, order):
+    stages = {
+        "S": Shuffle(),
+        "s": SplitByNode(1, 3),
+        "F": Filter(lambda row: row["id"] % 4),
+        "M": Map(lambda row: {"input_ids": row["input_ids"][::-1]}),
+    }
+    rows = ReadParquet(write(13, input_ids=lambda n: [n, n + 1]))
+    noise = Map(lambda _, rng: {"x": rng.random()}, with_rng=True)
+
+    def packs():
+        recipe = functools.reduce(operator.or_, map(stages.get, order), rows) | Repeat()
+        return recipe._schedule().plan, plains(recipe | Pack(7) | noise | Take(40))
+
+    plan, quick = packs()
+    with mock.patch("pipeline.planning.short_passes._MOST_ROWS", 0):
+        other, slow = packs()
+    assert quick == slow and type(plan) is not type(other)

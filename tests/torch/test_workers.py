@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -209,3 +210,56 @@ def busy(row):
 list(Loader(ReadParquet({str(write(9))!r}) | Map(busy), 1, multiprocessing_context="fork"))
 """
     assert python("-c", job, check=False, timeout=60).returncode == -signal.SIGINT
+
+
+def test_a_value_that_pickle_refuses_arrives_or_is_an_error(write):
+    class Note:
+        pass
+
+    rows = ReadParquet(write(3))
+    assert [type(r["v"]).__name__ for r in Loader(rows | Map(lambda _: {"v": Note()}), 1)] == [
+        "Note"
+    ] * 3
+    locks = rows | Batch(1) | Collate() | Map(lambda _: {"v": threading.Lock()})
+    for loader in (
+        Loader(locks, 1),
+        torch.utils.data.DataLoader(locks.to_torch(), None, num_workers=1),
+    ):
+        with pytest.raises(TypeError, match="cannot pickle"):
+            list(loader)
+
+
+def test_batches_that_are_kept_do_not_use_up_the_file_descriptors(write):
+    large = Map(lambda _: {f"v{n}": np.ones(2**18 + 1, np.uint8) for n in range(4)})
+    loader = Loader(ReadParquet(write(100)) | large | Batch(1) | Collate(), 2, timeout=60)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4 * len(os.listdir("/dev/fd")) + 120, hard))
+    try:
+        assert [int(batch["v3"].sum()) for batch in list(loader)] == [2**18 + 1] * 100
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_a_request_keeps_its_rows_when_its_shared_memory_is_used_again(write):
+    kept = []
+
+    def keeps_the_first(rows):
+        kept.append(rows["x"])
+        return {"first": [kept[0][0].as_py()[0]] * len(rows)}
+
+    rows = ReadParquet(write(40, x=lambda n: bytes([n]) * 70_000))
+    recipe = rows | Batch(1) | Map(keeps_the_first, True, "arrow", remove_columns="x")
+    with mock.patch("pipeline.runtime.requests._PYTHON_REQUEST_ROWS", 1):
+        assert [batch["first"] for batch in Loader(recipe, 1)] == [[0]] * 40
+
+
+def test_an_error_in_reading_comes_after_the_workers_batches(write):
+    def rows():
+        yield from ({"x": x} for x in range(256))
+        raise OSError("gone")
+
+    seen = []
+    with pytest.raises(OSError, match="gone"):
+        for batch in Loader(FromIterable(rows, 300) | Map(dict) | Batch(1), 1):
+            seen += batch["x"]
+    assert seen == [*range(len(seen))] != []
