@@ -15,7 +15,8 @@ import pyarrow.parquet as pq
 from harness import Result, isolated, show, versus
 from simulated import Simulated
 
-from pipeline.planning.shards import Cursor
+from pipeline.planning.plan import row_positions
+from pipeline.scanning.shards import Cursor
 from stages import Batch, Collate, Map, ReadParquet, Shuffle, SplitByNode
 
 
@@ -38,7 +39,7 @@ def plan_one_rank(split_first: bool) -> Result:
     recipe = Simulated() | (split | Shuffle() if split_first else Shuffle() | split) | Batch(64)
     assert recipe.meta.total_rows == 10**10
     plan = recipe._schedule().plan
-    plan.trace(plan.positions(np.arange(1)))
+    plan.trace(row_positions(plan, np.arange(1)))
     return {"seconds": time.perf_counter() - began}
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pipeline import Source
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
-from pipeline.planning.shards import Pieces, Shards
+from pipeline.scanning.shards import Pieces, Shards
 
 GROUPS, GROUP_ROWS = 100, 10_000
 

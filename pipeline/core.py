@@ -112,7 +112,7 @@ class Pipeline:
         for census in schedule.censuses:
             if everything or (census.common and context.world_size > 1):
                 census.complete()
-        _ = schedule.plan.count(1) if schedule.plan.most < ENDLESS else schedule.steps
+        _ = schedule.plan.count(1) if schedule.plan.size_bound < ENDLESS else schedule.steps
         context.activity.close()
         _ = self._schedule().steps
         return self

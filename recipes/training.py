@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from torch import nn
 
 from pipeline import Loader, Pipeline
+from pipeline.planning.plan import row_positions
 from stages import ReadParquet, SplitByNode, Take
 
 
@@ -50,7 +51,7 @@ class Block(nn.Module):
     def forward(self, ids: torch.Tensor, positions: torch.Tensor, allowed: torch.Tensor) -> Any:
         """Hidden states. `allowed[row, i, j]` says whether token i may look at token j."""
         itself = torch.eye(ids.shape[1], dtype=torch.bool)
-        return self.layer(self.tokens(ids) + self.positions(positions), ~(allowed | itself))
+        return self.layer(self.tokens(ids) + row_positions(self, positions), ~(allowed | itself))
 
 
 class LanguageModel(nn.Module):

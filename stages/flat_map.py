@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from pipeline.census.counted import CHILDREN, Children, family_sizes
+from pipeline.census.facts import CensusPlan
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.counted import CHILDREN, Children, family_sizes
-from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
 from pipeline.stage.base import Stage

@@ -15,7 +15,7 @@ from pipeline.core import Source
 from pipeline.data.datatypes import struct_fields
 from pipeline.planning.context import Context
 from pipeline.planning.layout import piece_rows
-from pipeline.planning.shards import Shards
+from pipeline.scanning.shards import Shards
 from pipeline.stage.source import SourceShards
 from pipeline.stage.traits import Traits
 from pipeline.storage.fingerprint import digest

@@ -14,7 +14,7 @@ from pipeline.core import Source
 from pipeline.data.rows import columns_from
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
-from pipeline.planning.shards import Pieces, Shards
+from pipeline.scanning.shards import Pieces, Shards
 from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame
 from pipeline.stage.functions import snapshot

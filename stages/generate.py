@@ -12,20 +12,21 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.census.counted import CHILDREN, PARENTS, Children, family_sizes
+from pipeline.census.facts import CensusPlan
+from pipeline.census.source_plan import SourcePlan
 from pipeline.data.rows import FILE, Rows
+from pipeline.keys import KEYS
 from pipeline.planning.context import Context
-from pipeline.planning.counted import CHILDREN, PARENTS, Children, family_sizes
-from pipeline.planning.facts import CensusPlan
 from pipeline.planning.origins import Origins
-from pipeline.planning.plan import Plan, RowFetcher, Work
-from pipeline.planning.scan import Scan
-from pipeline.planning.shards import Shards
-from pipeline.planning.source_plan import SourcePlan, rowwise_chain
+from pipeline.planning.plan import Fact, Plan, RowFetcher, SourceFact, Work, rowwise_chain
+from pipeline.scanning.scan import Scan
+from pipeline.scanning.shards import Shards
 from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame
 from pipeline.stage.functions import require_function, snapshot
 from pipeline.stage.traits import Traits
-from pipeline.storage.fingerprint import FingerprintError, fingerprint
+from pipeline.storage.fingerprint import fingerprint_if_possible
 from pipeline.util.integers import Ints, distinct, find, offsets, runs, span
 from pipeline.util.memo import lazy
 
@@ -112,7 +113,8 @@ class _Runs(Shards):
             groups.append(np.diff(distinct(-(-edges // stage.run))).tolist())
         weight = upstream.layout.row_bytes * stage.run
         super().__init__(groups, upstream.layout.but(schema=None, row_bytes=weight))
-        self.seekable, self.first_rows = source.seekable, source.first_rows
+        self.seekable, self.first_indices = source.seekable, source.first_indices
+        self.index_is_position = source.index_is_position
         self.content_key = [
             source.content_key,
             [step.content_key for step in self._steps],
@@ -126,7 +128,7 @@ class _Runs(Shards):
         stops = np.minimum(starts + self._stage.run, self._source.shard_bounds[shards + 1])
         edges: Any = np.concatenate([starts, stops])
         for step in self._steps:
-            edges = step.before(edges)
+            edges = step.outputs_before(edges)
         return edges[: len(starts)], edges[len(starts) :] - edges[: len(starts)]
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
@@ -150,7 +152,7 @@ class _Runs(Shards):
         _ = self._rows.size
 
     def identity(self, shard: int) -> Any:
-        rows = self._source.identity(shard)
+        rows = KEYS.of_shard(self._source, shard, any(step.reads_index for step in self._steps))
         return None if rows is None or self._key is None else [self._key, rows]
 
     def inputs(self) -> Sequence[Plan]:
@@ -161,14 +163,15 @@ class _Runs(Shards):
 
     @lazy
     def _key(self) -> str | None:
-        with contextlib.suppress(FingerprintError):
-            return fingerprint(self.content_key)
-        return None
+        return fingerprint_if_possible(self.content_key)
 
 
 class _Generated(Children):
+    def at_sources(self, fact: Fact) -> list[SourceFact]:
+        return super().at_sources(fact.through(self._census.content_key, fact.measure, None))
+
     @lazy
-    def lost(self) -> int:
+    def dropped_here(self) -> int:
         """The rows of the runs that yield nothing."""
         source: Any = self.upstream.upstream
         _ = self.size  # which takes the census

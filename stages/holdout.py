@@ -9,12 +9,12 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.counted import Kept
 from pipeline.data import columns
 from pipeline.data.datatypes import is_bytes, is_text
 from pipeline.data.keys import hash_keys
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.counted import Kept
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits

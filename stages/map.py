@@ -113,7 +113,9 @@ class Map(Stage):
             return plan
         upstream.layout.require(self, self.remove_columns)
         places = context.once("threads", lambda: Guard(self.threads))
-        return Mapped(upstream, functools.partial(self._apply, seed, places), content_key=self)
+        plan = Mapped(upstream, functools.partial(self._apply, seed, places), content_key=self)
+        plan.reads_index = self.with_index
+        return plan
 
     def _apply(self, seed: int, places: Guard, rows: Rows) -> Rows:
         if self.batched:

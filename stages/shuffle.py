@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.planning.census_files import running_totals, total_of
+from pipeline.census.files import running_totals, total_of
 from pipeline.planning.context import Context
 from pipeline.planning.layout import WINDOW_ROWS
-from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plan import Plan, RowFetcher, Work, ancestry
 from pipeline.planning.plans import Selection, woven
-from pipeline.planning.shards import Shards
-from pipeline.planning.windows import Windowed, window_items
+from pipeline.scanning.shards import Shards
+from pipeline.scanning.windows import Windowed, window_items
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import (
@@ -73,8 +73,7 @@ class Shuffle(Stage):
             self._refuse(upstream.endless, "an endless stream has no order over all rows", "before")
         return upstream.needing_length(self).but(
             shuffled=self,
-            reshuffled=upstream.reshuffled if self.reshuffle is False else self,
-            implicit_reshuffle=self if self.reshuffle is None else upstream.implicit_reshuffle,
+            reshuffled=upstream.reshuffled + (() if self.reshuffle is False else (self,)),
         )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
@@ -102,7 +101,7 @@ class Shuffle(Stage):
     def _with_any_row(self, upstream: Plan, context: Context) -> Plan:
         """The upstream, such that its rows can be read in any order."""
         sources = [
-            plan for plan in upstream.ancestry() if isinstance(plan, Shards) and not plan.inputs()
+            plan for plan in ancestry(upstream) if isinstance(plan, Shards) and not plan.inputs()
         ]
         if all(source.random_access or not source.size for source in sources):
             return _Picked(upstream)
@@ -261,7 +260,7 @@ class _Lanes(_Tabulated):
 
     @lazy
     def _cuts(self) -> Ints | None:
-        return self.upstream.cuts() if self._shuffled < self.size < ENDLESS else None
+        return self.upstream.seek_points() if self._shuffled < self.size < ENDLESS else None
 
     @lazy
     def _order(self) -> Ints:

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pipeline.census.facts import CensusPlan
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Plan, ancestry
 from pipeline.planning.plans import Selection, Slice
 from pipeline.stage.base import Split
 from pipeline.stage.traits import Traits
@@ -107,11 +107,10 @@ class SplitByNode(Split):
             self._require_divisible(upstream.layout.width, world_size)
             plan = _Cut(upstream, rank, world_size)
         elif self.level == "sample" or world_size == 1:
-            plan = Slice(upstream, rank, ENDLESS, world_size)
+            plan = _Dealt(upstream, rank, world_size)
         else:
             plan = _Run(upstream, rank, world_size)
         plan.layout = plan.layout.but(split=True)
-        plan.dropped_elsewhere = rank > 0  # rank 0 answers for what all have in common
         plan.order_key = {
             "level": "batches" if self.split_batches else self.level,
             "even": self.even,
@@ -126,7 +125,24 @@ class SplitByNode(Split):
             )
 
 
-class _Run(Slice):
+class _Share(Selection):
+    """One rank's part of the upstream."""
+
+    _rank: int
+
+    def dropped(self) -> int:
+        return 0 if self._rank else super().dropped()  # rank 0 counts those before the split
+
+
+class _Dealt(_Share, Slice):
+    """Every `world_size`-th item."""
+
+    def __init__(self, upstream: Plan, rank: int, world_size: int) -> None:
+        super().__init__(upstream, rank, ENDLESS, world_size)
+        self._rank = rank
+
+
+class _Run(_Share, Slice):
     """One rank's contiguous part."""
 
     needs_census = False
@@ -138,7 +154,7 @@ class _Run(Slice):
     @lazy
     def bounds(self) -> tuple[int, int]:
         # A rank begins in mid-stream, so all that comes before is measured, on all cores.
-        for plan in self.upstream.ancestry() if self.needs_census else ():
+        for plan in ancestry(self.upstream) if self.needs_census else ():
             if isinstance(plan, CensusPlan):
                 plan.about_to_count_all()
                 if not plan.is_stored():
@@ -155,7 +171,7 @@ class _Run(Slice):
         return rank * length + min(rank, longer)
 
 
-class _Cut(Selection):
+class _Cut(_Share):
     """One rank's rows of every batch."""
 
     def __init__(self, upstream: Plan, rank: int, world_size: int) -> None:
@@ -164,8 +180,8 @@ class _Cut(Selection):
         self._rank, self._world_size = rank, world_size
 
     @lazy
-    def full(self) -> int:
-        return self.upstream.full
+    def full_items(self) -> int:
+        return self.upstream.full_items
 
     def sizes(self, items: Ints) -> Ints:
         return np.asarray(self._start(items, self._rank + 1) - self._start(items, self._rank))

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Mapping
 
 from pipeline.planning.context import Context
-from pipeline.planning.plan import Fact, Plan, SourceFact
+from pipeline.planning.plan import Fact, Plan, SourceFact, count_rows
 from pipeline.planning.plans import Slice
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
-from pipeline.util.integers import ENDLESS, capped
+from pipeline.util.integers import ENDLESS
 from pipeline.util.memo import lazy
 
 
@@ -59,9 +59,9 @@ class Skip(Stage):
         return range(self.n, size)
 
     def _traits(self, upstream: Traits) -> Traits:
-        if upstream.implicit_reshuffle:
+        if unstated := [s for s in upstream.reshuffled if getattr(s, "reshuffle", True) is None]:
             raise ValueError(
-                f"{self} after {upstream.implicit_reshuffle} would skip other rows in each epoch, "
+                f"{self} after {unstated[-1]} would skip other rows in each epoch, "
                 "so a hold-out set would leak. Use Shuffle(reshuffle=False) before Skip and "
                 "another Shuffle after it, or state reshuffle=True if that is meant."
             )
@@ -87,12 +87,11 @@ class _Part(Slice):
             )
 
     @lazy
-    def lost(self) -> int:
-        return 0 if self.upstream.size == ENDLESS else self.upstream.rows() - self.rows()
+    def dropped_here(self) -> int:
+        return 0 if self.upstream.size == ENDLESS else count_rows(self.upstream) - count_rows(self)
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
-        stop = capped(self.bounds[0] + min(fact.stop, self.most))
-        return self.upstream.at_sources(fact.but(part=fact.part or self, stop=stop))
+        return self.upstream.at_sources(fact.but(part=fact.part or self))
 
     def notes(self) -> Mapping[str, int | str]:
-        return {"why": "skipped" if self.bounds[0] else "not taken"} if self.lost else {}
+        return {"why": "skipped" if self.bounds[0] else "not taken"} if self.dropped_here else {}

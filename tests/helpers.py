@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pipeline.planning import census_taking as taking
-from pipeline.planning.facts import CensusPlan
+from pipeline.census import taking
+from pipeline.census.facts import CensusPlan
 from stages import FromIterable
 from stages.cache.parts import Parts
 

@@ -6,7 +6,7 @@ import json
 
 import pyarrow.compute as pc
 import pytest
-from hypothesis import given, note, settings
+from hypothesis import currently_in_test_context, given, note, settings
 from hypothesis import strategies as st
 
 from pipeline import Loader
@@ -24,6 +24,7 @@ from stages import (
     Take,
 )
 from tests.helpers import plain
+from tests.model import flat_mapped
 from tests.test_laws import EXAMPLES, census_in, seeded, small_world
 
 pytestmark = pytest.mark.filterwarnings(
@@ -72,7 +73,8 @@ def run_leg(recipe_of, world, state, steps):
         batches.append(list(itertools.islice(loader, steps)))
         states.add(json.dumps(loader.state_dict()))
     (saved,) = states
-    note(f"{loader.pipeline}, {steps} steps: {saved}")
+    if currently_in_test_context():
+        note(f"{loader.pipeline}, {steps} steps: {saved}")
     return batches, json.loads(saved)
 
 
@@ -95,7 +97,7 @@ def going_on(recipe, state):
     return (token for batch in loader for token in tokens_of([batch]))
 
 
-@settings(seeded, max_examples=EXAMPLES // 10)
+@settings(seeded, max_examples=EXAMPLES // 6)
 @given(st.data())
 def test_an_endless_recipe_gives_every_token_of_a_pass_once(data):
     draw = data.draw
@@ -103,10 +105,27 @@ def test_an_endless_recipe_gives_every_token_of_a_pass_once(data):
         source, documents = draw_documents(draw, write, 1)
         shuffle, filtered = draw_shuffle(draw), draw(st.booleans())
         order = draw(
-            st.sampled_from(["SsRFP", "sSRFP", "SsFPR", "SsFRP", "SsFBR", "SsFR", "SsFpR"])
+            st.sampled_from(
+                [
+                    "SsRFP",
+                    "sSRFP",
+                    "SsFPR",
+                    "SsFRP",
+                    "SsFBR",
+                    "SsFR",
+                    "SsFpR",
+                    "SsRFC",
+                    "SsRFCP",
+                    "sRFCcOP",
+                    "SsFCRP",
+                ]
+            )
         )
         packs = {"P": Pack(draw(st.integers(1, 12))), "p": Pack(9, "best_fit")}
+        packs |= {"C": flat_mapped(4).stage, "c": flat_mapped(2).stage, "O": LONG_ENOUGH}
         tokens = [t for each in documents if len(each) > filtered for t in each]
+        if "O" in order:  # which drops the last token of a document of odd length
+            tokens = [t for each in documents for t in each[: len(each) // 2 * 2]]
 
         def recipe(split, size, limit):
             stages = {"S": shuffle, "s": split, "R": Repeat(), "B": Batch(2), **packs}
@@ -247,3 +266,12 @@ def test_a_rank_with_nothing_in_a_fresh_pass_still_counts_its_leftovers(write):
         )
         seen += tokens_of(itertools.chain(*ranks))
     assert sorted(seen) == [*range(6, 12)]
+
+
+def test_a_row_draws_the_same_numbers_in_a_pass_after_any_change(write):
+    rows, state, seen = ReadParquet(write(6)), None, []
+    noise = Map(lambda _, rng: {"x": rng.random()}, with_rng=True)
+    for world, steps in [(2, 1), (1, 10)]:
+        ranks, state = run_leg(lambda split: rows | split | Repeat() | noise, world, state, steps)
+        seen += [row["x"] for row in itertools.chain(*ranks)]
+    assert sorted(seen) == sorted(row["x"] for row in rows | Repeat(2) | noise)

@@ -64,13 +64,13 @@ EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 120))
 def small_world():
     """A folder, and internal sizes so small that a few rows cross every kind of boundary."""
     small = {
-        "pipeline.planning.counts._WINDOW": 6,
-        "pipeline.planning.facts.FEW_ROWS": 3,
+        "pipeline.census.counts._WINDOW": 6,
+        "pipeline.census.facts.FEW_ROWS": 3,
         "pipeline.planning.short_passes._MOST_ROWS": 20,
-        "pipeline.planning.facts._SAMPLE_ROWS": 2,
-        "pipeline.planning.census_files.BLOCK_ROWS": 5,
+        "pipeline.census.facts._SAMPLE_ROWS": 2,
+        "pipeline.census.files.BLOCK_ROWS": 5,
         "pipeline.planning.layout._PIECE_ROWS": 3,
-        "pipeline.planning.scan._CURSOR_BYTES": 600,
+        "pipeline.scanning.scan._CURSOR_BYTES": 600,
         "pipeline.data.buffer._SEGMENT_BYTES": 700,
         "pipeline.runtime.requests._REQUEST_ROWS": 9,
         "pipeline.runtime.requests._COSTLY_REQUEST_ROWS": 8,
@@ -83,7 +83,7 @@ def small_world():
         "stages.files.json_lines._STEP_BYTES": 150,
         "stages.files.read_json.GROUP_BYTES": 400,
         "stages.files.read_tar.GROUP_BYTES": 4000,
-        "stages.files.token_file.GROUP_BYTES": 40,
+        "stages.files.read_tokens.GROUP_BYTES": 40,
         "stages.files.read_files._BLOCK_FILES": 3,
     }
     with contextlib.ExitStack() as stack:

@@ -33,7 +33,7 @@ def documents_apart(models: Iterable[torch.nn.Module], loader: Loader | None) ->
     traits = loader and loader.pipeline._traits_so_far()
     library = sys.modules.get("transformers.modeling_utils")
     with contextlib.ExitStack() as hooks:
-        for model in models if library and traits and (traits.packed or traits.flattened) else ():
+        for model in models if library and traits and traits.packed else ():
             for module in model.modules():  # wrappers such as PEFT's skip the outermost's hooks
                 if library and isinstance(module, library.PreTrainedModel):
                     hook = module.register_forward_pre_hook(_Separator(), with_kwargs=True)

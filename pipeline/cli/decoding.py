@@ -6,9 +6,9 @@ import pyarrow as pa
 
 from pipeline.data.rows import Rows
 from pipeline.epoch.schedule import Schedule
-from pipeline.planning.scan import Scan
-from pipeline.planning.shards import Cursor, Pieces, Shards
 from pipeline.runtime.requests import requests
+from pipeline.scanning.scan import Scan
+from pipeline.scanning.shards import Cursor, Pieces, Shards
 from pipeline.util.integers import Ints
 
 

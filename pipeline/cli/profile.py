@@ -13,16 +13,16 @@ from typing import Any
 
 from tabulate import tabulate
 
+from pipeline.census.source_plan import SourcePlan
 from pipeline.cli.target import first_steps, for_a_look, on_rank
 from pipeline.core import Pipeline
 from pipeline.epoch.display import printable
 from pipeline.epoch.schedule import Schedule, bind_ranks
 from pipeline.planning.plan import Plan
-from pipeline.planning.scan import Scan
-from pipeline.planning.shards import Shards
-from pipeline.planning.source_plan import SourcePlan
 from pipeline.runtime.requests import is_measuring
 from pipeline.runtime.stream import stream
+from pipeline.scanning.scan import Scan
+from pipeline.scanning.shards import Shards
 from pipeline.stage.base import Stage
 
 _OUTPUT = "(making the items)"

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import argparse
 import collections
-import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.census.facts import CensusMismatchError
 from pipeline.cli.target import on_rank
 from pipeline.core import Pipeline
 from pipeline.data.columns import is_tensor
 from pipeline.data.rows import Item
 from pipeline.epoch.display import printable
-from pipeline.planning.facts import CensusMismatchError
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
-from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
+from pipeline.storage.fingerprint import digest, fingerprint_if_possible
 from pipeline.storage.pinned import REMEMBERED
 from pipeline.util.integers import ENDLESS
 
@@ -153,13 +152,11 @@ def _content(value: Any) -> Any:
         return [[str(key), _content(value[key])] for key in sorted(value, key=str)]
     if isinstance(value, (list, tuple, np.ndarray)):
         return [_content(element) for element in value]
-    return repr(value) if isinstance(value, (str, int, float, type(None))) else _fingerprint(value)
-
-
-def _fingerprint(value: Any) -> str | None:
-    with contextlib.suppress(FingerprintError):
-        return fingerprint(value)
-    return None
+    return (
+        repr(value)
+        if isinstance(value, (str, int, float, type(None)))
+        else fingerprint_if_possible(value)
+    )
 
 
 def _states(pipeline: Pipeline) -> Iterator[tuple[Stage, str | None]]:
@@ -170,4 +167,4 @@ def _states(pipeline: Pipeline) -> Iterator[tuple[Stage, str | None]]:
                 yield from _states(inner)
         else:
             fields = {k: v for k, v in vars(stage).items() if k not in REMEMBERED}
-            yield stage, _fingerprint([type(stage), fields])
+            yield stage, fingerprint_if_possible([type(stage), fields])

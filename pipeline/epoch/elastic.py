@@ -10,7 +10,7 @@ from pipeline.epoch.legs import Joined, Leg, Run, between
 from pipeline.epoch.schedule import Chain, bind_ranks, on_rank, split_place
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
-from pipeline.planning.plans import Slice
+from pipeline.planning.plans import Slice, Steerable
 from pipeline.stage.base import Batching, Split, Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS
@@ -26,7 +26,7 @@ def bind(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) 
     rest = _Rest(stages[:end], context, legs, plans[:end]).chain()
     if end == len(stages):
         return rest
-    left = max(plans[end].most - sum(leg.steps for leg in legs), 0)
+    left = max(plans[end].size_bound - sum(leg.steps for leg in legs), 0)
 
     def chain(rank: int) -> list[Plan]:
         before = rest(rank)
@@ -36,7 +36,7 @@ def bind(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) 
 
 
 def final_take(stages: Sequence[Stage], plans: Sequence[Plan]) -> int:
-    """The place of a `Take` that counts the steps of the whole run, or else the length."""
+    """The place of a `Take` that counts the steps of the whole run, or else `len(stages)`."""
     last = max((place for place, plan in enumerate(plans) if plan.order_key), default=0)
     return last if stages[last]._limits else len(stages)
 
@@ -48,7 +48,10 @@ def batch_size(stages: Sequence[Stage]) -> int | None:
 
 
 def obstacle(stages: Sequence[Stage], plans: Sequence[Plan]) -> tuple[Stage, str, str] | None:
-    """A stage after which the steps so far are no prefix of the source; why; and what works."""
+    """The stage, if any, that keeps a named mix from changing mid-epoch; why; and what works.
+
+    A mix can change only if the steps so far are its first rows.
+    """
     for stage, plan in zip(stages[1 : final_take(stages, plans)], plans[1:], strict=False):
         if isinstance(stage, Split):
             if not stage.even:
@@ -65,7 +68,7 @@ def obstacle(stages: Sequence[Stage], plans: Sequence[Plan]) -> tuple[Stage, str
 def leg_of(stages: Sequence[Stage], plans: Sequence[Plan], world_size: int, steps: int) -> Leg:
     """The leg that some steps of these plans make."""
     leg = Leg(world_size, batch_size(stages), steps)
-    if not plans[0].changeable or obstacle(stages, plans):
+    if not isinstance(plans[0], Steerable) or obstacle(stages, plans):
         return leg
     split = next((stage for stage in stages if isinstance(stage, Split)), None)
     return leg._replace(mixed=plans[0].progress(steps * (leg.batch_size or 1) * _turns(split, leg)))
@@ -77,6 +80,8 @@ def _turns(split: Split | None, leg: Leg) -> int:
 
 
 class _Rest:
+    """Chooses how to plan what is left of an epoch, by where the recipe's split stands."""
+
     def __init__(
         self, stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...], plans: list[Plan]
     ) -> None:
@@ -95,7 +100,7 @@ class _Rest:
         if self.legs[-1].mixed is not None:  # a named mix knows where each of its sources is
             return bind_ranks(stages, self.context.but(legs=self.legs))
         if split is not None and not isinstance(split, Split):
-            if self.plans[0].changeable and (found := obstacle(stages, self.plans)):
+            if isinstance(self.plans[0], Steerable) and (found := obstacle(stages, self.plans)):
                 raise self.refusal(*found)
             instead = "Name the sources, as in Mix({'a': ...}), or split after mixing"
             raise self.refusal(split, "its sources are split one by one", instead)
@@ -165,7 +170,7 @@ class _Rest:
                 )
 
     def items(self, leg: Leg, in_rows: bool) -> int:
-        """How much a leg consumed of one stream."""
+        """How many batches a leg took of each rank's stream, or `in_rows` how many rows."""
         if in_rows:
             return leg.steps_of(0) * (leg.batch_size or 1)
         if leg.batch_size != self.size:

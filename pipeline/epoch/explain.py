@@ -10,7 +10,8 @@ from pipeline.epoch.display import Explanation
 from pipeline.epoch.schedule import Schedule, bind_ranks, split_place
 from pipeline.planning.context import Context, WorkNeededError
 from pipeline.planning.layout import WINDOW_ROWS
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Plan, ancestry, count_rows
+from pipeline.planning.plans import Steerable
 from pipeline.util.integers import ENDLESS
 
 _HEAVY_FILLER = 0.1
@@ -23,7 +24,7 @@ def explain(schedule: Schedule) -> Explanation:
     blank.
     """
     large = schedule.layout.source_rows > WINDOW_ROWS
-    open_ended = any(plan.endless for plan in schedule.plan.ancestry())
+    open_ended = any(plan.endless for plan in ancestry(schedule.plan))
     if large and open_ended and not _waits(schedule) and schedule.context.may_read:
         _ = schedule.steps
         context = schedule.context.but(may_read=False)
@@ -40,7 +41,7 @@ def _table(schedule: Schedule, reading: Schedule) -> Explanation:
     for place, stage in enumerate(schedule.stages):
         plans = [schedule.chain(rank)[place] for rank in (ranks if place >= common else [0])]
         rows_in = lines[-1]["rows_out"] if lines else None
-        rows_out = _known(lambda: _total(plan.rows() for plan in plans))  # noqa: B023
+        rows_out = _known(lambda: _total(count_rows(plan) for plan in plans))  # noqa: B023
         dropped = _known(lambda: sum(plan.dropped() for plan in plans))  # noqa: B023
         here = None if None in (dropped, dropped_before) else max(dropped - dropped_before, 0)
         lines.append(_line(stage, rows_in, rows_out, here, _known(lambda: _notes(plans)) or {}))  # noqa: B023
@@ -60,7 +61,8 @@ def _table(schedule: Schedule, reading: Schedule) -> Explanation:
             )
     advice = [*_advice(schedule, per_rank), *_start(schedule)]
     data = {"stages": lines, "ranks": per_rank, "totals": totals, "advice": advice}
-    phases = _known(schedule.chain(schedule.context.rank)[0].phases)
+    source = schedule.chain(schedule.context.rank)[0]
+    phases = _known(source.phases) if isinstance(source, Steerable) else None
     return Explanation(data | {"phases": phases} if phases else data)
 
 

@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.census.counted import Children
 from pipeline.epoch.legs import Joined, Leg, Run, between
 from pipeline.epoch.schedule import Chain, on_rank, split_place
 from pipeline.planning.context import Context
 from pipeline.planning.passes import Passes, pass_context, salted
-from pipeline.planning.plan import Plan, Work
+from pipeline.planning.plan import Consumed, Partial, Plan, Work
 from pipeline.planning.plans import Junction
 from pipeline.planning.short_passes import passes_of
 from pipeline.stage.base import Batching, Stage
@@ -31,39 +32,44 @@ from pipeline.util.memo import Recent
 
 
 class _Left(NamedTuple):
-    """For each rank, its runs in each pass that has been begun; and the first that has not."""
+    """What is left of the passes after some legs."""
 
-    runs: Sequence[dict[int, list[Run]]]
-    fresh: int
+    runs: Sequence[dict[int, list[Run]]]  # for each rank, its runs in each pass that was begun
+    fresh: int  # the number of the first pass that no rank has begun
 
 
 def path_to(upstream: Plan, plan: Plan) -> list[Plan] | None:
     """The plans from one up to another, if each is made of its upstream's items in their order."""
     path = []
     while plan is not upstream:
-        if plan.used(0) is None:
+        if plan.consumed_upstream(Consumed(0)) is None:
             return None
         path.append(plan)
         plan = plan.upstream
     return path
 
 
-def _used(plan: Plan, depth: int, items: int, cut: int = 0) -> tuple[int, int]:
-    """How many items these have touched, so many plans upstream, and the last one's `cut_at`."""
+def _consumed(plan: Plan, depth: int, consumed: Consumed) -> Consumed:
+    """How far a reader of a plan has got in the plan that is `depth` plans upstream of it."""
     for _ in range(depth):
-        plan, items, cut = plan.upstream, plan.used(items) or 0, cut or plan.cut_at(items)
-    return items, cut
+        plan, consumed = plan.upstream, plan.consumed_upstream(consumed) or Consumed(0)
+    return consumed
+
+
+def _keeps_rows_whole(upstream: Plan, plan: Plan) -> bool:
+    """Whether what is left can be named before a stage. That of `FlatMap` is named after it."""
+    return bool(path_to(upstream, plan)) and not isinstance(plan, Children)
 
 
 class Leftovers:
-    """Plans what follows some legs. `place` is that of the `Repeat`, and `plans` are any rank's."""
+    """Plans the steps after some legs. `stages[place]` is the `Repeat`; `plans` are any rank's."""
 
     def __init__(
         self, stages: Sequence[Stage], place: int, plans: Sequence[Plan], context: Context
     ) -> None:
         self._stages, self._place, self._context = tuple(stages), place, context
         self._head = place  # the number of stages whose items make the runs
-        while self._head > 1 and path_to(plans[self._head - 2], plans[self._head - 1]):
+        while self._head > 1 and _keeps_rows_whole(plans[self._head - 2], plans[self._head - 1]):
             self._head -= 1
         self._depth_before = len(path_to(plans[self._head - 1], plans[place - 1]) or ())
         self._depth_after = len(path_to(plans[place], plans[-1]) or ())
@@ -94,14 +100,14 @@ class Leftovers:
         for rank in range(ranks):
             context = self._context.but(rank=rank, world_size=ranks, peer=True)
             reached.append(self._reached(self._bind(stages, context, left), leg.steps_of(rank)))
-        fresh = max(left.fresh, *(number + 1 for number, _, _ in reached))
+        fresh = max(left.fresh, *(number + 1 for number, _ in reached))
         tails: dict[int, list[Run]] = defaultdict(list)
-        for rank, (current, touched, cut) in enumerate(reached):
+        for rank, (current, (touched, cut)) in enumerate(reached):
             unsplit = range(max(left.fresh, current), fresh)
             for number, runs in (*left.runs[rank].items(), *self._whole(unsplit, ranks, rank)):
                 if number == current and cut:
                     (document,) = between(runs, touched - 1, touched)
-                    tails[number].append(document._replace(given_tokens=cut))
+                    tails[number].append(document._replace(given=cut))
                 if number >= current:
                     tails[number] += between(runs, touched * (number == current), ENDLESS)
         return tails, fresh
@@ -111,22 +117,22 @@ class Leftovers:
             origin = number if self._varies else 0, ranks, rank
             yield number, [Run(origin, 0, self._origin(origin).size)]
 
-    def _reached(self, plans: list[Plan], steps: int) -> tuple[int, int, int]:
-        """The pass in which some steps end, how many of its items they touch, and their cut."""
+    def _reached(self, plans: list[Plan], steps: int) -> tuple[int, Consumed]:
+        """The number of the pass in which some steps end, and how far they get in its runs."""
         passes: Any = plans[self._place]
-        items, cut = _used(plans[-1], self._depth_after, plans[-1].count(steps))
+        items, cut = _consumed(plans[-1], self._depth_after, Consumed(plans[-1].count(steps)))
         if not items:
-            return -1, 0, 0
+            return -1, Consumed(0)
         number, plan, within = passes.pass_of(items - 1)
-        return number, *_used(plan, self._depth_before, within + 1, cut)
+        return number, _consumed(plan, self._depth_before, Consumed(within + 1, cut))
 
     def _divided(self, tails: dict[int, list[Run]], fresh: int, ranks: int) -> _Left:
-        """Equal parts of each pass. Cut documents are dealt out, and lead the earliest one."""
+        """Equal parts of each pass for the ranks. Partly given rows come first in the earliest."""
         numbers = sorted(number for number in tails if tails[number])
-        cut = [run for number in numbers for run in tails[number] if run.given_tokens]
+        cut = [run for number in numbers for run in tails[number] if run.given]
         parts: list[dict[int, list[Run]]] = [{} for _ in range(ranks)]
         for number in numbers:
-            runs = [run for run in tails[number] if not run.given_tokens]
+            runs = [run for run in tails[number] if not run.given]
             each, longer = divmod(sum(run.stop - run.start for run in runs), ranks)
             for rank, own in enumerate(parts):
                 start, stop = (n * each + min(n, longer) for n in (rank, rank + 1))
@@ -151,7 +157,7 @@ class Leftovers:
         return pass_context(context, self._place, number * self._varies)
 
     def _shared(self, number: int) -> list[Plan]:
-        """One pass's plans before the split. All its origins share their windows."""
+        """The plans before the split for one pass. All ranks' runs share them and their windows."""
         return self._commons(self._bind_common, number * self._varies)
 
     def _bind_common(self, number: int) -> list[Plan]:
@@ -201,6 +207,9 @@ class _Continued(Junction):
 
     def _size_of(self, part: int, limit: int) -> int | None:
         return self._parts[part].count(limit) if part < len(self._parts) else None
+
+    def partly_given(self) -> Sequence[Partial]:
+        return self._parts[0].partly_given()
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
         return self._sums.find(items)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Partial, Plan
 from pipeline.planning.plans import Junction
 from pipeline.util.integers import Ints, find, groups, offsets, span
 
@@ -18,7 +18,7 @@ class Leg(NamedTuple):
     world_size: int
     batch_size: int | None  # None unless batches are plain runs of rows
     steps: Any  # for a source of a mix, it may be a tuple with a number for each rank
-    mixed: Any = None  # what a named mix gave: its `Plan.progress`
+    mixed: Any = None  # what a named mix gave: its `Steerable.progress`
 
     def steps_of(self, rank: int) -> int:
         """The steps that a rank took."""
@@ -26,12 +26,12 @@ class Leg(NamedTuple):
 
 
 class Run(NamedTuple):
-    """Neighbouring items of the plan that some rank had, which is called their origin."""
+    """Neighbouring items of a plan that some rank had before a change. `origin` names the plan."""
 
     origin: Hashable
     start: int
     stop: int
-    given_tokens: int = 0  # if it is one document, of which a pack has had the first tokens
+    given: Partial = ()  # if the run is one row, the part of that row which has been given
 
 
 def between(runs: Sequence[Run], start: int, stop: int) -> list[Run]:
@@ -54,7 +54,7 @@ def between(runs: Sequence[Run], start: int, stop: int) -> list[Run]:
 
 
 class Joined(Junction):
-    """Runs end to end. However many legs there were, it stays this flat.
+    """Runs end to end. They refer to the first leg's plans, so further legs add no depth.
 
     `plan_of` gives an origin's plan, and `like` is any plan of the same stages.
     """
@@ -66,8 +66,11 @@ class Joined(Junction):
         self._numbers, self._starts, self._stops = np.array(lines, np.int64).reshape(-1, 3).T
         self._origins, self._bounds = list(numbers), offsets(self._stops - self._starts)
         self._before: dict[Any, Ints] = {}  # for each fact, its totals before the first runs
-        given = tuple(run.given_tokens for run in runs if run.given_tokens)
-        super().__init__(int(self._bounds[-1]), like.layout.but(given_tokens=given))
+        self._given = [run.given for run in runs if run.given]  # such runs come first
+        super().__init__(int(self._bounds[-1]), like.layout)
+
+    def partly_given(self) -> Sequence[Partial]:
+        return self._given
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
         run, within = find(self._bounds, items)

@@ -8,6 +8,7 @@ earlier legs, what a named mix has given in this leg, and `Position.ended`.
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import numbers
@@ -20,12 +21,13 @@ from pipeline.epoch import elastic
 from pipeline.epoch.leftovers import as_in
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Schedule
+from pipeline.legacy import state as legacy
 from pipeline.planning import order
-from pipeline.storage.fingerprint import digest
+from pipeline.planning.plans import Steerable
 from pipeline.util import distributed
 from pipeline.util.integers import ENDLESS
 
-FORMAT = 2
+FORMAT = 3
 
 _REMEDY = "Restore that, or call set_epoch instead of loading the state, to start an epoch anew."
 
@@ -37,7 +39,13 @@ _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 _Given = tuple[str, _Size | None, _Count | tuple[_Count, ...]]
 _Mixed = tuple[_Count, _Count | None, _Count, tuple[_Given, ...]] | None
-_Legs = list[tuple[_Size, _Size | None, _Count, _Mixed]]
+
+
+class _EarlierLeg(NamedTuple):
+    world_size: _Size
+    batch_size: _Size | None
+    steps: _Count
+    mixed: _Mixed = None
 
 
 class _StoredLeg(msgspec.Struct, forbid_unknown_fields=True):
@@ -52,7 +60,7 @@ class _StoredLeg(msgspec.Struct, forbid_unknown_fields=True):
 class _Stored(msgspec.Struct):
     epoch: _Count
     legs: Annotated[list[_StoredLeg], msgspec.Meta(min_length=1)]
-    order: tuple[list[list[Any]], _Legs, _Mixed, _Legs]
+    order: tuple[list[list[Any]], list[_EarlierLeg], _Mixed, list[_EarlierLeg]]
 
 
 class Position(NamedTuple):
@@ -91,7 +99,7 @@ def following(position: Position, schedules: Schedules) -> Position:
     """The start of the next epoch, given the end of this one."""
     schedule = schedules(position.epoch, position.legs)
     source = schedule.chain(schedule.context.rank)[0]
-    stated = source.changeable and source.most < ENDLESS
+    stated = isinstance(source, Steerable) and source.size_bound < ENDLESS
     stated = stated or any(stage._limits for stage in schedule.stages)
     if not stated or not schedule.even:
         return Position(position.epoch + 1)
@@ -124,18 +132,15 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
     epoch, saved, legs, ended = _parse(state)
     schedule = schedules(epoch)
     stages, size = _ordering(schedule), elastic.batch_size(schedule.stages)
-    is_mix = bool(schedule.chain(0)[0].changeable)
-    changes = _take_changes(saved, stages, state["version"])
+    is_mix = isinstance(schedule.chain(0)[0], Steerable)
     first = state["version"] == 1
-    if (
-        difference := _first_difference(saved, stages)
-        if first
-        else order.difference(saved, stages, True)
-    ):
+    compare = legacy.difference if first else functools.partial(order.difference, lenient=True)
+    changes = _take_changes(saved, stages, compare)
+    if difference := compare(saved, stages):
         raise ValueError(f"The state {difference}. {_REMEDY}")
     if any(leg.mixed is not None for leg in (*legs, *ended)) and not is_mix:
         raise _damaged("it says what a named mix has given, and the recipe has none")
-    mixed = [] if first else order.changes(saved, stages)
+    mixed = order.changes(saved, stages)
     changes += mixed
     if legs[-1].batch_size != size and legs[-1].world_size == schedule.context.world_size:
         changes.append(f"Batch({legs[-1].batch_size}), which is now {schedule.traits.batched}")
@@ -145,7 +150,7 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
             "to go on with the rows that the run has not had, pass allow_changes=True to Loader."
         )
     known = stages[0][1].order_key or {} if stages else {}
-    pairs = saved[0][1:] if stages and stages[0][1].changeable else []
+    pairs = saved[0][1:] if is_mix else []
     retired = tuple(pair for pair in pairs if pair[0] not in known)
     position = _after(Position(epoch, retired=retired, ended=ended), legs, schedule, bool(mixed))
     if position.legs and not is_mix:
@@ -169,32 +174,26 @@ def _parse(state: Mapping[str, Any]) -> tuple[int, list[Any], tuple[Leg, ...], t
     """A state's epoch, stages, legs with the current one, and `Position.ended`."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise ValueError("This is no loader state: pass what state_dict() returned.")
-    if state["version"] not in (1, FORMAT):
+    if state["version"] not in range(1, FORMAT + 1):
         raise ValueError(
             f"The state has format version {state['version']!r}, and this Evenfeed reads "
             f"versions up to {FORMAT}. Upgrade Evenfeed."
         )
     try:
         plain = json.loads(json.dumps(dict(state), default=lambda number: number.tolist()))
-        if state["version"] == 1:
-            plain["order"] = plain["order"], [], None, []
-        stored = msgspec.convert(plain, _Stored)
+        stored = msgspec.convert(legacy.upgraded(plain), _Stored)
         saved, earlier, mixed, ended = stored.order
         *legs, last = *(Leg(*leg) for leg in earlier), *(leg.as_leg() for leg in stored.legs)
         legs.append(last._replace(mixed=mixed))
         ended_legs = tuple(Leg(*leg) for leg in ended)
-        for _, *options in saved if state["version"] > 1 else ():
-            dict(options)
-        for _, _ in saved if state["version"] == 1 else ():
-            pass
+        for name, *options in saved:
+            msgspec.convert((name, options), tuple[str, list[tuple[str, Any]]])
         for leg in (*legs, *ended_legs):
             for _, _, items in leg.mixed[3] if leg.mixed else ():
                 if isinstance(items, tuple) and len(items) != leg.world_size:
                     raise ValueError(f"{items} are no counts for {leg.world_size} ranks")
         if len({leg.mixed is None for leg in legs}) > 1:
             raise ValueError("only some of its legs say what the mix has given")
-        if not all(stage and isinstance(stage[0], str) for stage in saved):
-            raise ValueError("a stage has no name")
         return stored.epoch, saved, tuple(legs), ended_legs
     except (AttributeError, KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
         raise _damaged(error) from error
@@ -220,7 +219,7 @@ def _require_possible(position: Position, schedules: Schedules) -> None:
 
 
 def _after(start: Position, legs: tuple[Leg, ...], schedule: Schedule, mixed: bool) -> Position:
-    """The position after some legs. The last of them goes on, unless something has changed."""
+    """The position after some legs. The last goes on unless the ranks, batch size or mix differ."""
     last, stages = legs[-1], schedule.stages
     if mixed and any(leg.steps and leg.mixed is None for leg in legs):
         stage, why, instead = elastic.obstacle(stages, schedule.chain(0)) or (None, None, None)
@@ -248,24 +247,14 @@ def _ordering(schedule: Schedule) -> list[tuple[Any, Any]]:
     return list(order.ordering(schedule.stages, schedule.chain(0)))
 
 
-def _take_changes(saved: list[Any], stages: list[tuple[Any, Any]], version: int) -> list[str]:
-    """Remove a final `Take` from both, and say how it has changed."""
+def _take_changes(saved: list[Any], stages: list[tuple[Any, Any]], compare: Any) -> list[str]:
+    """Remove a final `Take` from the saved stages and the recipe's, and say how it has changed."""
     now = [stages.pop()] if stages and stages[-1][0]._limits else []
     then = [saved.pop()] if len(saved) > len(stages) and saved[-1][0] == "Take" else []
-    if not (_first_difference if version == 1 else order.difference)(then, now):
+    if not compare(then, now):
         return []
-    before = "no final Take"
-    if then:
-        before = "another final Take" if version == 1 else f"Take({dict(then[0][1:]).get('until')})"
+    until = dict(then[0][1:]).get("until") if then else None
+    before = (
+        f"Take({until})" if until is not None else "another final Take" if then else "no final Take"
+    )
     return [f"{before}, which is now {now[0][0] if now else 'gone'}"]
-
-
-def _first_difference(saved: list[Any], stages: order.Ordering) -> str | None:
-    """`order.difference` for a state of version 1, which has one hash for each stage."""
-    if found := order.other_stages([name for name, _ in saved], stages):
-        return found
-    for (_, then), (stage, plan) in zip(saved, stages, strict=True):
-        if then != digest(order.first_values(plan))[:16]:
-            names = " or ".join(plan.order_key or {})
-            return f"does not fit {stage}: it was saved with other {names}"
-    return None

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.facts import CensusPlan
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
 from pipeline.planning.layout import Layout
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Plan, ancestry, count_rows, row_positions
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS, Ints, span
@@ -105,14 +105,14 @@ class Schedule:
     @lazy
     def censuses(self) -> list[CensusPlan]:
         """This rank's plans that have a census, upstream ones first."""
-        return [plan for plan in self.plan.ancestry() if isinstance(plan, CensusPlan)]
+        return [plan for plan in ancestry(self.plan) if isinstance(plan, CensusPlan)]
 
     @lazy
     def steps(self) -> int:
         """The number of items that this rank yields."""
         with self.context.activity.waited_for():
             own, dropping = self.plan.size, self.layout.remainder == "drop"
-            if self._alone or own == (0 if dropping else self.plan.most):
+            if self._alone or own == (0 if dropping else self.plan.size_bound):
                 return own
             return (min if dropping else max)(plan.size for plan in self.plans)
 
@@ -125,7 +125,7 @@ class Schedule:
         return self.plan.count(limit) if self._alone else min(self.steps, limit)
 
     def steps_of(self, rank: int) -> int:
-        """The number of items that any rank yields."""
+        """The number of items that the rank with this number yields."""
         return self.steps if self.even else self.chain(rank)[-1].size
 
     def real(self, plan: Plan, steps: Ints) -> Ints:
@@ -136,7 +136,7 @@ class Schedule:
         return counts
 
     def heights(self, steps: Ints, real: Ints) -> Ints:
-        """The number of rows, filler included, that a rank with so many real ones yields."""
+        """For each step, a rank's number of rows with filler, given its number of `real` ones."""
         heights = np.empty_like(steps)
         for layout, at in self.layout.by_kind(steps):
             heights[at] = self._heights(layout, steps[at], real[at])
@@ -154,23 +154,24 @@ class Schedule:
     def filler_source(self, step: int) -> tuple[Plan, Ints]:
         """The row to copy in a step with no real one: this rank's last, else another rank's.
 
-        Where steps differ in kind, it is from the same step of another rank.
+        In a mix of batches, filler is copied from another rank's batch in the same step, which has
+        the right columns.
         """
         for plan in self.plans if self.layout.kinds else ():
-            if len(positions := plan.positions(span(step, step + 1))):
+            if len(positions := row_positions(plan, span(step, step + 1))):
                 return plan, positions[-1:]
         for rank in (self.context.rank, *range(self.context.world_size)):
             plan = self.chain(rank)[-1]
             for item in (plan.size - 1, plan.size - 2, 0):
                 exists = 0 <= item < min(plan.size, ENDLESS - 2)
-                if exists and len(positions := plan.positions(span(item, item + 1))):
+                if exists and len(positions := row_positions(plan, span(item, item + 1))):
                     return plan, positions[-1:]
         raise AssertionError("a step exists only where some rank has a row")
 
     def counts(self, rank: int) -> tuple[int, int]:
         """A rank's real rows and filler rows."""
         plan, steps = self.chain(rank)[-1], self.steps_of(rank)
-        whole = min(plan.size if self.layout.uniform else plan.full, steps)
+        whole = min(plan.size if self.layout.uniform else plan.full_items, steps)
         rest = span(whole, steps)
         real = self.real(plan, rest)
         return whole * self.layout.width + int(real.sum()), int(
@@ -215,11 +216,11 @@ class Schedule:
 
     @lazy
     def _total_rows(self) -> int:
-        return sum(plan.rows(0, self.steps_of(rank)) for rank, plan in enumerate(self.plans))
+        return sum(count_rows(plan, 0, self.steps_of(rank)) for rank, plan in enumerate(self.plans))
 
     def _dropped(self) -> int:
         finite = [plan for plan in self.plans if plan.size != ENDLESS]
-        return sum(plan.dropped() + plan.rows() for plan in finite) - self._total_rows
+        return sum(plan.dropped() + count_rows(plan) for plan in finite) - self._total_rows
 
     def _remainder(self) -> int:
         steps = max(map(self.steps_of, range(self.context.world_size)))

@@ -8,6 +8,7 @@ import pyarrow as pa
 from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.origins import Origins
+from pipeline.planning.plan import row_positions
 from pipeline.util.integers import span
 
 _SCHEMA = pa.schema(
@@ -46,7 +47,7 @@ def _of_rank(schedule: Schedule, step: int) -> pa.Table:
     steps = span(step, step + 1)
     real = schedule.real(schedule.plan, steps)
     slots = span(0, int(schedule.heights(steps, real)[0]))
-    plan, positions = schedule.plan, schedule.plan.positions(steps[real > 0])
+    plan, positions = schedule.plan, row_positions(schedule.plan, steps[real > 0])
     if not real[0]:
         plan, positions = schedule.filler_source(step)
     origins: Origins = plan.trace(positions[slots % len(positions)])

@@ -38,26 +38,30 @@ class Padding(NamedTuple):
 class Layout(Record):
     """What is known about a plan's items without reading them."""
 
-    schema: pa.Schema | None = None
+    # The rows.
+    schema: pa.Schema | None = None  # None if a function has made it unknown
+    padding: Padding | None = None  # that of the tokenizer upstream
+    struct_fields: frozenset[str] = frozenset()  # the keys that Arrow may have added as nulls
+    python: bool = False  # whether a built-in stage does slow work in Python for each row
+    split: bool = False  # whether each rank has other rows
+
+    # Their source.
     files_of: Callable[[Ints], Any] | None = None  # from rows' `index` to the names of their files
     source_rows: int = 0
     row_bytes: int = 1  # of source data that has to be held for one row
-    widest_row_bytes: int = 0  # if all of the files' columns were read
-    window_varies: bool = False  # whether a fixed shuffle's order depends on which are
-    shuffled_rows: int = 0  # the window of the last shuffle
+    widest_row_bytes: int = 0  # the same, if all of the files' columns were read
     remote: bool = False
     whole_blocks: bool = False  # whether it is costly to begin reading inside a row group
-    python: bool = False  # whether a built-in stage does slow work in Python for these rows
-    split: bool = False  # whether ranks have other rows
-    padding: Padding | None = None  # of the tokenizer upstream
-    struct_fields: frozenset[str] = frozenset()  # the keys that Arrow may have added as nulls
-    given_tokens: tuple[int, ...] = ()  # of each leading row, those that earlier packs have had
-    width: int = 1
-    remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None for rows
-    usual_rows: int | None = None  # in an item, where the width is only a bound
+    shuffled_rows: int = 0  # the window of the last shuffle
+    window_varies: bool = False  # whether a fixed shuffle's order depends on the columns read
+
+    # How rows form items.
+    width: int = 1  # the most rows in an item
+    remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None if items are rows
+    usual_rows: int | None = None  # in an item, where the width is only a loose bound
     collate: Callable[[Rows], Batches] | None = None
-    source: str | None = None  # in a mix of batches, the name of the one that has this layout
     kinds: Callable[[Ints], Iterable[tuple[Layout, Ints]]] | None = None  # see `by_kind`
+    source: str | None = None  # in a mix of batches, the name of the source with this layout
 
     @property
     def batched(self) -> bool:

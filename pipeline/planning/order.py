@@ -1,14 +1,15 @@
 """What a saved state holds about the stages that order rows, so that a change can be named.
 
 Each such plan has an `order_key`: its options by name. An option is a JSON value, or a `Mark` if it
-takes work to tell. Version 1 of the state held only a hash of each stage's values.
+takes work to tell.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence, Set
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,11 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.planning.plan import Plan
-from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
+from pipeline.planning.plans import Steerable
+from pipeline.storage.fingerprint import digest, fingerprint_if_possible
+
+CODE = "code"
+"""The name in an `order_key` of its `code_mark`."""
 
 _PRIME = 2**61 - 1
 
@@ -27,23 +32,14 @@ Ordering = Sequence[tuple[Any, Plan]]
 class Mark(NamedTuple):
     """An option that stands for much, such as a source's files."""
 
-    first: Callable[[], Any]  # its value in version 1
-    now: Callable[[], Any]
+    value: Callable[[], Any]  # gives JSON values
     difference: Callable[[Any], str | None]  # what another saved value means; None if it fits
+    subject: Any = None  # what it stands for
 
 
 def ordering(stages: Sequence[Any], plans: Sequence[Plan]) -> Ordering:
-    """Those of some stages that order rows."""
+    """The stages that order rows, each with its plan."""
     return [(stage, plan) for stage, plan in zip(stages, plans, strict=True) if plan.order_key]
-
-
-def first_values(plan: Plan) -> list[Any] | None:
-    """A plan's options as version 1 hashed them."""
-    options = (plan.order_key or {}).values()
-    if "first_values" not in vars(plan):  # a key tells one list from an equal one
-        values = [each.first() if isinstance(each, Mark) else each for each in options]
-        vars(plan)["first_values"] = values or None
-    return vars(plan)["first_values"]  # type: ignore[no-any-return]
 
 
 def describe(stages: Ordering) -> list[Any]:
@@ -57,7 +53,7 @@ def _options(plan: Plan) -> dict[str, Any]:
 
 
 def _now(option: Any) -> Any:
-    value = option.now() if isinstance(option, Mark) else option
+    value = option.value() if isinstance(option, Mark) else option
     return list(value) if isinstance(value, tuple) else value
 
 
@@ -75,15 +71,16 @@ def other_stages(names: list[str], stages: Ordering) -> str | None:
 def difference(saved: list[Any], stages: Ordering, lenient: bool = False) -> str | None:
     """The first way in which some stages differ from what `describe` said of them.
 
-    If `lenient`, what is changeable in the source may differ.
+    If `lenient`, a named mix may differ in its `changeable` options.
     """
     if found := other_stages([name for name, *_ in saved], stages):
         return found
     for (_, *pairs), (stage, plan) in zip(saved, stages, strict=True):
         then = dict(pairs)
         for name, option in (plan.order_key or {}).items():
-            if lenient and plan.changeable and (name in plan.changeable or name not in then):
-                continue  # one that was not saved belongs to a source that has joined a mix
+            changeable = _changeable(plan) if lenient else ()
+            if name in changeable or (name not in then and (changeable or name == CODE)):
+                continue  # a source may have joined a mix, and version 2 has no hash of the code
             if then.get(name) != (now := _now(option)):
                 how: str | None = "other options"
                 if name in then:
@@ -101,8 +98,12 @@ def changes(saved: list[Any], stages: Ordering) -> list[str]:
         f"{name} {_shown(then, option)}, which is now {_shown(_now(option), option)}"
         for (_, *pairs), (_, plan) in zip(saved, stages, strict=True)
         for name, then in pairs
-        if name in plan.changeable and then != _now(option := (plan.order_key or {})[name])
+        if name in _changeable(plan) and then != _now(option := (plan.order_key or {})[name])
     ]
+
+
+def _changeable(plan: Plan) -> frozenset[str]:
+    return plan.changeable if isinstance(plan, Steerable) else frozenset()
 
 
 def _shown(value: Any, option: Any) -> str:
@@ -122,7 +123,7 @@ def files_mark(names: Sequence[str], digests: Sequence[str]) -> Mark:
     They are the count, the sum of the files' hashes, and the sum weighted by their places. Where
     one file has changed, the second sum has changed by its place times as much as the first.
 
-    >>> saved = files_mark("abc", ["1", "2", "3"]).now()
+    >>> saved = files_mark("abc", ["1", "2", "3"]).value()
     >>> files_mark("abc", ["1", "7", "3"]).difference(saved)
     'other data: b has changed'
     """
@@ -151,7 +152,24 @@ def files_mark(names: Sequence[str], digests: Sequence[str]) -> Mark:
             return "other data: the same files in another order"
         return f"other data: {count} files, of which several differ from the {len(names)} now"
 
-    return Mark(lambda: digest(list(digests)), now, differs)
+    return Mark(now, differs, digests)
+
+
+def code_mark(stage: Any, hashes: Callable[[], Iterable[str | None]]) -> Mark:
+    """Stands for the functions that decide a stage's order, given a fingerprint of each.
+
+    A change only gives a warning, since an upgrade of Python or of a library changes it too.
+    """
+
+    def differs(_: Any) -> None:
+        warnings.warn(
+            f"The code of {stage}, or of a stage before it, has changed since the state was saved, "
+            "or Python or a library has. If other rows come of it now, the resumed run skips some "
+            "rows and repeats others. To leave documents out in mid-run, take away their labels.",
+            stacklevel=1,
+        )
+
+    return Mark(lambda: digest(list(hashes()))[:8], differs)
 
 
 def fields_mark(stage: Any) -> Mark:
@@ -164,7 +182,7 @@ def fields_mark(stage: Any) -> Mark:
         names = sorted({name for name, _ in set(map(tuple, saved)) ^ set(map(tuple, now()))})
         return f"another value for {' and '.join(names)}"
 
-    return Mark(stage.__str__, now, differs)
+    return Mark(now, differs, stage)
 
 
 def fields_of(stage: Any) -> dict[str, Any]:
@@ -191,7 +209,4 @@ def _spelt(value: Any) -> Any:
         return sorted(parts, key=str) if isinstance(value, Set) else parts
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _spelt(fields_of(value))
-    try:
-        return fingerprint(value)
-    except FingerprintError:
-        return type(value).__name__
+    return fingerprint_if_possible(value) or type(value).__name__

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.plan import Plan, Work
+from pipeline.planning.plan import Plan, Work, ancestry, count_rows
 from pipeline.planning.plans import Junction, Slice
 from pipeline.util import jobs
 from pipeline.util.integers import ENDLESS, Ints, PrefixSums, distinct, groups, span
@@ -43,7 +43,7 @@ class Passes(Junction):
 
     @property
     def in_first_pass(self) -> int:
-        """How many of the items belong to pass 0."""
+        """How many of this plan's items belong to pass 0 of the epoch."""
         return 0 if self._start else self._first.size
 
     def pass_of(self, item: int) -> tuple[int, Plan, int]:
@@ -59,10 +59,10 @@ class Passes(Junction):
         return min(self._first.count(limit) * self._times, limit) if self._times else 0
 
     @lazy
-    def full(self) -> int:
-        if self.layout.uniform or (not self._varies and self._first.full == self._first.size):
+    def full_items(self) -> int:
+        if self.layout.uniform or (not self._varies and self._first.full_items == self._first.size):
             return self.size
-        return min(self._first.full, self.size)
+        return min(self._first.full_items, self.size)
 
     def route(self, items: Ints) -> tuple[Ints, Ints]:
         if self._sums:
@@ -74,7 +74,7 @@ class Passes(Junction):
 
     def repeated_rows(self, most: int) -> int | None:
         """The number of rows in each pass, if those are always the same rows, and this few."""
-        slices = (plan for plan in self._first.ancestry() if isinstance(plan, Slice))
+        slices = (plan for plan in ancestry(self._first) if isinstance(plan, Slice))
         if self._varies and any(plan.layout.shuffled_rows for plan in slices):
             return None
         rows = self._first.count(most + 1)
@@ -114,11 +114,11 @@ class Passes(Junction):
     @lazy
     def _leaves_rows_out(self) -> bool:
         """Whether passes may hold other rows, and not only the same ones in another order."""
-        plans = self._first.ancestry()
+        plans = ancestry(self._first)
         return any(isinstance(p, Slice) and p.size != p.upstream.size for p in plans)
 
-    def cuts(self) -> Ints | None:
-        cuts = None if self._varies or self.size == ENDLESS else self._first.cuts()
+    def seek_points(self) -> Ints | None:
+        cuts = None if self._varies or self.size == ENDLESS else self._first.seek_points()
         times = 1 if self.endless else self._times
         if cuts is None or len(cuts) * times > _MOST_CUTS:
             return None
@@ -132,13 +132,13 @@ class Passes(Junction):
     def dropped_until(self, items: int) -> int:
         """The rows dropped by a reader that stops here, with the rest of the first pass."""
         passes = int(self.route(span(items - 1, items))[0][0]) + 1 if items else 1
-        unused = 0 if self._first.size == ENDLESS else self._first.rows(items)
+        unused = 0 if self._first.size == ENDLESS else count_rows(self._first, items)
         return self._dropped_in(passes) + unused
 
     def _dropped_in(self, passes: int) -> int:
         """The rows dropped in the first passes. Without any pass, all rows are."""
         if not passes:
-            return self._first.dropped() + self._first.rows() % ENDLESS
+            return self._first.dropped() + count_rows(self._first) % ENDLESS
         if self._varies:
             return sum(self.branch(number).dropped() for number in range(passes))
         return passes * self._first.dropped()
@@ -151,5 +151,5 @@ class Passes(Junction):
 
 
 def salted(work: Work, number: Ints | int) -> Rows:
-    """The rows of some work, with the identities that they have in a pass."""
+    """Gives the copy of a row in each pass its own random seed. `number` is that of the pass."""
     return work().salted(number)

@@ -1,8 +1,8 @@
 """A plan is a stage bound to its upstream, for one epoch and one rank.
 
-It knows how many items it has, and which upstream rows each of them is made of. An item is a row,
+A plan knows how many items it has, and which upstream rows each item is made of. An item is a row,
 or after `Batch` a batch. Rows are addressed by position: slot `s` of item `i` is at
-`i * width + s`. A row is thus an item of width 1, and one arithmetic serves both.
+`i * layout.width + s`. A row is thus an item of width 1, and one arithmetic serves both.
 
 Making a plan computes nothing. Counts are worked out when they are asked for, and only as far.
 """
@@ -26,32 +26,49 @@ Work = Callable[[], Rows]
 """Makes some rows out of source rows that it holds. It refers to stages but to no plan, so that it
 can be sent to a worker."""
 
+Partial = tuple[int, ...]
+"""How much of one row has been used, if only a part has: for each stage that divides the row, from
+upstream to downstream, a number of its parts. So `(2, 5)` before `FlatMap | Pack` is the first two
+chunks and five tokens of the third. `()` stands for a row that is used wholly, or not at all."""
+
+
+class Consumed(NamedTuple):
+    """How far a reader has got in a plan."""
+
+    items: int  # the number of leading items that it has used, wholly or in part
+    partial: Partial = ()  # of the last of them
+
 
 @dataclasses.dataclass(frozen=True)
 class Fact(Record):
-    """Something to know about every row before it is read, such as its number of tokens."""
+    """Something that planning has to know about every row, such as its number of tokens."""
 
     key: Any  # the place in the recipe of the stage that asks
-    stage: str
-    measure: Callable[[Rows], pa.Array]
-    columns: frozenset[str] | None  # what `measure` reads; None for all
-    content_key: tuple[Any, ...]  # of all the stages that `measure` runs
-    python: bool  # whether one of those is a user's code
-    endless: bool  # whether the stage is in a stream that never needs all the facts
+    stage: str  # that stage's name, for messages
+    measure: Callable[[Rows], pa.Array]  # gives one value for each row
+    columns: frozenset[str] | None  # those that `measure` reads; None for all
+    content_key: tuple[Any, ...]  # the `Plan.content_key` of each stage that `measure` runs
+    python: bool  # whether one of those stages runs a user's code
+    endless: (
+        bool  # whether the stage that asks is in an endless stream, which needs no whole census
+    )
+    reads_index: bool = False  # whether `measure` looks at the rows' `index`
     listed: bool = False  # whether a source row turns into several, and so has a list of facts
-    part: Plan | None = None  # the last plan on the way to the source that leaves rows out
-    stop: int = ENDLESS  # no source row from here on gets to the stage
-    suspect: tuple[str, str] | None = None  # a column and a pattern that version 1 got wrong
-    from_lengths: tuple[str, Callable[[Ints], pa.Array]] | None = None  # if a column's lengths tell
+    part: Plan | None = None  # the last plan before the stage that leaves source rows out
+    # A column and a function of its lists' lengths, if that gives the same values as `measure`.
+    from_lengths: tuple[str, Callable[[Ints], pa.Array]] | None = None
 
-    def before(
+    def through(
         self,
         content_key: Any,
         measure: Callable[[Rows], pa.Array],
         reads: Iterable[str] | None,
         writes: Iterable[str] = (),
     ) -> Fact:
-        """This fact as a function of the rows that go into a row-wise stage upstream."""
+        """This fact as a function of the rows that go into a row-wise stage upstream.
+
+        `measure` runs that stage and then this fact's own. `reads` and `writes` are its columns.
+        """
         known = self.columns is not None and reads is not None
         needed = frozenset(self.columns or ()).difference(writes).union(reads or ())
         content = (content_key, *self.content_key)
@@ -60,20 +77,20 @@ class Fact(Record):
 
 
 class SourceFact(NamedTuple):
-    """A fact as a function of one source's rows, and the plan of that source."""
+    """A fact as a function of one source's rows, and the `SourcePlan` of that source."""
 
     source: Any
     fact: Fact
 
 
 class RowFetcher:
-    """Gives plans the rows of their sources. The kinds of fetcher are in `scan.py`."""
+    """Gives plans the rows of their sources. The kinds of fetcher are in `scanning/scan.py`."""
 
     rehearsing = False
-    """Whether this only notes which rows are asked for. The work that results is never run."""
+    """Whether the fetcher only notes which rows are asked for. The resulting work is never run."""
 
     def fetch(self, source: Any, positions: Ints) -> Rows:
-        """The rows at these positions of a source."""
+        """The rows at these positions of a source's `Shards`."""
         raise NotImplementedError
 
     def note(self, source: Any, positions: Ints) -> None:
@@ -92,36 +109,48 @@ class RowFetcher:
         return self
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
-        """Read rows that feed several items. Those marked `again` are made only once for all."""
+        """`plan.read`, where later requests need the rows in the mask `again` too, made once."""
         return plan.read(positions, self)
 
 
 class Plan:
-    """Passes its upstream's items through. Subclasses change what they must."""
+    """Passes its upstream's items through. A subclass overrides what its stage changes.
+
+    The methods are in five groups: counting, reading, facts, resuming and describing.
+    docs/architecture.md takes a stage through them.
+    """
 
     order_key: Mapping[str, Any] | None = None
-    """The options that decide the order here, alike on all ranks. Saved states hold them."""
-
-    changeable: frozenset[str] = frozenset()
-    """Those of its options that may differ when a state is loaded with `allow_changes`."""
+    """The stage's options that decide the order of rows, by name, and alike on all ranks. A saved
+    state holds them: see `order.py`. None if the stage leaves the order alone."""
 
     content_key: Any = None
-    """What decides the rows' contents here. Stored censuses and caches are found by its hash."""
+    """What the stage adds to the things that decide a row's values: any value that `fingerprint`
+    can hash, usually the stage itself. `keys.py` names the census and a `Cache`'s parts by it."""
+
+    reads_index = False
+    """Whether the values that the stage makes depend on the rows' `index`."""
 
     rowwise = False
-    """Whether what comes of a source's shard depends on that shard alone."""
+    """Whether rows keep their order, and what comes of a row depends on that row alone."""
 
     repeats = False
-    """Whether it goes through its upstream several times."""
+    """Whether the plan goes through its upstream several times."""
 
-    dropped_elsewhere = False
-    """Whether another rank's plan counts the rows that are dropped upstream."""
+    shards: Any = None
+    """In the plan of a source, that source's `Shards`."""
 
     def __init__(self, upstream: Plan) -> None:
         self.upstream = upstream
         self.layout: Layout = upstream.layout
-        self.endless: bool = upstream.endless  # then it has no end, or no items
-        self.most: int = upstream.most  # a bound on the size that is known without counting
+        self.endless: bool = upstream.endless  # then it has either no end or no items
+        self.size_bound: int = upstream.size_bound  # the most items, as known without counting
+
+    def inputs(self) -> Sequence[Plan]:
+        """The plans that this one reads from."""
+        return [self.upstream]
+
+    # Counting.
 
     def count(self, limit: int) -> int:
         """The number of items, or `limit` if there are that many. It counts no further."""
@@ -129,139 +158,159 @@ class Plan:
 
     @lazy
     def size(self) -> int:
-        """The number of items. This may take a whole census."""
+        """The number of items, or `ENDLESS`. This may take a whole census."""
         return self.count(ENDLESS)
-
-    @lazy
-    def full(self) -> int:
-        """A number of leading items that certainly fill their width."""
-        return self.upstream.full
-
-    @lazy
-    def lost(self) -> int:
-        """The number of rows that are dropped here."""
-        return 0
-
-    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        """Fetch the source rows that these rows are made of, and put off making them."""
-        return self.upstream.read(positions, fetcher)
 
     def sizes(self, items: Ints) -> Ints:
         """The number of rows in each of these items."""
         return self.upstream.sizes(items)
 
+    @lazy
+    def full_items(self) -> int:
+        """A number of leading items that are sure to have `layout.width` rows. 0 is always safe."""
+        return self.upstream.full_items
+
+    @lazy
+    def dropped_here(self) -> int:
+        """The number of upstream rows that are in none of this plan's items."""
+        return 0
+
+    def dropped(self) -> int:
+        """The rows dropped by this plan and all upstream. The sum over the ranks has each once."""
+        return 0 if self.size == ENDLESS else self.dropped_here + self.upstream.dropped()
+
+    # Reading.
+
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        """Fetch the source rows behind the rows at these positions. Returns the work that is left.
+
+        The work gives one row for each position, in the order of the positions.
+        """
+        return self.upstream.read(positions, fetcher)
+
+    def outputs_before(self, items: Ints) -> Ints | None:
+        """For each upstream item, the number of this plan's items that come from earlier ones.
+
+        None if this plan changes the order.
+        """
+        return items
+
+    def seek_points(self) -> Ints | None:
+        """The items at which reading can start cheaply, ascending, and then the size.
+
+        A shuffle permutes the stretches between them. None if reading has to start at item 0.
+        """
+        points = self.upstream.seek_points()
+        points = None if points is None else self.outputs_before(points)
+        return None if points is None else distinct(np.append(points, [0, self.size]))
+
+    # Facts. A census is kept by source row, so these translate positions as `read` does.
+
     def at_sources(self, fact: Fact) -> list[SourceFact]:
-        """A fact about the rows here, as a fact about the rows of each source."""
+        """A fact about this plan's rows, as a fact about the rows of each source behind it."""
         return self.upstream.at_sources(fact)
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
-        """What the census holds about these rows, with nulls where it has nothing yet."""
+        """The census's values for the fact with this `key` and these rows; null where unknown."""
         return self.upstream.facts(key, positions)
 
     def record(self, key: Any, positions: Ints, facts: pa.Array) -> None:
-        """Add facts about these rows to the census."""
+        """Add the values of a fact for these rows to the census."""
         self.upstream.record(key, positions, facts)
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
-        """For the rows before each item: the sum of a fact, and how many have one that is not 0.
+        """For each item, a pair: a fact's sum over all earlier rows, and how many are not 0.
 
-        It comes from the totals of a complete census, without a look at each row's fact. It is
-        None where the order does not allow that.
+        It comes from the stored totals of a complete census, without a look at each row's fact.
+        None if the census is incomplete, or this plan's order does not allow that.
         """
         return self.upstream.totals(key, items)
 
-    def before(self, items: Ints) -> Ints | None:
-        """How many items here come from before each upstream item; None if the order changes."""
-        return items
+    # Resuming on other ranks.
 
-    def used(self, items: int) -> int | None:
-        """How many leading upstream items the first items are made of; None if of any others."""
-        return items
+    def consumed_upstream(self, consumed: Consumed) -> Consumed | None:
+        """How far a reader has got upstream, given how far it has got in this plan.
 
-    def cut_at(self, items: int) -> int:
-        """How many tokens of the last of those have been used, if it has more. Otherwise 0."""
-        return 0
+        None if this plan's first items are not made of the upstream's first items.
+        """
+        return consumed
+
+    def partly_given(self) -> Sequence[Partial]:
+        """For the first rows, the part of each that was given before the world size changed."""
+        return self.upstream.partly_given()
+
+    # Describing.
 
     def trace(self, positions: Ints) -> Origins:
-        """Where these rows come from. Nothing is read for it, once the census is there."""
+        """The source rows behind the rows at these positions. With a census, it reads nothing."""
         return self.upstream.trace(positions)
 
-    def progress(self, items: int) -> Any:
-        """What a plan that reads `Context.legs` has to know about its first items to go on."""
-        return None
-
-    def cuts(self) -> Ints | None:
-        """The items at which reading can start cheaply, then the size; None if it cannot jump."""
-        cuts = self.upstream.cuts()
-        cuts = None if cuts is None else self.before(cuts)
-        return None if cuts is None else distinct(np.append(cuts, [0, self.size]))
-
-    def dropped(self) -> int:
-        """The rows dropped here and upstream. Summed over the ranks, it counts each once."""
-        if self.size == ENDLESS:
-            return 0
-        return self.lost + (0 if self.dropped_elsewhere else self.upstream.dropped())
-
-    def inputs(self) -> Sequence[Plan]:
-        """The plans that this one reads from."""
-        return [self.upstream]
-
     def notes(self) -> Mapping[str, int | str]:
-        """Details for `explain`. Numbers are summed over the ranks."""
+        """Details for `explain`, by name. Numbers are summed over the ranks."""
         return {}
-
-    def phases(self) -> list[dict[str, Any]]:
-        """For `explain`, a line for each source in each phase of a named mix."""
-        return []
-
-    def ancestry(self) -> Iterator[Plan]:
-        """Every plan that this one is made from, sources first, and then itself."""
-        for other in self.inputs():
-            yield from other.ancestry()
-        yield self
-
-    def rows(self, start: int = 0, stop: int = ENDLESS) -> int:
-        """The number of rows in a run of items."""
-        stop = self.count(stop)
-        if stop == ENDLESS:
-            return ENDLESS
-        whole = max((stop if self.layout.uniform else min(stop, self.full)) - start, 0)
-        return whole * self.layout.width + int(self.sizes(span(start + whole, stop)).sum())
-
-    def positions(self, items: Ints) -> Ints:
-        """The positions of the rows of these items."""
-        if self.layout.width == 1 and self.layout.uniform:
-            return items
-        return runs(items * self.layout.width, self.sizes(items))
 
 
 class Root(Plan):
-    """A plan that has no single upstream."""
+    """A plan that has no single upstream: that of a source's rows, or of several plans joined."""
 
     def __init__(self, size: int, layout: Layout) -> None:
-        self.layout, self.most, self.endless = layout, size, False
+        self.layout, self.size_bound, self.endless = layout, size, False
+
+    def inputs(self) -> Sequence[Plan]:
+        return []
 
     def count(self, limit: int) -> int:
-        return min(self.most, limit)
-
-    @lazy
-    def full(self) -> int:
-        return self.size if self.layout.uniform else 0
+        return min(self.size_bound, limit)
 
     def sizes(self, items: Ints) -> Ints:
         return np.ones_like(items)
 
+    @lazy
+    def full_items(self) -> int:
+        return self.size if self.layout.uniform else 0
+
+    def dropped(self) -> int:
+        return self.dropped_here
+
+    def seek_points(self) -> Ints | None:
+        return None
+
     def totals(self, key: Any, items: Ints) -> Ints | None:
         return None
 
-    def used(self, items: int) -> int | None:
+    def consumed_upstream(self, consumed: Consumed) -> Consumed | None:
         return None
 
-    def cuts(self) -> Ints | None:
-        return None
+    def partly_given(self) -> Sequence[Partial]:
+        return ()
 
-    def dropped(self) -> int:
-        return self.lost
 
-    def inputs(self) -> Sequence[Plan]:
-        return []
+def ancestry(plan: Plan) -> Iterator[Plan]:
+    """Every plan that a plan is made from, sources first, and then the plan itself."""
+    for other in plan.inputs():
+        yield from ancestry(other)
+    yield plan
+
+
+def rowwise_chain(plan: Plan) -> list[Plan]:
+    """The nearest plan upstream that is not row-wise, and all from there to the given one."""
+    chain = [plan]
+    while chain[0].rowwise:
+        chain.insert(0, chain[0].upstream)
+    return chain
+
+
+def count_rows(plan: Plan, start: int = 0, stop: int = ENDLESS) -> int:
+    """The number of rows in a run of a plan's items."""
+    stop = plan.count(stop)
+    if stop == ENDLESS:
+        return ENDLESS
+    whole = max((stop if plan.layout.uniform else min(stop, plan.full_items)) - start, 0)
+    return whole * plan.layout.width + int(plan.sizes(span(start + whole, stop)).sum())
+
+
+def row_positions(plan: Plan, items: Ints) -> Ints:
+    """The positions of the rows in some of a plan's items."""
+    if plan.layout.width == 1 and plan.layout.uniform:
+        return items
+    return runs(items * plan.layout.width, plan.sizes(items))

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.rows import Rows
 from pipeline.planning.origins import Origins
-from pipeline.planning.plan import Fact, Plan, Root, RowFetcher, SourceFact, Work
+from pipeline.planning.plan import Consumed, Fact, Partial, Plan, Root, RowFetcher, SourceFact, Work
 from pipeline.util.integers import ENDLESS, Ints, capped, groups
 from pipeline.util.memo import lazy
 
@@ -44,7 +44,7 @@ class Selection(Plan):
     """Yields upstream items, chosen and ordered by `pick`."""
 
     def pick(self, items: Ints) -> Ints:
-        """The upstream item that each of these is."""
+        """For each of this plan's items, the upstream item that it is."""
         raise NotImplementedError
 
     def locate(self, positions: Ints) -> Ints:
@@ -55,8 +55,12 @@ class Selection(Plan):
         return self.pick(positions // width) * width + positions % width
 
     @lazy
-    def full(self) -> int:
-        return self.size if self.layout.uniform or self.upstream.full == self.upstream.size else 0
+    def full_items(self) -> int:
+        return (
+            self.size
+            if self.layout.uniform or self.upstream.full_items == self.upstream.size
+            else 0
+        )
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         return self.upstream.read(self.locate(positions), fetcher)
@@ -65,9 +69,6 @@ class Selection(Plan):
         if self.layout.uniform:
             return np.full_like(items, self.layout.width)
         return self.upstream.sizes(self.pick(items))
-
-    def at_sources(self, fact: Fact) -> list[SourceFact]:
-        return self.upstream.at_sources(fact.but(stop=ENDLESS))
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         return self.upstream.facts(key, self.locate(positions))
@@ -78,11 +79,14 @@ class Selection(Plan):
     def totals(self, key: Any, items: Ints) -> Ints | None:
         return None
 
-    def before(self, items: Ints) -> Ints | None:
+    def outputs_before(self, items: Ints) -> Ints | None:
         return None
 
-    def used(self, items: int) -> int | None:
+    def consumed_upstream(self, consumed: Consumed) -> Consumed | None:
         return None
+
+    def partly_given(self) -> Sequence[Partial]:
+        return ()
 
     def trace(self, positions: Ints) -> Origins:
         return self.upstream.trace(self.locate(positions))
@@ -95,11 +99,11 @@ class Slice(Selection):
         super().__init__(upstream)
         self._bounds, self.step = (start, stop), step
         self.endless = upstream.endless and stop == ENDLESS
-        self.most = ENDLESS if stop == ENDLESS else len(range(start, stop, step))
+        self.size_bound = ENDLESS if stop == ENDLESS else len(range(start, stop, step))
 
     @lazy
     def bounds(self) -> tuple[int, int]:
-        """Where it starts and stops upstream."""
+        """The upstream items at which the slice starts and stops."""
         return self._bounds
 
     def count(self, limit: int) -> int:
@@ -108,10 +112,10 @@ class Slice(Selection):
         return self._among(self.upstream.count(min(stop, last))) if limit and start < stop else 0
 
     @lazy
-    def full(self) -> int:
-        if self.most < ENDLESS and not self.upstream.endless:
+    def full_items(self) -> int:
+        if self.size_bound < ENDLESS and not self.upstream.endless:
             return 0  # or `Take` would have all of its upstream counted
-        return self._among(min(self.bounds[1], self.upstream.full))
+        return self._among(min(self.bounds[1], self.upstream.full_items))
 
     def pick(self, items: Ints) -> Ints:
         return self.bounds[0] + items * self.step
@@ -121,7 +125,7 @@ class Slice(Selection):
         totals = self.upstream.totals(key, ends) if self.step == 1 and self.count(1) else None
         return None if totals is None else totals[1:] - totals[0]
 
-    def before(self, items: Ints) -> Ints:
+    def outputs_before(self, items: Ints) -> Ints:
         return np.clip(-((self.bounds[0] - items) // self.step), 0, self.size)
 
     def _among(self, first_items: int) -> int:
@@ -139,7 +143,7 @@ class Junction(Root):
         raise NotImplementedError
 
     def branch(self, number: int) -> Plan:
-        """One of the plans."""
+        """The plan with this number."""
         raise NotImplementedError
 
     def labelled(self, work: Work, number: int) -> Work:
@@ -167,8 +171,7 @@ class Junction(Root):
         return sizes
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
-        anywhere = fact.but(stop=ENDLESS)
-        return [found for plan in self.inputs() for found in plan.at_sources(anywhere)]
+        return [found for plan in self.inputs() for found in plan.at_sources(fact)]
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         routes = self._routes(positions)
@@ -192,12 +195,25 @@ class Junction(Root):
         return [(n, there * self.branch(n).layout.width + slots[at], at) for n, there, at in routes]
 
 
+class Steerable(Junction):
+    """The plan of a named mix, which can go on from a saved state with other options."""
+
+    changeable: frozenset[str]
+    """The names in `order_key` that may differ when a state is loaded with `allow_changes`."""
+
+    def progress(self, items: int) -> Any:
+        """JSON values that say what the first items took. They come back in `Context.legs`."""
+        raise NotImplementedError
+
+    def phases(self) -> list[dict[str, Any]]:
+        """For `explain`, a line for each source in each phase."""
+        raise NotImplementedError
+
+
 class Mapped(Plan):
     """Changes each row on its own. `reads` and `writes` name its columns, where they are known."""
 
     rowwise = True
-    suspect: tuple[str, str] | None = None  # see `Fact.suspect`
-    is_faulty: Callable[[pa.RecordBatch], bool] | None = None  # of rows in a Cache of version 1
 
     def __init__(
         self,
@@ -224,8 +240,11 @@ class Mapped(Plan):
     def at_sources(self, fact: Fact) -> list[SourceFact]:
         if fact.columns is None or self.writes is None or fact.columns.intersection(self.writes):
             measure = partial(_measure_changed, self._of_good_rows, fact.measure)
-            fact = fact.before(self.content_key, measure, self.reads, self.writes or ())
-            fact = fact.but(suspect=self.suspect or fact.suspect)
+            # A column that the fact reads may come from here, and then the source lacks it.
+            is_vague = self.writes is None and self.upstream.layout.schema is None
+            reads = None if is_vague else self.reads
+            fact = fact.through(self.content_key, measure, reads, self.writes or ())
+            fact = fact.but(reads_index=fact.reads_index or self.reads_index)
         return self.upstream.at_sources(fact)
 
 

@@ -36,7 +36,7 @@ def passes_of(first: Plan, times: int, context: Context, start: int = 0) -> Pass
     most = min(_MOST_ROWS_A_RANK * (context.world_size if layout.split else 1), _MOST_ROWS)
     is_short = layout.source_rows <= min(most, _MOST_BYTES // layout.row_bytes)
     is_plain = not (traits.random or traits.batched or traits.endless or traits.multiplied)
-    if times == ENDLESS and is_short and is_plain and traits.reshuffled and not layout.given_tokens:
+    if times == ENDLESS and is_short and is_plain and traits.reshuffled:
         # The stages have to be a source and row-wise ones, some that only pick, and row-wise ones.
         kinds = "".join("p" if s._only_picks else "r" if s._is_rowwise else "?" for s in stages[1:])
         if (found := re.fullmatch("r*(p+)r*", kinds)) and not hasattr(stages[0], "_inner"):
@@ -93,7 +93,7 @@ class _ShortPasses(Passes):
             positions = plan.locate(positions) if isinstance(plan, Selection) else positions
             plan = plan.upstream
         for step in self._rowwise_steps():
-            first, stop = np.split(step.before(np.append(positions, positions + 1)), 2)
+            first, stop = np.split(step.outputs_before(np.append(positions, positions + 1)), 2)
             positions = runs(first, stop - first)
         return np.asarray(positions)
 

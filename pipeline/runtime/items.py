@@ -13,9 +13,9 @@ import numpy as np
 from pipeline.data.rows import ERROR, SOURCE, Item, Rows
 from pipeline.epoch.schedule import Schedule, bind_ranks
 from pipeline.planning.layout import Batches
-from pipeline.planning.plan import Plan
-from pipeline.planning.scan import Scan
+from pipeline.planning.plan import Plan, row_positions
 from pipeline.runtime.requests import Made
+from pipeline.scanning.scan import Scan
 from pipeline.stage.failures import MOST_FAILURES, Failures
 from pipeline.util.integers import Ints, offsets, span
 
@@ -101,7 +101,7 @@ class Mender:
             with contextlib.closing(Scan()) as scan:
                 tried = 0
                 for other in _steps_around(plan, step):
-                    positions = plan.positions(span(other, other + 1))
+                    positions = row_positions(plan, span(other, other + 1))
                     if len(positions) and _kind_of(plan, other) == kind:
                         rows = plan.read(positions, scan.fetcher())()
                         if len(good := np.flatnonzero(~rows.failed())):

@@ -11,10 +11,10 @@ import numpy as np
 
 from pipeline.data.rows import ERROR, Rows
 from pipeline.epoch.schedule import Schedule
-from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plan import Plan, RowFetcher, Work, row_positions
 from pipeline.planning.plans import woven
-from pipeline.planning.scan import Scan
-from pipeline.planning.windows import Windowed
+from pipeline.scanning.scan import Scan
+from pipeline.scanning.windows import Windowed
 from pipeline.util.integers import ENDLESS, Ints, ceil_div, groups, offsets, runs, span
 from pipeline.util.memo import Once
 
@@ -104,7 +104,7 @@ def requests(
 
 
 def _read(plan: Plan, steps: Ints, singly: bool, fetcher: RowFetcher) -> Work:
-    positions = plan.positions(steps)
+    positions = row_positions(plan, steps)
     places = [at for _, at in groups(positions // plan.layout.width * singly)]
     return woven([plan.read(positions[at], fetcher) for at in places], places)
 

@@ -20,9 +20,10 @@ from typing import Any
 from pipeline.data.rows import Item
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.context import CallingThreadNeededError
-from pipeline.planning.scan import Scan, source_positions
+from pipeline.planning.plan import row_positions
 from pipeline.runtime.items import ItemMaker, Mender
 from pipeline.runtime.requests import Request, is_measuring_slowly, request_size, requests
+from pipeline.scanning.scan import Scan, source_positions
 from pipeline.util import jobs
 from pipeline.util.integers import span
 
@@ -96,7 +97,7 @@ def _find_place(schedule: Schedule, start: int, resuming: bool) -> None:
         with schedule.context.activity.waited_for(resuming):
             step = span(start, schedule.steps_before(start + 1))
             if schedule.real(schedule.plan, step).any():
-                source_positions(schedule.plan, schedule.plan.positions(step))
+                source_positions(schedule.plan, row_positions(schedule.plan, step))
 
 
 def _ahead(

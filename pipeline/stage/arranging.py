@@ -9,12 +9,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.facts import CensusPlan
+from pipeline.census.groups import Regrouped
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
-from pipeline.planning.plan import Fact, Plan, RowFetcher, SourceFact, Work
+from pipeline.planning.plan import (
+    Fact,
+    Plan,
+    RowFetcher,
+    SourceFact,
+    Work,
+    ancestry,
+    count_rows,
+)
 from pipeline.planning.plans import Selection
-from pipeline.planning.windows import Regrouped, Windowed
+from pipeline.scanning.windows import Windowed
 from pipeline.stage.failures import blame
 from pipeline.util.integers import ENDLESS, Ints, distinct, generator, seed_from
 from pipeline.util.memo import lazy
@@ -33,7 +42,7 @@ def chosen(upstream: Plan, stage: Any, context: Context) -> Plan:
 class _Chosen(Selection):
     def __init__(self, upstream: Plan, stage: Any, epoch: int) -> None:
         super().__init__(upstream)
-        self._stage, self._epoch, self.most = stage, epoch, ENDLESS
+        self._stage, self._epoch, self.size_bound = stage, epoch, ENDLESS
 
     @lazy
     def _items(self) -> Ints:
@@ -57,13 +66,13 @@ class _Chosen(Selection):
         )
         if not copies.any():
             return work
-        selections = sum(isinstance(plan, _Chosen) for plan in self.ancestry())
+        selections = sum(isinstance(plan, _Chosen) for plan in ancestry(self))
         salts = seed_from("copies", selections) % 2**62 + positions
         return partial(_with_salted_copies, work, copies, salts)
 
     @lazy
-    def lost(self) -> int:
-        return self.upstream.rows() - int(self.upstream.sizes(distinct(self._items)).sum())
+    def dropped_here(self) -> int:
+        return count_rows(self.upstream) - int(self.upstream.sizes(distinct(self._items)).sum())
 
     def count(self, limit: int) -> int:
         return min(len(self._items), limit)
@@ -98,7 +107,7 @@ def arranged(census: CensusPlan, stage: Any, context: Context, width: int | None
         usual_rows=None if width else min(_USUAL_BATCH_ROWS, window),
         remainder="ragged",
     )
-    plan.order_key = {"window": window, "seed": seed, "facts": census.mark}
+    plan.order_key = {"window": window, "seed": seed, **census.marks}
     return plan
 
 

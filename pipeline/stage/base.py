@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from pipeline.census.facts import CensusPlan
 from pipeline.data.rows import Rows, columns_of
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
-from pipeline.planning.order import fields_mark
+from pipeline.planning.order import CODE, code_mark, fields_mark
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
 from pipeline.stage.arranging import arranged, chosen, integers
 from pipeline.stage.failures import blame, without_failures
 from pipeline.stage.options import Options
 from pipeline.stage.traits import Traits
+from pipeline.storage.fingerprint import fingerprint_if_possible
 from pipeline.util.distributed import Topology
 from pipeline.util.integers import Ints
 
@@ -54,11 +56,11 @@ class Stage(Options):
     [{'x': [2, 1]}, {'x': [0]}]
     """
 
-    _follows_collate: ClassVar[bool] = False
     _is_source: ClassVar[bool] = False
-    _counts_per_rank: ClassVar[bool] = False
+    _follows_collate: ClassVar[bool] = False  # whether the stage may stand after `Collate`
+    _counts_per_rank: ClassVar[bool] = False  # whether, after a split, it goes by the rank's count
     _only_picks: ClassVar[bool] = False  # whether it picks items by their places alone, each once
-    _limits: ClassVar[bool] = False  # whether it only ends the stream, after `Plan.most` items
+    _limits: ClassVar[bool] = False  # whether it only ends the stream, at `Plan.size_bound` items
 
     @_for_users
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -103,7 +105,8 @@ class Stage(Options):
             if upstream.endless:
                 self._refuse(upstream.endless, "it selects from a finite stream", "before")
             upstream = upstream.needing_length(self)
-            upstream = upstream.but(shuffled=self, reshuffled=self, multiplied=self, uneven=self)
+            upstream = upstream.but(shuffled=self, multiplied=self, uneven=self)
+            upstream = upstream.but(reshuffled=(*upstream.reshuffled, self))
         if self._defines("transform"):
             upstream = upstream.running(self, safe, by_row=self._declared("columns_read") is None)
         if self._defines("arrange"):
@@ -111,7 +114,7 @@ class Stage(Options):
         return upstream
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        """This stage bound to its upstream."""
+        """This stage bound to its upstream's plan, for the context's epoch and rank."""
         plan = upstream
         if self._defines("select"):
             plan = chosen(plan, self, context)
@@ -124,16 +127,20 @@ class Stage(Options):
             plan = arranged(census, self, context)
             plan.order_key = {"fields": fields_mark(self), **(plan.order_key or {})}
         elif self._defines("select"):
-            plan.order_key = {"fields": fields_mark(self)}
+            code = functools.partial(
+                context.once, "code", lambda: [fingerprint_if_possible(type(self))]
+            )
+            plan.order_key = {"fields": fields_mark(self), CODE: code_mark(self, code)}
         if plan is upstream:
             methods = "select, transform, or measure and arrange"
             warnings.warn(f"{self} does nothing: define {methods}.", stacklevel=1)
         return plan
 
     def _defines(self, method: str) -> bool:
+        """Whether a user's subclass has its own `select`, `transform`, `measure` or `arrange`."""
         others = map(self._defines, ("select", "transform"))
         if method == "arrange" and not self._defines("measure") and any(others):
-            return False  # it is a helper of theirs
+            return False  # then `arrange` is just a helper of those methods
         owners = (kind for kind in type(self).__mro__ if method in vars(kind))
         return next(owners) is not Stage
 
@@ -143,6 +150,7 @@ class Stage(Options):
         return None if names is None else [names] if isinstance(names, str) else list(names)
 
     def _transforming(self, upstream: Plan, content_key: Any) -> Mapped:
+        """The plan that applies `transform`, with the schema that the stage's declarations give."""
         reads, writes = self._declared("columns_read"), self._declared("columns_written")
         upstream.layout.require(self, reads or ())
         schema, types = upstream.layout.schema, getattr(self, "columns_written", None)
@@ -215,12 +223,15 @@ class Stage(Options):
         return without_failures(upstream, failing, self, context) if failing else upstream
 
     def _upstream_traits(self, context: Context) -> Traits:
+        """The traits of the stream that comes into the stage which the context is for."""
         return context.once("upstream traits", lambda: Traits.of(context.upstream))
 
     def _traits_within(self, context: Context) -> Traits:
+        """The traits of the stream that comes out of this stage."""
         return context.once("traits", lambda: Traits.of((*context.upstream, self)))
 
     def _refuse(self, other: Stage, why: str, where: str) -> None:
+        """Raise, since this stage cannot follow another. It belongs "before" or "after" that."""
         name, other_name = type(self).__name__, type(other).__name__
         raise ValueError(f"{self} cannot follow {other}: {why}. Put {name} {where} {other_name}.")
 
@@ -263,6 +274,7 @@ class Split(Stage):
         return self.level == "sample" or self.split_batches
 
     def _topology(self) -> Topology:
+        """This process's rank and the world size, as stated or as detected now."""
         raise NotImplementedError
 
     def _divide(self, upstream: Plan, context: Context) -> Plan:

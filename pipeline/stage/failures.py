@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.counted import Kept
+from pipeline.census.facts import CensusPlan
 from pipeline.data.rows import ERROR, Rows
 from pipeline.planning.context import Context
-from pipeline.planning.counted import Kept
-from pipeline.planning.facts import CensusPlan
 from pipeline.planning.passes import Passes
-from pipeline.planning.plan import Plan
-from pipeline.planning.source_plan import rowwise_chain
+from pipeline.planning.plan import Plan, rowwise_chain
 from pipeline.stage.options import brief
 from pipeline.util.integers import distinct, span
 from pipeline.util.memo import lazy
@@ -126,7 +125,7 @@ class _GoodRows(Kept):
             return False
         end: Any = span(rows, rows + 1)
         for step in steps:
-            end = step.before(end)
+            end = step.outputs_before(end)
         return not self._census.values(span(0, int(end[0]))).any()
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.source_plan import SourcePlan
 from pipeline.data import columns
 from pipeline.data.columns import Column
 from pipeline.data.datatypes import without_views
@@ -21,13 +22,12 @@ from pipeline.planning.layout import Layout
 from pipeline.planning.order import Mark, fields_mark, files_mark
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Plan
-from pipeline.planning.shards import Pieces, Shards
-from pipeline.planning.source_plan import SourcePlan
+from pipeline.scanning.shards import Pieces, Shards
 from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame
 from pipeline.stage.options import brief
 from pipeline.stage.traits import Traits
-from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
+from pipeline.storage.fingerprint import digest, fingerprint_if_possible
 from pipeline.storage.libraries import is_evenfeed
 from pipeline.util.integers import Ints, find, groups
 from pipeline.util.memo import lazy
@@ -106,7 +106,7 @@ class SourceShards(Shards):
         self.source, self.content_key = source, source
         self._names = np.array([name for name, _ in files], object)
         self.random_access = type(source).take is not BlockSource.take and known.get("take", True)
-        blocks = Mark(list, self._digest_blocks, lambda _: "other data")
+        blocks = Mark(self._digest_blocks, lambda _: "other data")
         self.order_key = {"fields": fields_mark(source), "blocks": blocks}
         if contents := known.get("contents"):
             self.order_key = {"files": files_mark(*zip(*contents, strict=True))}
@@ -116,7 +116,9 @@ class SourceShards(Shards):
 
     def decode(self, group: int, names: Collection[str] | None) -> Pieces:
         stated, found = int(self.group_bounds[group + 1] - self.group_bounds[group]), 0
-        if self.layout.schema is None and MASK in (names or ()):
+        if names and self.layout.schema is not None:  # the others are made further on
+            names = set(names).intersection(self.layout.schema.names)
+        elif MASK in (names or ()):
             names = None  # `Pack` asks for a mask in case there is one
         with _blamed(self.source, f"on block {group}"), contextlib.ExitStack() as stack:
             pieces = iter(self.source.read(group, sorted(names) if names else None))
@@ -168,9 +170,8 @@ class SourceShards(Shards):
 
     @lazy
     def _code(self) -> str | None:
-        with contextlib.suppress(FingerprintError):
-            return fingerprint([type(self.source), fields_mark(self.source).now()])
-        return None
+        """A hash of the source's class and fields."""
+        return fingerprint_if_possible([type(self.source), fields_mark(self.source).value()])
 
     def _digest_blocks(self) -> str:
         filled = self.first_groups[:-1][self.first_groups[:-1] < self.first_groups[1:]]
@@ -189,8 +190,12 @@ class SourceShards(Shards):
 
 def _blamed(source: BlockSource, place: str = "") -> contextlib.AbstractContextManager[None]:
     """A block that runs a source's methods. A built-in source's errors say where they are."""
-    own = is_evenfeed(getattr(sys.modules.get(type(source).__module__), "__file__", None))
-    return contextlib.nullcontext() if own else blame(source, place)
+    return contextlib.nullcontext() if is_built_in(source) else blame(source, place)
+
+
+def is_built_in(source: BlockSource) -> bool:
+    """Whether a source's class is one of Evenfeed's, and no user's subclass of one."""
+    return is_evenfeed(getattr(sys.modules.get(type(source).__module__), "__file__", None))
 
 
 def _plain(number: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from pipeline.util.memo import Record
@@ -14,38 +14,39 @@ Cause: TypeAlias = Any
 
 @dataclasses.dataclass(frozen=True)
 class Traits(Record):
-    """What a stream has become by some point in a recipe."""
+    """What a stream has become by some point in a recipe. A refusal names the stage in a field."""
 
-    split: Cause = None
-    batched: Cause = None
+    # What the items are.
+    batched: Cause = None  # the stage that makes batches, or a mix of batches
     collated: Cause = None
-    flattened: Cause = None  # puts all of a batch's tokens in one row
     tokenizing: Cause = None
-    labelled: Cause = None  # joins prompts and answers
-    packed: Cause = None
-    uncountable: Cause = None  # a census cannot see past it
+    labelled: Cause = None  # the `Tokenize` that gives labels, on completions or on turns
+    packed: Cause = None  # the stage that puts several documents in one row of the model's input
+    failing: Cause = None  # the `Map` whose failed rows are still in the stream
+
+    # Which rows come, and in what order.
+    split: Cause = None
     endless: Cause = None
-    named: Cause = None  # a mix whose rows say which source they are from
-    phased: Cause = None  # a mix whose shares change along the way
-    alternating: Cause = None  # a mix of batches
-    multiplied: Cause = None  # a source row may be in several rows
-    reordered: Cause = None  # rows no longer stand where they do in their files
+    named: tuple[Cause, ...] = ()  # the mixes whose sources have names
+    multiplied: Cause = None  # a stage after which one source row may be in several rows
+    reordered: Cause = None  # the first stage after which rows are not in their files' order
     shuffled: Cause = None
-    reshuffled: Cause = None  # a shuffle that changes with the epoch
-    implicit_reshuffle: Cause = None  # one that does so without having been told to
-    random: tuple[Cause, ...] = ()  # maps that change with the epoch
+    reshuffled: tuple[Cause, ...] = ()  # the stages whose order changes with the epoch
+    random: tuple[Cause, ...] = ()  # the maps whose results change with the epoch
 
-    python: Cause = None  # runs a user's code, so workers may pay off
-    by_row: Cause = None  # code that is slow enough to be given few rows at a time
-    serial: Cause = None  # code that has to stay on the calling thread
-    sequential: Cause = None  # a source that is such code
-    in_bulk: Cause = None  # code that sees several rows, which must not depend on the workers
-    failing: Cause = None  # leaves rows on which its function has failed
+    # Where a user's code may run.
+    python: Cause = None  # the last stage that runs any, so that workers may pay off
+    by_row: Cause = None  # one whose code is slow enough to be given few rows at a time
+    serial: Cause = None  # one whose code has to stay on the calling thread
+    sequential: Cause = None  # a source that has to be read on the calling thread
+    in_bulk: Cause = None  # one that sees several rows at once, the same ones with any workers
 
-    uneven: Cause = None  # the number of items may differ from one pass to the next
-    counted: Cause = None  # has a census, and the stream's items depend on it
-    quota: Cause = None  # states the stream's length although it is counted
-    runs_of: Cause = None  # a split that needs that length, if there are several ranks
+    # What has to be counted.
+    uncountable: Cause = None  # the stage, such as `Pack`, after which rows match no source rows
+    uneven: Cause = None  # a stage after which two passes may differ in their number of items
+    counted: Cause = None  # the last stage whose census decides the stream's length
+    quota: Cause = None  # a mix that states its length, although its sources are counted
+    runs_of: Cause = None  # a shard-level split, which needs the length of a counted stream
     waits: str | None = None  # why a whole census has to come before the first step
 
     @classmethod
@@ -64,6 +65,26 @@ class Traits(Record):
             if not (stage._is_source or stage._is_rowwise):
                 traits = traits.but(reordered=traits.reordered or stage)
         return traits
+
+    @classmethod
+    def joined(cls, each: Sequence[Traits]) -> Traits:
+        """Every trait that any of several streams has."""
+        fields = {}
+        for field in dataclasses.fields(cls):
+            values = [getattr(traits, field.name) for traits in each]
+            several = field.default == ()
+            fields[field.name] = sum(values, ()) if several else next(filter(None, values), None)
+        return cls().but(**fields)
+
+    @property
+    def alternating(self) -> Cause:
+        """The mix whose sources take turns to give whole batches."""
+        return self.batched if self.batched and self.batched._is_source else None
+
+    @property
+    def phased(self) -> Cause:
+        """A mix whose shares change along the way."""
+        return next((mix for mix in self.named if mix._later), None)
 
     def running(self, stage: Any, thread_safe: bool = False, by_row: bool = True) -> Traits:
         """The traits after a stage that runs a user's code."""

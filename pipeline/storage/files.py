@@ -25,7 +25,8 @@ class File:
     size: int | None
     version: str | None  # None where the store gives no way to tell that it changed
     stamp: str = ""  # also changes when the content may not have
-    former_version: str | None = None  # where version 1 went by another mark
+    etag: str | None = None
+    beside: File | None = None  # a companion without which it cannot be read, such as an index
 
     @property
     def name(self) -> str:
@@ -35,7 +36,8 @@ class File:
     @property
     def identity(self) -> str:
         """A hash that changes whenever the content may have. Copies of its bytes go by this."""
-        return self._hash(unsigned(self.system.address(self.path)), self.version, self.stamp)
+        place = unsigned(self.system.address(self.path))
+        return self._hash(place, self.stamp + (self.beside.identity if self.beside else ""))
 
     @property
     def content_mark(self) -> str:
@@ -43,17 +45,11 @@ class File:
 
         What is costly to make again goes by this, together with a hash of the file's footer.
         """
-        stamp = self.stamp if self.system.remote else ""
-        return self._hash(redact(self.system.address(self.path)), self.version, stamp)
+        stamp = self.stamp * self.system.remote + (self.beside.content_mark if self.beside else "")
+        return self._hash(redact(self.system.address(self.path)), stamp)
 
-    @property
-    def former_identity(self) -> str:
-        """`identity` as it is in the keys of version 1."""
-        version = self.former_version or self.version
-        return self._hash(self.system.address(self.path), version, self.stamp)
-
-    def _hash(self, place: str, version: str | None, stamp: str) -> str:
-        return digest(f"{place}\0{self.size}\0{version}\0{stamp}".encode(errors="replace"))
+    def _hash(self, place: str, stamp: str) -> str:
+        return digest(f"{place}\0{self.size}\0{self.version}\0{stamp}".encode(errors="replace"))
 
     def check(self, now: File | None) -> None:
         """Raise unless the file is still the same."""

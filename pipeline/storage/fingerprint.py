@@ -56,6 +56,14 @@ def fingerprint(value: Any) -> str:
         raise FingerprintError(f"a value that it depends on cannot be hashed ({error})") from error
 
 
+def fingerprint_if_possible(value: Any) -> str | None:
+    """The `fingerprint` of a value, or None if it has none."""
+    try:
+        return fingerprint(value)
+    except FingerprintError:
+        return None
+
+
 class _Sink:
     def __init__(self) -> None:
         self.hash = hashlib.blake2b(digest_size=16)

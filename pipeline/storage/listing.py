@@ -16,7 +16,7 @@ from pipeline.storage.files import File, System
 from pipeline.storage.remote import Remote
 from pipeline.storage.retry import redact
 from pipeline.storage.systems import locate
-from pipeline.util.jobs import concurrently
+from pipeline.util.jobs import REQUESTS, mapped
 
 
 class Ignored(NamedTuple):
@@ -60,7 +60,7 @@ def find_files(
     """
     remote = any("://" in pattern for pattern in patterns)
     find = functools.partial(_find, options, ignored, broken_links)
-    return [found for files in concurrently(find, patterns, threads=remote) for found in files]
+    return [found for files in mapped(find, patterns, REQUESTS * remote) for found in files]
 
 
 def _find(
@@ -93,7 +93,7 @@ def _find(
     if ignored is not BESIDE_ANY:
         _warn_of_splits(redact(pattern), [file.path.removeprefix(root) for file in unique])
     sized = functools.partial(_sized, may_be_broken=broken_links)
-    return [Found(file, root) for file in concurrently(sized, unique, threads=web)]
+    return [Found(file, root) for file in mapped(sized, unique, REQUESTS * web)]
 
 
 def _warn_of_splits(pattern: str, paths: list[str]) -> None:
@@ -112,7 +112,7 @@ def _match(system: System, root: str, pattern: list[str], ignored: Ignored) -> l
     files: list[File] = []
     level = [(root, pattern)]
     while level:
-        listings = concurrently(lambda at: system.children(at[0]), level, threads=system.remote)
+        listings = mapped(lambda at: system.children(at[0]), level, REQUESTS * system.remote)
         steps = [
             step
             for (_, rest), children in zip(level, listings, strict=True)

@@ -26,7 +26,6 @@ _VERSION_FIELDS = (
     *("generation", "ETag", "etag", "blob_id", "md5Hash", "Content-MD5", "Digest"),
     *("Last-Modified", "LastModified", "last_modified", "mtime", "created"),
 )
-_FORMER_VERSION_FIELDS = ("ETag", "etag", *_VERSION_FIELDS)
 
 
 class Remote(System):
@@ -122,12 +121,10 @@ class Remote(System):
         return content
 
     def _file(self, info: Mapping[str, Any], path: str) -> File:
-        version, former = (_mark(info, each) for each in (_VERSION_FIELDS, _FORMER_VERSION_FIELDS))
+        version, etag = _mark(info, _VERSION_FIELDS), _mark(info, ("ETag", "etag"))
         stamp = "" if version else self._run  # what has no version is remembered for this run only
         path = path if "?" in path else path.rstrip("/")
-        return File(
-            self, path, info["type"] == "directory", info.get("size"), version, stamp, former
-        )
+        return File(self, path, info["type"] == "directory", info.get("size"), version, stamp, etag)
 
 
 def _mark(info: Mapping[str, Any], fields: Sequence[str]) -> str | None:

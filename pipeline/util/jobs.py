@@ -1,17 +1,20 @@
-"""Long preparatory work, on all cores and with a progress bar."""
+"""Work on several threads or processes: sharing it out, showing its progress, stopping it."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import contextvars
+import itertools
 import logging
 import multiprocessing
 import os
 import pickle
+import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -32,7 +35,10 @@ PATIENCE = 1.0
 BACKGROUND = "evenfeed-stream"
 """How the names of the threads that read ahead of a loop begin."""
 
-_REQUESTS = 32
+REQUESTS = 32
+"""How many helpers to have for work that mostly waits for a network."""
+
+_AHEAD = 2  # tasks for each thread
 _stop: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("stop")
 _work: Callable[[Any], Any]  # in a helper process
 
@@ -85,125 +91,99 @@ def stopped_by(stop: threading.Event) -> Iterator[None]:
         _stop.reset(token)
 
 
-def spread(function: Callable[[T], R], values: Sequence[T]) -> list[R]:
-    """Map a function that releases the GIL, on threads that end with the call."""
-    with ThreadPoolExecutor(min(max(cores(), 4), _REQUESTS), "evenfeed-helper") as pool:
-        return list(pool.map(function, values))
+def mapped(
+    function: Callable[[T], R], values: Iterable[T], helpers: int, processes: bool = False
+) -> Generator[R, None, None]:
+    """`function` of each value, in order, made by this thread and up to `helpers` others.
 
-
-def overlapped(function: Callable[[T], R], values: Iterable[T]) -> Iterator[R]:
-    """Map a function on two threads, while this one makes the next values."""
-    started: collections.deque[Future[R]] = collections.deque()
-    with ThreadPoolExecutor(2, "evenfeed-helper") as pool:
-        for value in values:
-            started.append(pool.submit(function, value))
-            if len(started) > 3:
-                yield started.popleft().result()
-        while started:
-            yield started.popleft().result()
-
-
-def concurrently(function: Callable[[T], R], values: Sequence[T], threads: bool = True) -> list[R]:
-    """Map a function that mostly waits for a network."""
-    if not threads or len(values) < 2:
-        return [function(value) for value in values]
-    with ThreadPoolExecutor(_REQUESTS, "evenfeed-request") as pool:
-        return list(pool.map(function, values))
-
-
-def run(
-    work: Callable[[T], R],
-    tasks: Sequence[T],
-    finish: Callable[[T, R], None],
-    rows: Sequence[int],
-    description: str,
-    processes: bool,
-    unit: str = " rows",
-) -> None:
-    """Call `finish(task, work(task))` for every task, in any order and one call at a time.
-
-    This thread starts at once. Other threads join it, or for work written in Python `processes`
-    do, if it turns out to be long. What a helper fails to do is done again here, so errors keep
-    their type and traceback.
+    With `processes`, for work that is written in Python, each helper feeds a process, which it
+    starts only if the work turns out to be long. What a process fails to do is done again here, so
+    that errors keep their type and traceback.
     """
-    waiting = collections.deque(range(len(tasks)))
-    lock, over, abandoned = threading.Lock(), threading.Event(), threading.Event()
-    bar = Progress(total=sum(rows), desc=description, unit=unit, unit_scale=True, delay=PATIENCE)
-
-    def drain(do: Callable[[T], R]) -> None:
-        while True:
-            with lock:
-                if not waiting or abandoned.is_set():
-                    return
-                number = waiting.popleft()
-            try:
-                result = do(tasks[number])
-                with lock:
-                    finish(tasks[number], result)
-                    bar.update(rows[number])
-            except BaseException:
-                waiting.appendleft(number)
-                raise
-
-    count = 0 if multiprocessing.current_process().daemon else min(cores(), len(tasks)) - 1
-    helpers = [_Helper(work, drain, over, processes) for _ in range(count)]
+    if helpers < 1 or (processes and multiprocessing.current_process().daemon):
+        for value in values:
+            yield function(value)
+        return
+    started: collections.deque[tuple[T, Future[R]]] = collections.deque()
+    waiting, team, values = queue.SimpleQueue[Any](), list[_Helper](), iter(values)
     try:
-        drain(work)
-        over.set()
-        for helper in helpers:
-            helper.settle()
-        drain(work)
+        while True:
+            for value in itertools.islice(values, _AHEAD * (helpers + 1) - len(started)):
+                started.append((value, Future()))
+                waiting.put(started[-1])
+                if len(team) < min(helpers, len(started) - 1):
+                    team.append(_Helper(function, waiting, processes))
+            if not started:
+                return
+            value, future = started.popleft()
+            while not future.done() and (task := _next_task(waiting)):
+                task[1].set_result(function(task[0]))
+            yield function(value) if processes and future.exception() else future.result()
     finally:
-        over.set()
-        abandoned.set()
-        for helper in helpers:
+        for helper in team:
             helper.dismiss()
-        bar.close()
+        deadline = time.monotonic() + PATIENCE  # after Ctrl-C, a long task is not waited for
+        for helper in team:
+            helper.join(max(deadline - time.monotonic(), 0))
+
+
+def with_progress(
+    results: Iterable[R], sizes: Sequence[int], description: str, unit: str = " rows"
+) -> Iterator[R]:
+    """The results of tasks of these sizes, with a progress bar if they take long."""
+    options: Any = {"desc": description, "unit": unit, "unit_scale": True, "delay": PATIENCE}
+    with Progress(total=sum(sizes), **options) as bar:
+        for result, size in zip(results, sizes, strict=True):
+            bar.update(size)
+            yield result
+
+
+def _next_task(waiting: queue.SimpleQueue[Any]) -> Any:
+    with contextlib.suppress(queue.Empty):
+        return waiting.get_nowait()
+    return None
 
 
 class _Helper(threading.Thread):
-    """Does tasks, or feeds them to one process."""
+    """Does tasks, or feeds them to one process. A task is a value and the future for its result."""
 
     def __init__(
-        self,
-        work: Callable[[Any], Any],
-        drain: Callable[[Any], None],
-        over: threading.Event,
-        processes: bool,
+        self, function: Callable[[Any], Any], waiting: queue.SimpleQueue[Any], processes: bool
     ) -> None:
         super().__init__(name="evenfeed-helper", daemon=True)
-        self._work, self._drain, self._over = work, drain, over
-        self._uses_process = processes
-        self._lock, self._busy = threading.Lock(), threading.Lock()
+        self._function, self._waiting, self._uses_process = function, waiting, processes
+        self._lock, self._dismissed = threading.Lock(), threading.Event()
         self._process: loky.ProcessPoolExecutor | None = None
         self.start()
 
     def run(self) -> None:
-        with contextlib.suppress(Exception):  # the calling thread does the rest
-            do = self._through_process() if self._uses_process else self._work
-            with self._busy:
-                self._drain(do)
-
-    def _through_process(self) -> Callable[[Any], Any]:
-        pickled = b"" if self._over.wait(PATIENCE) else cloudpickle.dumps(self._work)
-        with self._lock:
-            if self._over.is_set():
-                raise CancelledError
-            # The timeout ends a process whose parent was killed.
-            process = self._process = loky.ProcessPoolExecutor(1, timeout=10)
-        process.submit(_learn, pickled).result()
-        return lambda task: process.submit(_do, task).result()
-
-    def settle(self) -> None:
-        """Wait for the task in hand, but not for a process that is still starting."""
-        with self._busy:
-            pass
+        set_stop(self._dismissed)
+        try:
+            do = self._through_process() if self._uses_process else self._function
+        except Exception:  # the function cannot be sent, so the calling thread does the work
+            return
+        while (task := self._waiting.get()) and not self._dismissed.is_set():
+            try:
+                task[1].set_result(do(task[0]))
+            except BaseException as error:
+                task[1].set_exception(error)
+                return
 
     def dismiss(self) -> None:
         with self._lock:
+            self._dismissed.set()
+            self._waiting.put(None)
             if self._process is not None:
                 self._process.shutdown(kill_workers=True)
-        self.join(PATIENCE)  # after an error or Ctrl-C, a long task in hand is not waited for
+
+    def _through_process(self) -> Callable[[Any], Any]:
+        pickled = b"" if self._dismissed.wait(PATIENCE) else cloudpickle.dumps(self._function)
+        with self._lock:
+            stop_if_unwanted()
+            # The timeout ends a process whose parent was killed.
+            process = self._process = loky.ProcessPoolExecutor(1, timeout=10)
+        process.submit(_learn, pickled).result()
+        return lambda value: process.submit(_do, value).result()
 
 
 def _learn(pickled: bytes) -> None:

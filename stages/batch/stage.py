@@ -11,14 +11,14 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.facts import CensusPlan
+from pipeline.census.groups import Regrouped
 from pipeline.data import columns
 from pipeline.data.keys import hash_keys
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
-from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plan import Consumed, Plan, RowFetcher, Work
 from pipeline.planning.plans import then
-from pipeline.planning.windows import Regrouped
 from pipeline.stage.base import Batching
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import (
@@ -103,7 +103,7 @@ class _Runs(Plan):
         super().__init__(upstream)
         self.layout = upstream.layout.but(width=stage.size, remainder=stage.remainder)
         self.order_key = {"remainder": stage.remainder}  # the size may change with the world size
-        self.most = self._batches(upstream.most)
+        self.size_bound = self._batches(upstream.size_bound)
 
     def count(self, limit: int) -> int:
         spare = 0 if self.layout.uniform else self.layout.width - 1  # one row begins a batch
@@ -111,11 +111,11 @@ class _Runs(Plan):
         return self._batches(self.upstream.count(rows)) if limit else 0
 
     @lazy
-    def full(self) -> int:
+    def full_items(self) -> int:
         return ENDLESS if self.size == ENDLESS else self.upstream.size // self.layout.width
 
     @lazy
-    def lost(self) -> int:
+    def dropped_here(self) -> int:
         dropping = self.layout.uniform and self.size != ENDLESS
         return self.upstream.size % self.layout.width if dropping else 0
 
@@ -124,18 +124,18 @@ class _Runs(Plan):
         rows = self.upstream.count(capped((int(items.max(initial=-1)) + 1) * width))
         return np.minimum(rows - items * width, width)
 
-    def before(self, items: Ints) -> Ints:
+    def outputs_before(self, items: Ints) -> Ints:
         return np.minimum(-(-items // self.layout.width), self.size)
 
-    def used(self, items: int) -> int:
-        return self.upstream.count(items * self.layout.width)
+    def consumed_upstream(self, consumed: Consumed) -> Consumed:
+        return Consumed(self.upstream.count(consumed.items * self.layout.width))
 
     def _batches(self, rows: int) -> int:
         dropping = self.layout.uniform and rows != ENDLESS
         return rows // self.layout.width if dropping else ceil_div(rows, self.layout.width)
 
     def notes(self) -> Mapping[str, int | str]:
-        return {"why": "too few for a batch"} if self.lost else {}
+        return {"why": "too few for a batch"} if self.dropped_here else {}
 
 
 class _ByKeys(Regrouped):
@@ -149,7 +149,7 @@ class _ByKeys(Regrouped):
             keys, window, self._arrange, context, width=stage.size, remainder=stage.remainder
         )
         options = {"size": stage.size, "remainder": stage.remainder, "window": window}
-        self.order_key = options | {"facts": keys.mark} | ({"by": stage.by} if stage.by else {})
+        self.order_key = options | keys.marks | ({"by": stage.by} if stage.by else {})
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         work = super().read(positions, fetcher)
@@ -159,7 +159,7 @@ class _ByKeys(Regrouped):
 
     def notes(self) -> Mapping[str, int | str]:
         why = "in no full batch without a clash" if self._names else "too few for a batch"
-        return {"why": why} if self.lost else {}
+        return {"why": why} if self.dropped_here else {}
 
     def _arrange(self, number: int, keys: Hashes) -> tuple[Ints, Ints]:
         if not self._stage.by:

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.columns import ABSENT, Column
-from pipeline.planning.census_files import decode, encode
+from pipeline.storage.arrays import decode, encode
 
 PACKED = pa.opaque(pa.large_binary(), "msgpack", "evenfeed")
 """The type of a stored column whose values are MessagePack."""

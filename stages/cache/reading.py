@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import base64
 import functools
-import json
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +13,7 @@ from pipeline.data import columns
 from pipeline.data.columns import ABSENT
 from pipeline.data.datatypes import OBJECTS, SchemaConflictError, common_type, struct_fields
 from pipeline.data.rows import Rows
-from pipeline.planning.census_files import decode
+from pipeline.legacy.cache import from_json
 from pipeline.planning.layout import Layout
 from pipeline.planning.order import Mark
 from pipeline.stage.source import Piece
@@ -30,14 +28,18 @@ from stages.files.file_set import Fields, FileSet, Shard, Types
 from stages.files.footers import Footer
 from stages.files.foreign import BadFileError
 from stages.files.read_arrow import Arrow
-from stages.files.source import FileSetSource, FileShards
+from stages.files.source import FileShards
 
 
 class CacheShards(FileShards):
     """Cached rows keep the `index` that they had upstream."""
 
+    index_is_position = False
+
     def __init__(self, shards: Sequence[Shard], upstream: Layout) -> None:
-        super().__init__(_Cached(_CachedFiles(shards)))
+        files = CachedFiles(shards)
+        super().__init__(files, files)
+        self.first_indices = np.array([shard.constants[INDEX] for shard in shards])
         schema = self.layout.schema and pa.schema(f for f in self.layout.schema if f.name != INDEX)
         self.layout = self.layout.but(
             schema=schema,
@@ -48,45 +50,29 @@ class CacheShards(FileShards):
             struct_fields=upstream.struct_fields | self.layout.struct_fields,
         )
         rows = digest(self.group_bounds.astype("<i8").tobytes())
-        self.order_key = {"rows": Mark(lambda: rows, lambda: rows[:12], lambda _: "other rows")}
+        self.order_key = {"rows": Mark(lambda: rows[:12], lambda _: "other rows", rows)}
 
     def labelled(self, rows: Rows) -> Rows:
         index = columns.to_numpy(rows.columns[INDEX]).astype(np.int64)
         return super().labelled(rows.without([INDEX]).but(index=index))
 
 
-def from_json(column: pa.Array) -> list[Any]:
-    """The values of a column that version 2 stored as JSON."""
+class CachedFiles(FileSet):
+    """The shards of a `Cache`, read as one table."""
 
-    def restored(value: dict[str, Any]) -> Any:
-        if "__arrow__" in value:
-            return decode(base64.b64decode(value["__arrow__"])).column(0)[0].as_py()
-        if "__pairs__" in value:
-            return {tuple(k) if isinstance(k, list) else k: each for k, each in value["__pairs__"]}
-        return value
-
-    return [json.loads(text, object_hook=restored) for text in column.storage.to_pylist()]
-
-
-class _Cached(FileSetSource):
-    def __init__(self, files: FileSet) -> None:
-        self._listing = files
-
-
-class _CachedFiles(FileSet):
     def __init__(self, shards: Sequence[Shard]) -> None:
-        self._parts = {shard.file.path: shard.constants["part"] for shard in shards}
+        self._discard = {shard.file.path: shard.constants["discard"] for shard in shards}
         sums = {shard.file.path: shard.constants["checksums"] for shard in shards}
         self._checked = _CheckedArrow(sums)
         plain = [each._replace(constants={INDEX: each.constants[INDEX]}) for each in shards]
         super().__init__(plain, self._checked, None, {})
 
-    def version(self, shard: Shard) -> str:
+    def identity(self, number: int) -> str:
+        shard = self.shards[number]
         sums = self._checked.checksums[shard.file.path]
-        return digest(sums) if sums else digest([shard.file.content_mark, shard.footer.digest])
-
-    def former_identity(self, shard: Shard) -> Any:
-        return shard.file.former_identity
+        return digest(
+            [*(sums or [shard.file.content_mark, shard.footer.digest]), *self.widened(shard)]
+        )
 
     def read(self, block: int, names: Collection[str] | None) -> Generator[Fields, None, None]:
         return super().read(block, None if names is None else {*names, INDEX})
@@ -102,8 +88,7 @@ class _CachedFiles(FileSet):
         return super()._conformed(stored, shard, fields)
 
     def _damaged(self, shard: Shard, message: str) -> Exception:
-        folder, part = self._parts[shard.file.path]
-        folder.delete(f"{part}.json")
+        self._discard[shard.file.path]()
         if self._checked.checksums[shard.file.path] is None:
             return BadFileError(f"{message}. Delete it, and it is made again.")
         return BadFileError(f"{message}. The next run makes it again.")

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import os
 from collections.abc import Mapping
 from typing import Any
 
+from pipeline.census.source_plan import SourcePlan
 from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Plan
-from pipeline.planning.shards import Shards
-from pipeline.planning.source_plan import SourcePlan
+from pipeline.scanning.shards import Shards
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.storage.folder import Folder
@@ -54,7 +53,7 @@ class Cache(Stage):
             (upstream.split, "it would keep one rank's rows for all ranks"),
             (next(iter(upstream.random), None), "it would keep one epoch's results for all"),
             (upstream.endless, "it cannot keep an endless stream"),
-            (upstream.named, "its rows would lose their sources' names"),
+            (next(iter(upstream.named), None), "its rows would lose their sources' names"),
         )
         for stage, why in reasons:
             if stage:
@@ -72,10 +71,8 @@ class Cache(Stage):
             _ = upstream.size
         with team.together():
             parts = Parts(upstream, self, root)
-            found = jobs.concurrently(parts.stored, parts.all, root.remote)
-            for number, shards in parts.adopt_former(
-                [n for n, s in enumerate(found) if not s]
-            ).items():
+            found = list(jobs.mapped(parts.stored, parts.all, jobs.REQUESTS * root.remote))
+            for number, shards in parts.adopted([n for n, s in enumerate(found) if not s]):
                 found[number] = shards
         lacking = team.share([number for number, shards in enumerate(found) if shards is None])
         nobody = sorted(set.intersection(*map(set, lacking)))
@@ -99,23 +96,19 @@ class Cache(Stage):
         missing = [number for number in numbers if found[number] is None]
         if not missing:
             return
-
-        def finish(number: int, _: None) -> None:
-            found[number] = parts.stored(parts.all[number])
-            if found[number] is None:
-                name = parts.all[number].name
-                raise FileNotFoundError(f"{parts.folder}/{name} was deleted as it was written.")
-
         traits = self._upstream_traits(context)
         python = bool(traits.python or traits.sequential or upstream.layout.python)
         context.about_to_read(python)
         rows = [parts.all[number].stop - parts.all[number].start for number in missing]
-        write = functools.partial(_write, parts)
-        jobs.run(write, missing, finish, rows, f"Writing {self}", python)
-
-
-def _write(parts: Parts, number: int) -> None:
-    parts.write(parts.all[number])
+        wanted = [parts.all[number] for number in missing]
+        written = jobs.mapped(parts.write, wanted, jobs.cores() - 1, python)
+        for number, _ in zip(
+            missing, jobs.with_progress(written, rows, f"Writing {self}"), strict=True
+        ):
+            found[number] = parts.stored(parts.all[number])
+            if found[number] is None:
+                name = parts.all[number].name
+                raise FileNotFoundError(f"{parts.folder}/{name} was deleted as it was written.")
 
 
 class _Cached(SourcePlan):

@@ -94,8 +94,9 @@ class Collate(Stage):
             raise ValueError(f"{self} needs batches. Put Batch or BatchByTokens before Collate.")
         upstream = upstream.but(collated=self)
         upstream = upstream.running(self) if self.fn else upstream
-        flattened = self if self.padding == "flatten" else None
-        return upstream.but(flattened=flattened)
+        return (
+            upstream.but(packed=upstream.packed or self) if self.padding == "flatten" else upstream
+        )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         plan = Plan(upstream)

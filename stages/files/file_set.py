@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,16 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.columns import Column
-from pipeline.data.datatypes import OBJECTS, schema_without_views, with_wide_dictionaries
+from pipeline.data.datatypes import (
+    OBJECTS,
+    is_bytes,
+    is_list,
+    is_text,
+    schema_without_views,
+    with_wide_dictionaries,
+)
 from pipeline.planning.layout import piece_rows
-from pipeline.stage.source import Piece
+from pipeline.stage.source import BlockSource, Piece
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
 from pipeline.util.integers import Ints, find, offsets, span
@@ -37,8 +44,28 @@ class Shard(NamedTuple):
     constants: Mapping[str, Any]
 
 
-class FileSet:
-    """Its row groups are numbered through all the files."""
+class Files(BlockSource):
+    """The files that a `FileSource` has found, as a source of their own."""
+
+    thread_safe = True
+
+    skipped: Sequence[str] = ()
+    """The names of the bad files that were left out."""
+
+    constant_names: Set[str] = frozenset()
+    """The columns whose values follow from a file's path, so that no file is read for them."""
+
+    def identity(self, number: int) -> str:
+        """Text that changes whenever the rows of the shard with this number do."""
+        raise NotImplementedError
+
+    def widest_row_bytes(self) -> int:
+        """About how many bytes a row would take with all the columns that the files have."""
+        return 0
+
+
+class FileSet(Files):
+    """Files with row groups, which are numbered through all the files."""
 
     def __init__(
         self,
@@ -46,9 +73,8 @@ class FileSet:
         kind: Format,
         names: Sequence[str] | None,
         constant_types: Mapping[str, pa.DataType],
-        skipped: Sequence[str] = (),
     ) -> None:
-        self.shards, self._kind, self.skipped = shards, kind, skipped
+        self.shards, self._kind = shards, kind
         examples = {(shard.footer.schema, *shard.constants): shard for shard in reversed(shards)}
         named = [(s.file.name, _types(s, constant_types)) for s in reversed(examples.values())]
         schema = kind.unify(named, names)
@@ -63,10 +89,29 @@ class FileSet:
         self.constant_names = constant_types.keys() - stored
         # Where some values come as Python objects, no schema describes the rows.
         self.schema = None if OBJECTS in schema.types else schema
-        self.whole_blocks = any(kind.has_whole_blocks(shard.footer) for shard in shards)
+        self._widened: dict[str, list[str]] = {}
         self._first_groups = offsets([len(shard.footer.groups) for shard in shards])
         self._first_rows = offsets([sum(shard.footer.groups) for shard in shards])
         self._piece_rows = piece_rows(self.row_bytes(self.names))
+
+    def sizes(self) -> Sequence[int]:
+        return [rows for shard in self.shards for rows in shard.footer.groups]
+
+    def describe(self) -> Mapping[str, Any]:
+        kind, shards = self._kind, self.shards
+        remote = any(shard.file.system.remote for shard in shards)
+        return {
+            "schema": self.schema,
+            "row_bytes": self.row_bytes(self.names),
+            "files": [(file.name, len(footer.groups)) for file, footer, _ in shards],
+            "contents": [(file.name, footer.digest) for file, footer, _ in shards],
+            "whole_blocks": any(kind.has_whole_blocks(footer) for _, footer, _ in shards),
+            "remote": remote,
+            "take": not remote and all(kind.can_take(file, footer) for file, footer, _ in shards),
+        }
+
+    def widest_row_bytes(self) -> int:
+        return self.row_bytes(None)
 
     def row_bytes(self, names: Collection[str] | None) -> int:
         """About how many bytes a row takes in some columns, or in all of them."""
@@ -78,22 +123,40 @@ class FileSet:
         )
         return max(total // max(int(self._first_rows[-1]), 1), 1)
 
-    def locate(self, block: int) -> tuple[Shard, int]:
-        """The file that a row group is in, and its number there."""
+    def locate(self, block: int) -> tuple[int, int]:
+        """The number of the file that a row group is in, and the group's number there."""
         shard, group = find(self._first_groups, span(block, block + 1))
-        return self.shards[shard[0]], int(group[0])
+        return int(shard[0]), int(group[0])
 
-    def version(self, shard: Shard) -> str:
-        """Text that changes whenever the rows that are read from a file do."""
-        return digest([shard.file.content_mark, shard.footer.digest, shard.constants, self.names])
+    def version(self, block: int) -> str:
+        return self.identity(self.locate(block)[0])
 
-    def former_identity(self, shard: Shard) -> Any:
-        """What stood for `version` in the keys of version 1."""
-        return [shard.file.former_identity, dict(shard.constants), list(self.names)]
+    def identity(self, number: int) -> str:
+        file, footer, constants = shard = self.shards[number]
+        return digest(
+            [file.content_mark, footer.digest, constants, self.names, *self.widened(shard)]
+        )
+
+    def widened(self, shard: Shard) -> list[str]:
+        """The types that other files give this one's columns, where its values show that."""
+        if shard.footer.schema not in self._widened:
+            fields = (f for f in decode_schema(shard.footer.schema) if f.type != pa.null())
+            types = ((field.type, self._types.get(field.name)) for field in fields)
+            self._widened[shard.footer.schema] = [
+                _of_values(ours)
+                for own, ours in types
+                if ours and _of_values(own) != _of_values(ours)
+            ]
+        return self._widened[shard.footer.schema]
+
+    def lengths(self, block: int, column: str) -> Any:
+        number, group = self.locate(block)
+        file, footer, _ = self.shards[number]
+        return self._kind.lengths(file, footer, group)
 
     def read(self, block: int, names: Collection[str] | None) -> Generator[Fields, None, None]:
-        """The named columns of a row group, or all of them, a few megabytes at a time."""
-        shard, group = self.locate(block)
+        number, group = self.locate(block)
+        shard = self.shards[number]
         types = {name: kind for name, kind in self._types.items() if names is None or name in names}
         types, left = types or dict([next(iter(self._types.items()))]), shard.footer.groups[group]
         if types.keys() <= self.constant_names:  # the folders' names tell, so nothing is read
@@ -116,12 +179,7 @@ class FileSet:
                 stated = shard.footer.groups[group]
                 raise pa.ArrowInvalid(f"it does not hold the {stated} rows it should")
 
-    def can_take(self, shard: Shard) -> bool:
-        """Whether single rows of a file are cheap to read."""
-        return not shard.file.system.remote and self._kind.can_take(shard.file, shard.footer)
-
     def take(self, rows: Ints) -> Fields:
-        """The rows with these ascending numbers."""
         numbers, within = (each.tolist() for each in find(self._first_rows, rows))
         edges = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
         parts = []
@@ -183,6 +241,17 @@ def _names(schema: str) -> dict[str, None]:
 def _stored_names(schema: str) -> frozenset[str]:
     """The columns that a file has values for. A partition key takes the place of any other."""
     return frozenset(field.name for field in decode_schema(schema) if field.type != pa.null())
+
+
+def _of_values(kind: pa.DataType) -> str:
+    """A type as text, without what concerns only its layout in memory."""
+    if isinstance(kind, pa.DictionaryType):
+        return _of_values(kind.value_type)
+    if is_list(kind):
+        return f"list of {_of_values(kind.value_type)}"
+    if isinstance(kind, pa.StructType):
+        return str({field.name: _of_values(field.type) for field in kind})
+    return "text" if is_text(kind) else "bytes" if is_bytes(kind) else str(kind)
 
 
 def _compact(fields: Fields) -> Fields:

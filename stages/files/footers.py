@@ -6,7 +6,7 @@ import base64
 import contextlib
 import functools
 import sys
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +17,11 @@ from pipeline.storage.downloads import local_root
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
 from pipeline.storage.folder import Folder
-from pipeline.storage.listing import BESIDE_SHARDS, Found
+from pipeline.storage.listing import BESIDE_SHARDS, Found, find_files
 from pipeline.storage.seals import seal_json, unseal_json
 from pipeline.util import jobs
 from pipeline.util.distributed import Team
 from pipeline.util.integers import find, groups, offsets
-from pipeline.util.jobs import concurrently
 from stages.files.foreign import BadFileError, diagnosis
 from stages.files.schemas import unify
 
@@ -42,13 +41,15 @@ class Footer(NamedTuple):
 
 
 class Format:
-    """How to read one kind of file."""
+    """How to index and read one kind of file. `FileSource` does the rest."""
 
-    name: str
+    name: str  # for messages
     reader: str  # the stage that takes it
     ignored = BESIDE_SHARDS
     key: Any = None  # the options that its footers depend on
     most_columns = sys.maxsize  # over all files, where any row may lack any column
+    all_partition_keys = True  # whether those that `columns` does not name become columns too
+    typed_when_empty = False  # writers often do not know the types when there are no rows
     indexed = False  # whether a footer takes a pass over the file, which ranks should share
     indexed_in_python = True  # whether that needs processes to use several cores
 
@@ -62,9 +63,17 @@ class Format:
         """At least the named columns of a row group, about `rows` at a time."""
         raise NotImplementedError
 
-    def among(self, found: list[Found]) -> list[Found]:
-        """Those of the files that a search has found which are shards."""
-        return found
+    def find(self, patterns: Sequence[str], options: Mapping[str, Any]) -> list[Found]:
+        """The shards that some paths mean."""
+        return find_files(patterns, options, self.ignored)
+
+    def examine(self, files: Sequence[File], label: Any, team: Team) -> Sequence[Any]:
+        """Each file's footer, or a `BadFileError`. `label` names the set of files between runs."""
+        return read_footers(files, self, label, team)
+
+    def lengths(self, file: File, footer: Footer, group: int) -> Any:
+        """The length of each list in a row group of one column, if an index tells."""
+        return None
 
     def has_whole_blocks(self, footer: Footer) -> bool:
         """Whether a file can be read only from its start."""
@@ -184,12 +193,11 @@ def _divided(files: list[File], kind: Format, team: Team) -> dict[str, Footer | 
 
 def _examine_all(files: list[File], kind: Format) -> list[Footer | BadFileError]:
     examine, sizes = functools.partial(_examine, kind), [file.size or 0 for file in files]
-    if any(file.system.remote for file in files) or not kind.indexed:
-        return concurrently(examine, files, threads=any(file.system.remote for file in files))
-    found: dict[File, Footer | BadFileError] = {}
-    label = f"Indexing {kind.name}"
-    jobs.run(examine, files, found.__setitem__, sizes, label, kind.indexed_in_python, unit="B")
-    return [found[file] for file in files]
+    remote = any(file.system.remote for file in files)
+    if remote or not kind.indexed:
+        return list(jobs.mapped(examine, files, jobs.REQUESTS * remote))
+    found = jobs.mapped(examine, files, jobs.cores() - 1, kind.indexed_in_python)
+    return list(jobs.with_progress(found, sizes, f"Indexing {kind.name}", unit="B"))
 
 
 def _examine(kind: Format, file: File) -> Footer | BadFileError:

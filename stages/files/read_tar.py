@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import io
 import itertools
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,8 +48,9 @@ class _Tar(Format):
     def __init__(self) -> None:
         self._edges = Recent(2**20)
 
-    def among(self, found: list[Found]) -> list[Found]:
+    def find(self, patterns: Sequence[str], options: Mapping[str, Any]) -> list[Found]:
         """Tools leave a table or an index under the name of each shard."""
+        found = super().find(patterns, options)
         stems = {
             each.file.path.removesuffix(".tar") for each in found if each.file.path.endswith(".tar")
         }

@@ -79,14 +79,15 @@ def _type_of(column: str, files: list[tuple[str, dict[str, pa.DataType]]]) -> pa
 
 
 def partitions(
-    files: Sequence[Found], asked: Collection[str]
+    files: Sequence[Found], asked: Collection[str], unasked: bool
 ) -> tuple[list[dict[str, Any]], dict[str, pa.DataType]]:
     """Each file's values from `key=value` folders, and each key's type.
 
-    Folders above the one that was searched count only if their key is asked for by name. A key
-    is an integer if all its values are written as integers are, so `007` stays text.
+    Keys that are not asked for by name count if `unasked`, and only below the folder that was
+    searched. A key is an integer if all its values are written as integers are, so `007` stays
+    text.
     """
-    values = [_keys(found, asked) for found in files]
+    values = [_keys(found, asked, unasked) for found in files]
     types = {}
     for key in dict.fromkeys(key for keys in values for key in keys):
         given = [keys for keys in values if keys.get(key) is not None]
@@ -97,7 +98,7 @@ def partitions(
     return values, types
 
 
-def _keys(found: Found, asked: Collection[str]) -> dict[str, Any]:
+def _keys(found: Found, asked: Collection[str], unasked: bool) -> dict[str, Any]:
     path = found.file.path
     if "=" not in path:
         return {}
@@ -106,6 +107,6 @@ def _keys(found: Found, asked: Collection[str]) -> dict[str, Any]:
     keys = {}
     for depth, folder in enumerate(folders):
         key, equals, value = map(unquote, folder.partition("="))
-        if key and equals and (depth >= above or key in asked):
+        if key and equals and ((unasked and depth >= above) or key in asked):
             keys[key] = None if value == _HIVE_NULL else value
     return keys

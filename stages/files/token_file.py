@@ -16,7 +16,7 @@ from pipeline.storage.files import File
 from pipeline.util.integers import Ints, runs
 from pipeline.util.memo import Recent
 from stages.files.foreign import BadFileError, diagnosis
-from stages.files.streams import GROUP_BYTES, head_of
+from stages.files.streams import head_of
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -51,7 +51,6 @@ class TokenFile:
                 f"{tokens.name} has {tokens.size} bytes, and its index says {end}. It is cut "
                 "short, or belongs to another index"
             )
-        self.block_rows = max(GROUP_BYTES * self.size // max(int(end), 1), 1)
 
     def bounds(self, start: int, stop: int) -> Ints:
         """Where each of some neighbouring documents begins, then where the last ends, in bytes."""

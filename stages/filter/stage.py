@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pipeline.census.counted import Kept
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
-from pipeline.planning.counted import Kept
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame

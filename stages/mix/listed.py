@@ -14,7 +14,7 @@ from pipeline.planning import order
 from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
 from pipeline.planning.passes import Passes
-from pipeline.planning.plan import Work
+from pipeline.planning.plan import Fact, SourceFact, Work
 from pipeline.planning.short_passes import passes_of
 from pipeline.util.integers import ENDLESS, Ints, distinct, find, groups, offsets, span
 from pipeline.util.memo import lazy
@@ -42,7 +42,7 @@ class Listed(Woven):
         self._indices = offsets([plan.layout.source_rows for plan in self._firsts])
         files = [plan.layout.files_of for plan in self._firsts]
         self.layout = self.layout.but(files_of=functools.partial(_files_of, files, self._indices))
-        self.most = mix.until if isinstance(mix.until, int) else ENDLESS
+        self.size_bound = mix.until if isinstance(mix.until, int) else ENDLESS
         options = {"weights": mix.weights, "until": mix.until, "seed": mix.seed}
         self.order_key = options | {"sources": _sources_mark(orders)}
         context.once("warned", self._warn_of_twins)
@@ -54,12 +54,22 @@ class Listed(Woven):
     def labelled(self, work: Work, number: int) -> Work:
         return functools.partial(_labelled, work, int(self._indices[number]), number)
 
+    def at_sources(self, fact: Fact) -> list[SourceFact]:
+        found = []
+        for plan, first in zip(self.inputs(), self._indices.tolist(), strict=False):
+            own = fact
+            if fact.reads_index:  # it sees the `index` that counts through all the sources
+                measure = functools.partial(_measure_from, first, fact.measure)
+                own = fact.through(("first index", first), measure, ())
+            found += plan.at_sources(own)
+        return found
+
     def traced(self, origins: Origins, number: int) -> Origins:
         return origins._replace(index=origins.index + self._indices[number])
 
-    def cuts(self) -> Ints | None:
+    def seek_points(self) -> Ints | None:
         """Few enough blocks that starting each inside a row group of every source costs little."""
-        cuts = [plan.cuts() for plan in self._firsts]
+        cuts = [plan.seek_points() for plan in self._firsts]
         if any(each is None for each in cuts) or any(p.layout.whole_blocks for p in self._firsts):
             return None
         count = sum(len(each) - 1 for each in cuts if each is not None)
@@ -115,6 +125,10 @@ def _files_of(each: Sequence[Any], first_indices: Ints, index: Ints) -> np.ndarr
     return files
 
 
+def _measure_from(first_index: int, measure: Any, rows: Rows) -> Any:
+    return measure(rows.but(index=rows.index + first_index))
+
+
 def _labelled(work: Work, first_index: int, number: int) -> Rows:
     rows = work()
     return rows.but(index=rows.index + first_index).salted(number)
@@ -130,8 +144,4 @@ def _sources_mark(orders: list[order.Ordering]) -> order.Mark:
         texts = (f"another source {number}, whose state {text}" for number, text in found if text)
         return next(texts, None)
 
-    return order.Mark(
-        lambda: [[order.first_values(plan) for _, plan in each] for each in orders],
-        lambda: list(map(order.describe, orders)),
-        differs,
-    )
+    return order.Mark(lambda: list(map(order.describe, orders)), differs, orders)

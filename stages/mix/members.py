@@ -74,7 +74,7 @@ class Member:
             advice = "New files or another order join as a source with a new name"
             return how and f"another source {self.name!r}, whose state {how}. {advice}"
 
-        return order.Mark(list, lambda: order.describe(ordering()), differs)
+        return order.Mark(lambda: order.describe(ordering()), differs)
 
     def _first_passes(self, chain: Any, key: Any) -> list[int]:
         if self._endless:

@@ -15,6 +15,7 @@ from pipeline.planning.order import Mark
 from pipeline.planning.origins import Origins
 from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Work
+from pipeline.planning.plans import Steerable
 from pipeline.util.integers import ENDLESS, Ints, ceil_div, groups, seed_from
 from pipeline.util.memo import lazy
 from stages.mix.members import Member, Progress
@@ -36,7 +37,7 @@ class _Stretch(NamedTuple):
     stop: int
 
 
-class Named(Woven):
+class Named(Woven, Steerable):
     """Rows, or batches. All ranks of split sources follow one pattern."""
 
     changeable = frozenset(("phases", "sources", "batch sizes"))
@@ -54,13 +55,13 @@ class Named(Woven):
         )
         self.endless = mix._phases[-1].until == "never"
         if all(isinstance(phase.until, int) for phase in mix._phases):
-            self.most = sum(stretch.pattern.size for stretch in self._laid_out(lambda _: [1]))
+            self.size_bound = sum(stretch.pattern.size for stretch in self._laid_out(lambda _: [1]))
         if self._branches[0].layout.batched:
             self.layout = self._of_batches([plan.layout for plan in self._branches])
         phases = [[mix._weights_by_name(phase), phase.until] for phase in mix._phases]
         self.order_key = {
             "seed": mix.seed,
-            "phases": Mark(list, lambda: phases, _phases_text),
+            "phases": Mark(lambda: phases, _phases_text),
             "sources": mix._names,
             "batch sizes": [[m.name, m.batch_size] for m in self._members if m.batch_size],
             **{f"source {member.name}": member.mark() for member in self._members},

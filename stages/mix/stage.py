@@ -150,14 +150,10 @@ class Mix(Source):
         weighted = zip(each, self._phases[0].weights or [1] * len(each), strict=True)
         if self.until == "first" and all(traits.endless for traits, weight in weighted if weight):
             raise ValueError(f"No source of {self} runs out. Give until a number of rows.")
-        merged = {
-            field.name: next(filter(None, (getattr(traits, field.name) for traits in each)), None)
-            for field in dataclasses.fields(Traits)
-        }
-        random = tuple(stage for traits in each for stage in traits.random)
-        once = self.until in (None, "first") and not self._later
-        multiplied = merged["multiplied"] or (None if once else self)
-        traits = Traits().but(**merged).but(random=random, multiplied=multiplied, reordered=self)
+        traits, once = Traits.joined(each), self.until in (None, "first") and not self._later
+        traits = traits.but(
+            multiplied=traits.multiplied or (None if once else self), reordered=self
+        )
         stated = self.weights is not None and self.until not in ("first", "all")
         traits = traits if stated else traits.needing_length(self)
         endless = self if self._phases[-1].until == "never" else None
@@ -165,10 +161,8 @@ class Mix(Source):
             endless=endless,
             counted=None if endless else traits.counted,
             quota=self if stated and traits.counted and not endless else None,
-            named=self if self._names else traits.named,
-            phased=self if self._later else traits.phased,
+            named=(self, *traits.named) if self._names else traits.named,
             batched=traits.batched and self,
-            alternating=traits.batched and self,
         )
 
     def _require_alike(self, each: Sequence[Traits]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pipeline.planning.context import Context
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Plan, ancestry
 from stages.pack.plans import Packs
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class TokenShares:
         self._mix, self._warned = mix, context.once("short packs", set[int])
         self.unchecked: dict[int, Packs] = {}
         for number, source in enumerate(() if mix._gives_each_once or context.peer else sources):
-            packs = [plan for plan in source.ancestry() if isinstance(plan, Packs)]
+            packs = [plan for plan in ancestry(source) if isinstance(plan, Packs)]
             if len(packs) == 1 and not packs[0].endless and number not in self._warned:
                 self.unchecked[number] = packs[0]
 

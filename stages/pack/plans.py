@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.counts import RemainingCounts
+from pipeline.census.facts import CensusPlan
+from pipeline.census.groups import Groups
 from pipeline.data import columns
 from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IDS, IGNORED, LABELS, POSITIONS
 from pipeline.data.rows import Rows
 from pipeline.data.spans import take_runs
 from pipeline.planning.context import Context
-from pipeline.planning.counts import RowCounts
-from pipeline.planning.facts import CensusPlan
 from pipeline.planning.origins import Origins
-from pipeline.planning.plan import Plan, RowFetcher, Work
+from pipeline.planning.plan import Consumed, Plan, RowFetcher, Work
 from pipeline.planning.plans import Selection, then
-from pipeline.planning.windows import Groups, Windowed
+from pipeline.scanning.windows import Windowed
 from pipeline.util.integers import ENDLESS, Ints, capped, ceil_div, distinct, offsets, runs, span
 from pipeline.util.memo import lazy
 from stages.pack.best_fit import best_fit
@@ -73,14 +74,19 @@ class Packs(Selection):
 
     def __init__(self, upstream: Plan, lengths: CensusPlan, stage: Pack, context: Context) -> None:
         super().__init__(upstream)
-        self._lengths, self._stage, self._key, self.most = lengths, stage, context.path, ENDLESS
-        self.layout = upstream.layout.but(
-            schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN, given_tokens=()
+        self._lengths, self._stage, self._key, self.size_bound = (
+            lengths,
+            stage,
+            context.path,
+            ENDLESS,
         )
-        # The first release wrapped a large separator around, so what it stored is not used.
+        self.layout = upstream.layout.but(
+            schema=self._schema(), row_bytes=stage.length * _BYTES_PER_TOKEN
+        )
+        # A Cache of version 1 holds a large separator wrapped around, and must not be found.
         self.content_key = [stage, 2] if (stage.separator or 0) >= 2**31 else stage
         options = {"length": stage.length, "strategy": stage.strategy, "overlong": stage.overlong}
-        self.order_key = options | {"facts": lengths.mark}
+        self.order_key = options | lengths.marks
 
     def pieces(self, packs: Ints) -> _Pieces:
         raise NotImplementedError
@@ -119,7 +125,7 @@ class Packs(Selection):
             "tokens lost": lost,
             "token slots": self.size * self._stage.length,
         }
-        return {**notes, "why": "no tokens"} if self.lost else notes
+        return {**notes, "why": "no tokens"} if self.dropped_here else notes
 
     def _schema(self) -> pa.Schema | None:
         if self.layout.schema is None:
@@ -134,42 +140,38 @@ class Packs(Selection):
 
 
 class Concatenated(Packs):
-    """The documents end to end, cut at every `length` tokens.
-
-    After a change of world size, the first documents lack the tokens that were given before it.
-    """
+    """The documents end to end, cut at every `length` tokens."""
 
     def __init__(self, lengths: CensusPlan, stage: Pack, context: Context) -> None:
         super().__init__(lengths, lengths, stage, context)
-        self._counts = RowCounts(lengths, context)
-        self._given = offsets(lengths.layout.given_tokens)
+        self._counts = RemainingCounts(lengths, context)
 
     def count(self, limit: int) -> int:
         length = self._stage.length
         tokens = capped((limit - 1) * length + 1) if limit < ENDLESS else ENDLESS
-        return ceil_div(self._tokens(tokens), length) if limit else 0
+        return ceil_div(self._counts.count(tokens), length) if limit else 0
 
     def tokens(self) -> tuple[int, int]:
-        return self._tokens(ENDLESS), 0
+        return self._counts.count(ENDLESS), 0
 
     @lazy
-    def lost(self) -> int:
+    def dropped_here(self) -> int:
         return self._counts.empty_rows()
 
-    def cuts(self) -> Ints | None:
+    def seek_points(self) -> Ints | None:
         _ = self.size  # which takes the census at once, and not row by row
-        return super().cuts()
+        return super().seek_points()
 
     def pieces(self, packs: Ints) -> _Pieces:
         starts = packs * self._stage.length
         ends = starts + self._stage.length
-        ends = np.minimum(ends, self._tokens(int(ends.max())))
-        first, last = self._find(starts)[0], self._find(ends - 1)[0]
+        ends = np.minimum(ends, self._counts.count(int(ends.max())))
+        first, last = self._counts.find(starts)[0], self._counts.find(ends - 1)[0]
         counts = last - first + 1
         documents, pack = runs(first, counts), np.repeat(span(0, len(packs)), counts)
-        begin, end = self._before(documents), self._before(documents + 1)
+        begin, end = self._counts.before(documents), self._counts.before(documents + 1)
         low, high = np.maximum(begin, starts[pack]), np.minimum(end, ends[pack])
-        skipped = self._given_before(documents + 1) - self._given_before(documents)
+        skipped = self._counts.given(documents)
         real = high > low
         return _Pieces(
             documents[real],
@@ -178,42 +180,12 @@ class Concatenated(Packs):
             np.bincount(pack[real]),
         )
 
-    def before(self, items: Ints) -> Ints:
-        return -(-self._before(items) // self._stage.length)
+    def outputs_before(self, items: Ints) -> Ints:
+        return -(-self._counts.before(items) // self._stage.length)
 
-    def used(self, items: int) -> int:
-        return self._end_of(items)[0] + 1 if items else 0
-
-    def cut_at(self, items: int) -> int:
-        if not items:
-            return 0
-        document, token = self._end_of(items)
-        return (token + 1) % int(self._counts.counts(span(document, document + 1))[0])
-
-    def _end_of(self, packs: int) -> tuple[int, int]:
-        """The document in which the first packs end, and their last token's place in it."""
-        end = self._tokens(packs * self._stage.length)
-        document, token = self._find(span(end - 1, end))
-        return int(document[0]), int(token[0])
-
-    def _tokens(self, limit: int) -> int:
-        """The number of tokens that are to be given, or `limit` if there are that many."""
-        given = int(self._given[-1])
-        tokens = self._counts.count(capped(limit + given))
-        return tokens if tokens == ENDLESS else max(tokens - given, 0)
-
-    def _before(self, documents: Ints) -> Ints:
-        return self._counts.before(documents) - self._given_before(documents)
-
-    def _given_before(self, documents: Ints) -> Ints:
-        return self._given[np.minimum(documents, len(self._given) - 1)]
-
-    def _find(self, tokens: Ints) -> tuple[Ints, Ints]:
-        """The document that holds each token that is to be given, and its place there."""
-        if len(self._given) > 1:
-            cut = span(0, len(self._given) - 1)
-            tokens = tokens + self._given[np.searchsorted(self._before(cut), tokens, side="right")]
-        return self._counts.find(tokens)
+    def consumed_upstream(self, consumed: Consumed) -> Consumed:
+        tokens = consumed.items and self._counts.count(consumed.items * self._stage.length)
+        return self._counts.consumed(Consumed(tokens))
 
 
 class Fitted(Packs):
@@ -235,7 +207,7 @@ class Fitted(Packs):
         return self._totals[0], self._totals[1]
 
     @lazy
-    def lost(self) -> int:
+    def dropped_here(self) -> int:
         return 0 if self.size == ENDLESS else int(self._totals[2])
 
     @lazy
@@ -248,8 +220,8 @@ class Fitted(Packs):
         first, pieces = self._groups.members(np.repeat(packs, counts), runs(0, counts))
         return _Pieces(first + pieces[:, 0], pieces[:, 1], pieces[:, 2], counts)
 
-    def cuts(self) -> Ints | None:
-        return None if self._lengths.cuts() is None else distinct(self._groups.starts())
+    def seek_points(self) -> Ints | None:
+        return None if self._lengths.seek_points() is None else distinct(self._groups.starts())
 
     def _arrange(
         self, plan: CensusPlan, stage: Pack, number: int, lengths: Ints

@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.facts import CensusPlan
 from pipeline.data.columns import ABSENT
 from pipeline.data.datatypes import is_list, is_numeric
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK, POSITIONS
@@ -17,7 +18,6 @@ from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows
 from pipeline.data.stacking import is_media, kind_of
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.functions import warn_of_unknown

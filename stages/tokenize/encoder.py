@@ -4,18 +4,14 @@ from __future__ import annotations
 
 import copy
 import importlib.util
-import itertools
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 from tokenizers import Encoding, Tokenizer
 
-from pipeline.data.fields import IDS
 from pipeline.planning.layout import Padding
 from pipeline.util.jobs import cores
 from pipeline.util.memo import Guard, lazy
@@ -135,15 +131,6 @@ class Encoder:
         for token in reversed(ids):
             if token == self.eos_id or not self.is_blank(token):
                 return bool(token == self.eos_id)
-        return False
-
-    def ends_twice(self, rows: pa.RecordBatch) -> bool:
-        """Whether some ids have an EOS, then only blank space, and then another."""
-        for name in (name for name in rows.schema.names if name.endswith(IDS)):
-            ids = rows[name].flatten().to_numpy(zero_copy_only=False)
-            for a, b in itertools.pairwise(np.flatnonzero(ids == self.eos_id).tolist()):
-                if 1 < b - a < 16 and all(map(self.is_blank, ids[a + 1 : b].tolist())):
-                    return True
         return False
 
     def is_blank(self, token: int) -> bool:

@@ -6,7 +6,6 @@ import array
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -149,10 +148,6 @@ class Tokenize(Stage):
         )
         if self._labelled:
             plan.change_by(functools.partial(self._with_labels, upstream.layout.struct_fields))
-        if self.add_eos and not self.messages and not chats and len(self._sequences) == 1:
-            # The first release added a second EOS after one that blank space followed.
-            eos = re.escape(encoder.backend.id_to_token(encoder.eos_id) or "")
-            plan.suspect, plan.is_faulty = (self._inputs[-1], rf"{eos}\s+$"), encoder.ends_twice
         return plan
 
     @lazy
@@ -209,7 +204,7 @@ class _ContentKey(NamedTuple):
         s = self.stage
         options = (s.columns, s.prompt, s.completion, s.messages, s.add_eos, s.add_special_tokens)
         key = [s._encoder.content_key, options]
-        # Where the first release's tokens were wrong, the key differs from that release's.
+        # Version 1 of a census or Cache holds wrong tokens for these, and must not be found.
         if s.messages or s.tools or s.learn != "all" or (s.prompt and s._encoder.unspaced):
             key.append([2, s.tools, s.learn])
         return tuple, (key,)

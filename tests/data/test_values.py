@@ -45,7 +45,7 @@ def test_ids_of_any_width_take_ignored_labels_and_a_large_separator(write, kind)
 def test_bfloat16_keeps_its_values(tmp_path):
     values = torch.tensor([1.5, -3e38, 1e-30], dtype=torch.bfloat16)
     rows = source({"x": 1}) | Map(lambda _: {"v": values})
-    assert [row["v"] for row in rows | Cache(tmp_path)] == [values.tolist()]
+    assert [row["v"].tolist() for row in rows | Cache(tmp_path)] == [values.tolist()]
     assert torch.equal(next(iter(rows | Shuffle() | Batch(1) | Collate()))["v"][0], values)
 
 

@@ -12,6 +12,7 @@ import tokenizers
 import torch.distributed.checkpoint as dcp
 
 from pipeline import Loader
+from pipeline.legacy.keys import file_identity
 from pipeline.storage import pinned
 from pipeline.storage.fingerprint import digest, fingerprint
 from pipeline.storage.systems import locate
@@ -166,4 +167,4 @@ def test_a_local_files_released_key(write):
     (path,) = write(1).iterdir()
     found, file = path.stat(), locate(str(path))[0].info(str(path))
     text = f"{path}\0{found.st_size}\0{found.st_mtime_ns}\0{found.st_ctime_ns}"
-    assert file.former_identity == hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    assert file_identity(file) == hashlib.blake2b(text.encode(), digest_size=16).hexdigest()

@@ -5,7 +5,7 @@ from unittest import mock
 import pyarrow as pa
 import pytest
 
-from pipeline.planning.census import Census
+from pipeline.census.store import Census
 from stages import Batch, Pack, ReadParquet, Shuffle
 from stages.files.file_set import FileSet
 from tests.helpers import python

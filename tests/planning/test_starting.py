@@ -5,11 +5,12 @@ import itertools
 import operator
 from unittest import mock
 
+import numpy as np
 import pytest
 
 from pipeline import Loader
-from pipeline.planning.counts import RowCounts
-from pipeline.planning.facts import CensusPlan
+from pipeline.census.counts import RowCounts
+from pipeline.census.facts import CensusPlan
 from stages import (
     Batch,
     BatchByTokens,
@@ -119,7 +120,7 @@ def test_a_window_of_many_passes_is_measured_in_the_first_few(write, log):
 
 
 def test_ranks_that_measure_one_file_side_by_side_lose_no_fact(write, log, monkeypatch):
-    monkeypatch.setattr("pipeline.planning.facts.FEW_ROWS", 8)
+    monkeypatch.setattr("pipeline.census.facts.FEW_ROWS", 8)
     folder = write(900, input_ids=lambda n: [n] * 3)
 
     def ranks():
@@ -168,3 +169,14 @@ def test_short_passes_give_what_planned_ones_do(write, order):
     with mock.patch("pipeline.planning.short_passes._MOST_ROWS", 0):
         other, slow = packs()
     assert quick == slow and type(plan) is not type(other)
+
+
+def test_facts_are_stored_while_the_stream_goes_on(write):
+    def recipe(rows):
+        return rows | Shuffle(window=256) | Filter(lambda row: True) | Batch(8)
+
+    folder = write(4000)
+    running = iter(recipe(ReadParquet(folder)))
+    list(itertools.islice(running, 150))
+    census = recipe(ReadParquet(folder))._schedule().censuses[0]  # as after a kill
+    assert len(census.known(np.arange(4000))) >= 768

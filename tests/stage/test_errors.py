@@ -124,7 +124,7 @@ def test_an_error_in_a_function_keeps_its_type_and_gains_the_row(write, stage, w
     with pytest.raises(ZeroDivisionError) as caught:
         list(Loader(ReadParquet(write(5, 5)) | Shuffle() | stage | Batch(2), workers))
     text = "".join(traceback.format_exception(caught.value))
-    assert f"Raised in {stage}, on source row 7." in text
+    assert f"Raised in {stage}, on source row 7 (in " in text
     assert "in explode" in text
 
 

@@ -27,7 +27,7 @@ from stages import (
     Shuffle,
     SplitByNode,
 )
-from stages.files import read_tar, tar_samples, token_file
+from stages.files import read_tar, read_tokens, tar_samples, token_file
 from tests.formats import write_json, write_tar, write_tokens
 from tests.helpers import plains
 from tests.storage.server import Server
@@ -47,7 +47,7 @@ WRITERS = {
 def folder(write, monkeypatch):
     monkeypatch.setattr(read_tar, "GROUP_BYTES", 5000)
     monkeypatch.setattr(tar_samples, "_UNPACKED_BYTES", 5000)
-    monkeypatch.setattr(token_file, "GROUP_BYTES", 50)
+    monkeypatch.setattr(read_tokens, "GROUP_BYTES", 50)
     return write.tables()
 
 
@@ -275,6 +275,7 @@ def test_packing_takes_the_lengths_from_the_index(folder, monkeypatch):
     ("suffix", "damage", "cause"),
     [
         (".bin", lambda content: content[:-2], "cut short, or belongs to another index"),
+        (".bin", lambda content: content + bytes(2), "belongs to another index"),
         (".idx", lambda content: content[:-2], "cut short or damaged"),
         (".idx", lambda content: content[:17] + b"\7" + content[18:], "not of integers"),
         (

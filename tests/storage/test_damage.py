@@ -37,7 +37,7 @@ STORED = {
 @pytest.mark.parametrize("during", [False, True])
 @pytest.mark.parametrize("kind", STORED)
 def test_damage(write, cache, monkeypatch, kind, during):
-    monkeypatch.setattr("pipeline.planning.census_files.BLOCK_ROWS", 64)
+    monkeypatch.setattr("pipeline.census.files.BLOCK_ROWS", 64)
     monkeypatch.setattr("stages.cache.parts._BATCH_ROWS", 64)
     with Server(write(400, 300, group=100, **COLUMNS)) as server:
 
@@ -92,7 +92,7 @@ def test_a_part_that_is_lost_while_others_are_written(write, tmp_path):
 def test_a_warm_length_reads_no_block_of_facts(write, monkeypatch):
     data = write(400, 300, **COLUMNS)
     expected = len(ReadParquet(data) | Shuffle() | Filter(pc.field("id") != 7) | Pack(16))
-    monkeypatch.delattr("pipeline.planning.census_files.CensusFiles.block")
+    monkeypatch.delattr("pipeline.census.files.CensusFiles.block")
     assert len(ReadParquet(data) | Shuffle(3) | Filter(pc.field("id") != 7) | Pack(16)) == expected
 
 

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from pipeline import Loader
-from pipeline.planning.shards import Cursor
+from pipeline.scanning.shards import Cursor
 from stages import Batch, Collate, Filter, FromIterable, Map, ReadParquet, Shuffle, SplitByNode
 from tests.helpers import ROOT, Log, plains, python
 

@@ -31,7 +31,10 @@ _OPEN_FILE_BYTES = 2 * 2**20  # about a page and a dictionary
 
 
 class Shards(Root):
-    """It is made once for a pipeline, and serves all its epochs and ranks."""
+    """A source's rows. It is made once for a pipeline, and serves all its epochs and ranks."""
+
+    index_is_position = True
+    """Whether a row's `index` is its position here. A `Cache` keeps the one from upstream."""
 
     seekable = True
     """Whether a row group can be read without those before it."""
@@ -48,7 +51,7 @@ class Shards(Root):
         self.group_bounds = offsets(sizes)
         self.first_groups = offsets([len(sizes) for sizes in shards])
         self.shard_bounds = self.group_bounds[self.first_groups]
-        self.first_rows = self.shard_bounds  # the `index` of each shard's first row
+        self.first_indices = self.shard_bounds  # what each shard's `index` values count from
         size, declared = int(self.group_bounds[-1]), list(layout.schema or ())
         fields = layout.struct_fields | struct_fields(declared)
         super().__init__(size, layout.but(source_rows=size, struct_fields=fields))
@@ -70,15 +73,11 @@ class Shards(Root):
         return None
 
     def before_census(self) -> None:
-        """Do whatever the helpers in a census would else each do for themselves."""
+        """Do once whatever each helper in a census would otherwise do for itself."""
 
     def identity(self, shard: int) -> Any:
         """Something that changes whenever a shard's rows do; None if there is no such thing."""
         return None
-
-    def former_identity(self, shard: int) -> Any:
-        """The identity under which version 1 stored a shard's census and cache."""
-        return self.identity(shard)
 
     def labelled(self, rows: Rows) -> Rows:
         """Rows that have just been decoded, each marked with its file."""
@@ -118,7 +117,7 @@ class Shards(Root):
         files_of, rows = self.layout.files_of, find(self.shard_bounds, positions)[1]
         return Origins.of(positions, files_of(positions) if files_of else [None] * len(rows), rows)
 
-    def cuts(self) -> Ints | None:
+    def seek_points(self) -> Ints | None:
         return distinct(self.group_bounds) if self.seekable else None
 
 

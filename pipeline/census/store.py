@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import collections
-import contextlib
-import threading
 import warnings
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from pipeline.census import files as census_files
+from pipeline.census.files import CensusFiles, Header, total_of
 from pipeline.data import columns
-from pipeline.planning import census_files
-from pipeline.planning.census_files import CensusFiles, Header, encode, total_of
+from pipeline.keys import KEYS
+from pipeline.legacy.census import FirstCensus
+from pipeline.legacy.keys import Version2
 from pipeline.planning.plan import Fact
-from pipeline.planning.shards import Shards
-from pipeline.storage.fingerprint import FingerprintError, digest, fingerprint
+from pipeline.scanning.shards import Shards
+from pipeline.storage.arrays import encode
+from pipeline.storage.fingerprint import FingerprintError, digest
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, distinct, find, groups, offsets, span
 from pipeline.util.memo import Guard
@@ -70,7 +71,7 @@ class Census:
 
     def __init__(self, source: Shards, fact: Fact) -> None:
         self._source, self._bounds, self._guard = source, source.shard_bounds, Guard()
-        self._suspect = None if fact.python else fact.suspect
+        self._reads_index = fact.reads_index
         self._sizes = np.diff(self._bounds)
         self._first_blocks = offsets(-(-self._sizes // census_files.BLOCK_ROWS))
         self._names: dict[int, str] = {}
@@ -79,7 +80,10 @@ class Census:
         self._blocks: collections.OrderedDict[int, pa.Array] = collections.OrderedDict()
         self._index: tuple[Ints, Ints] | None = None
         self.shards: list[int] = np.flatnonzero(self._sizes).tolist()
-        self._files = CensusFiles(self._key(fact))
+        is_storable = bool(self.shards) and KEYS.of_shard(source, self.shards[0], False) is not None
+        self.key = _key_of(fact, is_storable)  # None if the fact's functions cannot be hashed
+        self._files = CensusFiles(self.key if is_storable else None)
+        self._first = FirstCensus(self.key, source, fact) if self.key and is_storable else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_blocks": collections.OrderedDict()}
@@ -201,58 +205,33 @@ class Census:
             found[at] += total_of(facts)
         return found
 
-    def _key(self, fact: Fact) -> str | None:
-        if not self.shards or self._source.identity(self.shards[0]) is None:
-            return None
-        try:
-            return fingerprint(fact.content_key)
-        except FingerprintError as error:
-            warnings.warn(
-                f"The census for {fact.stage} is kept in memory only, and so is taken again in "
-                f"every run: {error}",
-                stacklevel=1,
-            )
-            return None
-
     def _name(self, shard: int) -> str:
         if shard not in self._names:
-            identity = self._source.identity(shard)
-            self._names[shard] = digest([shard] if identity is None else identity)
+            identity = KEYS.of_shard(self._source, shard, self._reads_index)
+            name, second = digest([shard] if identity is None else identity), Version2()
+            if not self._files.has(name) and second.differs_for(self._source):
+                earlier = digest(second.of_shard(self._source, shard, self._reads_index))
+                name = earlier if self._files.has(earlier) else name
+            self._names[shard] = name
         return self._names[shard]
 
     def _load_headers(self) -> None:
         unseen = [shard for shard in self.shards if shard not in self._headers]
-        read = jobs.concurrently(
-            self._files.header, list(map(self._name, unseen)), self._files.remote
-        )
-        for shard, header in zip(unseen, read, strict=True):
-            self._headers[shard] = header
-            if header is None:
-                self._migrate(shard)
+        names, helpers = list(map(self._name, unseen)), jobs.REQUESTS * self._files.remote
+        for shard, header in zip(
+            unseen, jobs.mapped(self._files.header, names, helpers), strict=True
+        ):
+            self._note_header(shard, header)
 
     def _header(self, shard: int) -> Header | None:
         if shard not in self._headers:
-            self._headers[shard] = self._files.header(self._name(shard))
-            if self._headers[shard] is None:
-                self._migrate(shard)
+            self._note_header(shard, self._files.header(self._name(shard)))
         return self._headers[shard]
 
-    def _migrate(self, shard: int) -> None:
-        """Take over a shard's facts from a census of format 1, if there is a sound one."""
-        name = self._files.former_names and digest(self._source.former_identity(shard))
-        if name and f"{name}.arrow" in self._files.former_names:
-            facts = self._files.former(name, int(self._sizes[shard]))
-            if facts is not None and not self._is_suspect(shard):
-                self.add_whole(shard, facts)
-
-    def _is_suspect(self, shard: int) -> bool:
-        if self._suspect is None:
-            return False
-        name, pattern = self._suspect
-        wanted = span(*self._bounds[shard : shard + 2].tolist())
-        with contextlib.closing(self._source.pieces(wanted, {name}, threading.Event())) as pieces:
-            texts = (rows.arrow(name, "Tokenize").cast(pa.large_string()) for rows in pieces)
-            return any(pc.any(pc.match_substring_regex(each, pattern)).as_py() for each in texts)
+    def _note_header(self, shard: int, header: Header | None) -> None:
+        self._headers[shard] = header
+        if header is None and self._first and (facts := self._first.facts(shard)) is not None:
+            self.add_whole(shard, facts)
 
     def _part(self, shard: int) -> _Partial | None:
         """What is known of a shard without a header. None if its pieces turn out to be all."""
@@ -313,6 +292,19 @@ class Census:
         if len(self._blocks) > _MOST_BLOCKS:
             self._blocks.popitem(last=False)
         return facts
+
+
+def _key_of(fact: Fact, is_storable: bool) -> str | None:
+    try:
+        return KEYS.of_fact(fact)
+    except FingerprintError as error:
+        if is_storable:
+            warnings.warn(
+                f"The census for {fact.stage} is kept in memory only, and so is taken again in "
+                f"every run: {error}",
+                stacklevel=1,
+            )
+        return None
 
 
 def _has_gaps(facts: pa.Array) -> np.ndarray:

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from pipeline.planning.census import Census, DamagedShardError
-from pipeline.planning.census_files import digest_of
-from pipeline.planning.census_taking import Wanted, measure_rows, take_census
+from pipeline.census.store import Census, DamagedShardError
+from pipeline.census.taking import Wanted, measure_rows, take_census
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Fact, Plan, SourceFact
-from pipeline.planning.shards import Shards
+from pipeline.scanning.shards import Shards
+from pipeline.storage.arrays import digest_of
 from pipeline.storage.fingerprint import digest
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 class SourcePlan(Plan):
     """A source's rows in their stored order."""
+
+    shards: Shards
 
     def __init__(self, shards: Shards, context: Context) -> None:
         super().__init__(shards)
@@ -87,10 +89,10 @@ class SourcePlan(Plan):
         facts = self.facts(fact.key, positions)
         return digest([digest_of(facts), facts.null_count])[:8]
 
-    def whole_digest(self, fact: Fact) -> str:
-        """A hash of the facts of every shard that begins before `fact.stop`, as in version 1."""
+    def digest_before(self, fact: Fact, stop: int) -> str:
+        """A hash of the facts of every shard that begins before a row. They are measured first."""
         census = self.census(fact.key)
-        shards = [shard for shard in census.shards if self.shards.shard_bounds[shard] < fact.stop]
+        shards = [shard for shard in census.shards if self.shards.shard_bounds[shard] < stop]
         self._alone(fact, shards)
         return census.digest(shards)
 
@@ -113,11 +115,3 @@ class SourcePlan(Plan):
                     raise OSError(f"{file} is damaged again as soon as it is written.") from None
                 mended.add(damaged.shard)
                 self._alone(self._first_asked[key], [damaged.shard])
-
-
-def rowwise_chain(plan: Plan) -> list[Plan]:
-    """The nearest plan upstream that is not row-wise, and all from there to this one."""
-    chain = [plan]
-    while chain[0].rowwise:
-        chain.insert(0, chain[0].upstream)
-    return chain

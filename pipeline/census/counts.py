@@ -8,11 +8,21 @@ from __future__ import annotations
 
 import numpy as np
 
+from pipeline.census.facts import CensusPlan
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
+from pipeline.planning.plan import Consumed
 from pipeline.util import jobs
-from pipeline.util.integers import ENDLESS, Ints, endless_search, find, groups, offsets, span
-from pipeline.util.memo import Guard
+from pipeline.util.integers import (
+    ENDLESS,
+    Ints,
+    capped,
+    endless_search,
+    find,
+    groups,
+    offsets,
+    span,
+)
+from pipeline.util.memo import Guard, lazy
 
 _WINDOW = 16_384  # the most rows whose facts are looked up at a time
 _MOST_EMPTY_ROWS = 1000 * _WINDOW
@@ -155,7 +165,7 @@ class RowCounts:
             wide = stops - starts > _WINDOW
             if not wide.any():
                 return found
-            rows = None if self._has_cuts or self._census.endless else self._census.cuts()
+            rows = None if self._has_cuts or self._census.endless else self._census.seek_points()
             if rows is None:
                 # Rows are about alike, so a unit's share of a gap says where it is. The middle
                 # is tried too, for where they are not.
@@ -185,3 +195,42 @@ class RowCounts:
 
     def _offsets(self, edges: tuple[int, int]) -> Ints:
         return offsets(self._census.counts_between(*edges).astype(np.int64))
+
+
+class RemainingCounts(RowCounts):
+    """Without the units of the first rows that were given before the world size changed."""
+
+    @lazy
+    def _given(self) -> Ints:
+        """The units that were given of the rows before each of the first."""
+        return offsets([parts[0] if parts else 0 for parts in self._census.partly_given()])
+
+    def count(self, limit: int) -> int:
+        given = int(self._given[-1])
+        units = super().count(capped(limit + given))
+        return units if units == ENDLESS else max(units - given, 0)
+
+    def find(self, units: Ints) -> tuple[Ints, Ints]:
+        if len(self._given) > 1:
+            firsts = self.before(span(0, len(self._given) - 1))
+            units = units + self._given[np.searchsorted(firsts, units, side="right")]
+        return super().find(units)
+
+    def before(self, rows: Ints) -> Ints:
+        return super().before(rows) - self._given_before(rows)
+
+    def given(self, rows: Ints) -> Ints:
+        """The number of units that were given of each row."""
+        return self._given_before(rows + 1) - self._given_before(rows)
+
+    def consumed(self, units: Consumed) -> Consumed:
+        """How far a reader has got in the rows, given how far it has got in their units."""
+        if not units.items:
+            return units
+        rows, ordinals = self.find(span(units.items - 1, units.items))
+        whole = int(ordinals[0]) + (not units.partial)
+        is_used_up = whole == self.counts(rows)[0]
+        return Consumed(int(rows[0]) + 1, () if is_used_up else (whole, *units.partial))
+
+    def _given_before(self, rows: Ints) -> Ints:
+        return self._given[np.minimum(rows, len(self._given) - 1)]

@@ -19,7 +19,7 @@ from pipeline.data.buffer import RowBuffer
 from pipeline.data.rows import Rows
 from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.plans import done, woven
-from pipeline.planning.shards import Cursor, Shards
+from pipeline.scanning.shards import Cursor, Shards
 from pipeline.util.integers import Ints, distinct, find, groups
 from pipeline.util.memo import Once, lazy
 

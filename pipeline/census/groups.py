@@ -1,4 +1,4 @@
-"""Plans that work through their upstream one window at a time."""
+"""Putting each window's rows into groups, such as batches or packs, by facts about them."""
 
 from __future__ import annotations
 
@@ -7,57 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.census.facts import CensusPlan
 from pipeline.planning.context import Context
-from pipeline.planning.facts import CensusPlan
-from pipeline.planning.plan import Plan, RowFetcher, Work
-from pipeline.planning.plans import Selection, woven
-from pipeline.planning.shards import Shards
-from pipeline.util.integers import ENDLESS, Ints, PrefixSums, groups, offsets, span
+from pipeline.planning.plan import count_rows
+from pipeline.planning.plans import Selection
+from pipeline.scanning.windows import Windowed, window_items
+from pipeline.util.integers import ENDLESS, Ints, PrefixSums, groups, offsets
 from pipeline.util.memo import lazy
 
 Arrange = Callable[[int, Any], tuple[Ints, Ints]]
 """From a window's number and facts: an entry for each member of a group, in the order of the
 groups, and the number of members in each group."""
-
-
-def window_items(plan: Plan, window: int, number: int) -> Ints:
-    """The items of one of the windows that a plan is cut into."""
-    return span(number * window, plan.count((number + 1) * window))
-
-
-class Windowed(Plan):
-    """Keeps a window's source rows in memory, so that they can be asked for in any order."""
-
-    def __init__(self, upstream: Plan, window: int, context: Context) -> None:
-        super().__init__(upstream)
-        self.window, self.key = window, context.path
-
-    @lazy
-    def holds_all(self) -> bool:
-        """Whether a window spans many passes over sources so small that they are simply held."""
-        total = sum(source.size for source in self._sources)
-        return total * 2 <= self.window and any(plan.repeats for plan in self.ancestry())
-
-    @lazy
-    def _sources(self) -> list[Shards]:
-        return [plan for plan in self.ancestry() if isinstance(plan, Shards) and not plan.inputs()]
-
-    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        numbers = list(groups(positions // (self.window * self.layout.width)))
-        parts = [self.upstream.read(positions[at], fetcher.window(self, n)) for n, at in numbers]
-        return woven(parts, [at for _, at in numbers])
-
-    def load(self, number: int, fetcher: RowFetcher) -> None:
-        """Ask a fetcher for all the source rows of a window. No map runs."""
-        if not self.holds_all:
-            self.upstream.read(self.positions(window_items(self, self.window, number)), fetcher)
-            return
-        for source in self._sources:
-            if source.size:
-                fetcher.fetch(source, span(0, source.size))
-
-    def before(self, items: Ints) -> None:
-        return None
 
 
 class Groups:
@@ -124,18 +84,18 @@ class Regrouped(Selection):
     ) -> None:
         super().__init__(Windowed(census, window, context))
         self._groups = Groups(census, window, arrange, context)
-        self.layout, self.most = census.layout.but(**layout), ENDLESS
+        self.layout, self.size_bound = census.layout.but(**layout), ENDLESS
 
     def count(self, limit: int) -> int:
         return self._groups.count(limit)
 
     @lazy
-    def full(self) -> int:
+    def full_items(self) -> int:
         return self.size if self.layout.uniform else 0
 
     @lazy
-    def lost(self) -> int:
-        return 0 if self.size == ENDLESS else self.upstream.size - self.rows()
+    def dropped_here(self) -> int:
+        return 0 if self.size == ENDLESS else self.upstream.size - count_rows(self)
 
     def sizes(self, items: Ints) -> Ints:
         return self._groups.sizes(items)

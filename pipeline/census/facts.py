@@ -16,14 +16,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.kept import KeptRows
 from pipeline.data import columns
 from pipeline.data.rows import Rows
+from pipeline.legacy.state import cannot_be_compared
 from pipeline.planning.context import Context
-from pipeline.planning.kept import KeptRows
-from pipeline.planning.order import Mark
-from pipeline.planning.plan import Fact, Plan, RowFetcher, Work
+from pipeline.planning.order import CODE, Mark, code_mark
+from pipeline.planning.plan import Fact, Plan, RowFetcher, Work, ancestry
 from pipeline.planning.plans import woven
-from pipeline.planning.scan import Scan, source_positions
+from pipeline.scanning.scan import Scan, source_positions
 from pipeline.storage.folder import census_folder
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, distinct, find, groups, span
@@ -76,7 +77,7 @@ class CensusPlan(Plan):
             endless=upstream.endless,
             from_lengths=from_lengths,
         )
-        self._sources = upstream.at_sources(self.fact)
+        self.sources = upstream.at_sources(self.fact)
         self._scan: Scan | None = None
         self._window = upstream.layout.shuffled_rows or upstream.layout.window()
         self._kept, self._unsaved, self.is_complete = KeptRows(), 0, False
@@ -84,9 +85,10 @@ class CensusPlan(Plan):
         self.few = max(min(FEW_ROWS, _FEW_ROWS_BYTES // upstream.layout.row_bytes), 1)
 
     @property
-    def mark(self) -> Mark:
-        """Stands for these facts in a saved state."""
-        return Mark(self._whole_digest, self._sample_digest, self._difference)
+    def marks(self) -> dict[str, Mark]:
+        """The options that stand for these facts in an `order_key`."""
+        code = code_mark(self.stage, lambda: (s.census(f.key).key for s, f in self.sources))
+        return {"facts": Mark(self._sample_digest, self._difference, self), CODE: code}
 
     def known(self, positions: Ints) -> Any:
         """The facts of as many of the first of these rows as are in the census."""
@@ -130,23 +132,23 @@ class CensusPlan(Plan):
 
     def is_stored(self) -> bool:
         """Whether every row's fact is in the census."""
-        return self.is_complete or all(s.is_complete(self.fact.key) for s, _ in self._sources)
+        return self.is_complete or all(s.is_complete(self.fact.key) for s, _ in self.sources)
 
     def has_totals(self) -> bool:
         """Whether the census is complete, and sums of its facts come without a look at each."""
-        complete = all(source.is_complete(self.fact.key) for source, _ in self._sources)
+        complete = all(source.is_complete(self.fact.key) for source, _ in self.sources)
         return complete and self.upstream.totals(self.fact.key, span(0, 1)) is not None
 
     def is_void(self) -> bool:
         """Whether the census is complete, and the fact is 0 for every row."""
-        ends = [s.totals(self.fact.key, span(s.size, s.size + 1)) for s, _ in self._sources]
+        ends = [s.totals(self.fact.key, span(s.size, s.size + 1)) for s, _ in self.sources]
         return all(end is not None and not end.any() for end in ends) and self.has_totals()
 
     def complete(self) -> None:
         """Compute or load the facts of all rows at once, which is quicker than a few at a time."""
         if self.is_complete:
             return
-        for source, fact in self._sources:
+        for source, fact in self.sources:
             source.take(fact, None if fact.part is None else self._reaching(source, fact.part))
         self.is_complete = True
 
@@ -177,7 +179,7 @@ class CensusPlan(Plan):
     def save(self) -> None:
         """Store the facts that are only in memory."""
         self._unsaved = 0
-        for source, _ in self._sources:
+        for source, _ in self.sources:
             source.census(self.fact.key).save()
 
     def close(self) -> None:
@@ -200,12 +202,13 @@ class CensusPlan(Plan):
                 "already. An EVENFEED_CACHE shared with the earlier run would have spared that.",
                 stacklevel=1,
             )
-        self._scan = self._scan or Scan(jobs.spread if not self.fact.python else map)
+        helpers = 0 if self.fact.python else max(jobs.cores() - 1, 3)
+        self._scan = self._scan or Scan(partial(jobs.mapped, helpers=helpers))
         fetcher, found = self._scan.fetcher(), []
         size = self.few if self.fact.python else max(self.few, len(positions) // 8)
         runs = np.split(positions, range(size, len(positions), size))
         works = (self.upstream.read(run, fetcher) for run in runs)
-        made = (map if self.fact.python else jobs.overlapped)(self._made, works)
+        made = jobs.mapped(self._made, works, min(helpers, 1))
         for run, (rows, facts) in zip(runs, made, strict=True):
             found.append(facts)
             if not context.peer:
@@ -226,7 +229,7 @@ class CensusPlan(Plan):
     def _reaching(self, source: Any, part: Plan) -> dict[int, np.ndarray]:
         """For each shard of a source, which of its rows are among those of a `Take` or `Skip`."""
         bounds, masks = source.shards.shard_bounds, {}
-        finite = next(plan for plan in list(part.ancestry())[::-1] if not plan.endless)
+        finite = next(plan for plan in list(ancestry(part))[::-1] if not plan.endless)
         for start in range(0, finite.size, _PLANNED_ROWS):
             items = span(start, min(start + _PLANNED_ROWS, finite.size))
             shards, rows = find(
@@ -240,11 +243,11 @@ class CensusPlan(Plan):
 
     def _sample_digest(self) -> str | None:
         """A hash of the facts of a few rows, which are the same rows on all ranks."""
-        key = ("sample", self._context.epoch if self._sources[0].fact.part else None)
+        key = ("sample", self._context.epoch if self.sources[0].fact.part else None)
         return self._context.once(key, self._measure_sample)
 
     def _measure_sample(self) -> str | None:
-        for source, fact in self._sources:
+        for source, fact in self.sources:
             if fact.part is not None and fact.part.layout.split:
                 continue
             plan = fact.part or source.shards
@@ -258,12 +261,8 @@ class CensusPlan(Plan):
         return None
 
     def _difference(self, saved: str) -> str | None:
-        # Version 2 hashed those facts in a list that happened to be known, which tells nothing.
-        listed = (self._sample_digest() or "").startswith(_OF_LISTS)
-        return None if listed and not saved.startswith(_OF_LISTS) else "other rows to order"
-
-    def _whole_digest(self) -> str:
-        return "".join(source.whole_digest(fact) for source, fact in self._sources)
+        fits = cannot_be_compared(saved, self._sample_digest() or "")
+        return None if fits else "other rows to order"
 
 
 def _checked(

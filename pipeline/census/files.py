@@ -14,9 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from pipeline.data import columns
-from pipeline.data.datatypes import is_list
-from pipeline.storage.fingerprint import digest
+from pipeline.storage.arrays import decode, digest_of, encode
 from pipeline.storage.folder import Folder, census_folder
 from pipeline.storage.seals import seal, unseal
 from pipeline.util.integers import Ints, distinct, offsets, span
@@ -54,34 +52,11 @@ def _counts(facts: pa.Array) -> np.ndarray:
     return np.asarray((facts.fill_null(0) if facts.null_count else facts).to_numpy())
 
 
-def digest_of(facts: pa.Array) -> str:
-    """A hash of the values alone: the bytes of an Arrow file vary with the library's version."""
-    facts = facts.drop_null()
-    if is_list(facts.type):
-        elements, bounds = columns.flatten(facts)
-        return digest([digest(bounds.astype("<i8").tobytes()), digest_of(elements)])
-    return digest(facts.to_numpy(zero_copy_only=False).astype("<u8").tobytes())
-
-
-def encode(**fields: pa.Array) -> bytes:
-    """Some columns as an Arrow stream."""
-    batch, sink = pa.record_batch(fields), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return bytes(sink.getvalue())
-
-
-def decode(content: bytes) -> pa.RecordBatch:
-    """The inverse of `encode`."""
-    return pa.ipc.open_stream(content).read_next_batch()
-
-
 class CensusFiles:
     """The files of one fact. Without a key, or a folder that can be written, they are in memory."""
 
     def __init__(self, key: str | None) -> None:
         self._folder = None if key is None else census_folder() / f"census-v{FORMAT}" / key
-        self._former = None if key is None else census_folder() / "census-v1" / key
         self._in_memory: dict[str, bytes] = {}
         self.writable = key is not None
         self.remote = bool(self._folder and self._folder.remote)
@@ -89,9 +64,11 @@ class CensusFiles:
 
     def refresh(self) -> None:
         """See what other processes have stored meanwhile."""
-        self._names, self.former_names = (
-            set() if folder is None else folder.names() for folder in (self._folder, self._former)
-        )
+        self._names = set() if self._folder is None else self._folder.names()
+
+    def has(self, shard: str) -> bool:
+        """Whether any of a shard's facts are stored."""
+        return shard in self._names or f"{shard}.facts" in self._names
 
     def show(self, shard: str) -> str:
         """Where a shard's facts are, for a message."""
@@ -162,17 +139,6 @@ class CensusFiles:
         for old in replaced:
             folder.delete(old)
         return name
-
-    def former(self, shard: str, rows: int) -> pa.Array | None:
-        """A shard's facts in format 1, which is one Arrow file with a digest of its values."""
-        content = self._former.read(f"{shard}.arrow") if self._former else None
-        try:
-            batch = pa.ipc.open_file(content or b"").get_batch(0)
-            batch.validate(full=True)
-            facts, mark = batch.column(0), batch.schema.metadata[b"digest"].decode()
-            return facts if len(facts) == rows and digest_of(facts) == mark else None
-        except (pa.ArrowException, OSError, LookupError, TypeError, ValueError):
-            return None
 
     def _read(self, name: str, start: int, end: int) -> bytes:
         if name in self._in_memory or self._folder is None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.counts import RemainingCounts, RowCounts
+from pipeline.census.facts import CensusPlan
 from pipeline.data import columns
 from pipeline.data.rows import Rows, columns_from
 from pipeline.planning.context import Context
-from pipeline.planning.counts import RowCounts
-from pipeline.planning.facts import CensusPlan
-from pipeline.planning.plan import Fact, RowFetcher, SourceFact, Work
+from pipeline.planning.plan import Consumed, Fact, Partial, RowFetcher, SourceFact, Work
 from pipeline.planning.plans import Selection
 from pipeline.util.integers import ENDLESS, Ints, runs, span
 from pipeline.util.memo import lazy
@@ -29,10 +30,12 @@ PARENTS = "parents"
 class _Counted(Selection):
     rowwise = True
 
+    _Counts: type[RowCounts] = RowCounts
+
     def __init__(self, census: CensusPlan, context: Context, why: str) -> None:
         super().__init__(census)
-        self._census, self._counts, self._why = census, RowCounts(census, context), why
-        self.order_key, self.most = {"facts": census.mark}, ENDLESS
+        self._census, self._counts, self._why = census, self._Counts(census, context), why
+        self.order_key, self.size_bound = census.marks, ENDLESS
 
     def count(self, limit: int) -> int:
         return self._counts.count(limit)
@@ -41,30 +44,39 @@ class _Counted(Selection):
         return self._counts.find(items)[0]
 
     @lazy
-    def lost(self) -> int:
+    def dropped_here(self) -> int:
         return self._counts.empty_rows()
 
-    def before(self, items: Ints) -> Ints:
+    def outputs_before(self, items: Ints) -> Ints:
         return self._counts.before(items)
 
-    def cuts(self) -> Ints | None:
+    def seek_points(self) -> Ints | None:
         _ = self.size  # which takes the census at once, and not row by row
-        return super().cuts()
+        return super().seek_points()
 
     def notes(self) -> Mapping[str, int | str]:
-        return {"why": self._why} if self.lost else {}
+        return {"why": self._why} if self.dropped_here else {}
 
 
 class Kept(_Counted):
     """The rows whose fact is 1."""
 
-    def used(self, items: int) -> int:
-        return int(self.pick(span(items - 1, items))[0]) + 1 if items else 0
+    def consumed_upstream(self, consumed: Consumed) -> Consumed:
+        items, partly = consumed
+        return (
+            Consumed(int(self.pick(span(items - 1, items))[0]) + 1, partly) if items else consumed
+        )
+
+    def partly_given(self) -> Sequence[Partial]:
+        given = self.upstream.partly_given()
+        if all(given):  # a row of which a part was given has been kept
+            return given
+        return list(itertools.compress(given, self._census.values(span(0, len(given)))))
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
         keeps = self._census.fact
         measure = partial(_of_kept_rows, keeps.measure, self._keep, fact.measure)
-        return super().at_sources(fact.before(keeps.content_key, measure, keeps.columns))
+        return super().at_sources(fact.through(keeps.content_key, measure, keeps.columns))
 
     @lazy
     def _keep(self) -> Any:
@@ -100,6 +112,9 @@ def _of_kept_rows(keeps: Any, keep: Any, measure: Any, rows: Rows) -> pa.Array:
 class Children(_Counted):
     """The rows in each upstream row's `CHILDREN`. Their facts are stored as a list for that row."""
 
+    _Counts = RemainingCounts
+    _counts: RemainingCounts
+
     def __init__(self, families: CensusPlan, context: Context) -> None:
         super().__init__(families, context, "turned into no rows")
         self._key = context.path
@@ -110,9 +125,23 @@ class Children(_Counted):
         work = fetcher.share(self._key, self.upstream, needed, taken < self._counts.counts(needed))
         return partial(_some_children, work, which, ordinals)
 
+    def consumed_upstream(self, consumed: Consumed) -> Consumed:
+        return self._counts.consumed(consumed)
+
+    def partly_given(self) -> Sequence[Partial]:
+        given = self.upstream.partly_given()
+        if all(len(parts) < 2 for parts in given):  # no child was cut in its turn
+            return ()
+        left = np.diff(self._counts.before(span(0, len(given) + 1))).tolist()
+        return [
+            () if n else parts[1:]
+            for parts, count in zip(given, left, strict=True)
+            for n in range(count)
+        ]
+
     def at_sources(self, fact: Fact) -> list[SourceFact]:
         measure = partial(_of_each_child, fact.measure)
-        return super().at_sources(fact.before("each child", measure, None).but(listed=True))
+        return super().at_sources(fact.through("each child", measure, None).but(listed=True))
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
         _, facts, _, places = self._families(key, positions)

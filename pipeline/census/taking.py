@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from pipeline.census.store import Census
 from pipeline.data import columns
-from pipeline.planning.census import Census
-from pipeline.planning.census_files import decode, encode
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Fact
-from pipeline.planning.shards import Shards
+from pipeline.scanning.shards import Shards
+from pipeline.storage.arrays import decode, encode
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, groups, span
 
@@ -95,7 +94,11 @@ def _scan(source: Shards, censuses: Sequence[tuple[Census, Fact]], masks: dict[i
         len(task.positions()) if task.mask is not None else task.stop - task.start for task in tasks
     ]
     stages = " and ".join(fact.stage for fact in facts)
-    jobs.run(measure, tasks, finish, rows, f"Census for {stages}", any(f.python for f in facts))
+    results = jobs.mapped(measure, tasks, jobs.cores() - 1, any(fact.python for fact in facts))
+    for task, found in zip(
+        tasks, jobs.with_progress(results, rows, f"Census for {stages}"), strict=True
+    ):
+        finish(task, found)
 
 
 def _tasks(source: Shards, shard: int, bits: Any, shards: int) -> list[_Task]:
@@ -130,7 +133,7 @@ def measure_rows(source: Shards, facts: Sequence[Fact], positions: Ints) -> list
         return [rule[1](each) for rule, each in zip(rules, lengths, strict=True)]
     reads: list[Any] = [fact.columns for fact in facts]
     names = None if None in reads else frozenset().union(*reads)
-    with contextlib.closing(source.pieces(positions, names, threading.Event())) as pieces:
+    with contextlib.closing(source.pieces(positions, names, jobs.current_stop())) as pieces:
         found = [[rows.derived(fact.measure) for fact in facts] for rows in pieces]
     return [columns.concat(parts) for parts in zip(*found, strict=True)]
 

@@ -1,0 +1,1 @@
+"""Opening what earlier format versions stored. Nothing else in Evenfeed knows their details."""

@@ -1,0 +1,1 @@
+"""Getting source rows into memory: through cursors in the files, or a window at a time."""

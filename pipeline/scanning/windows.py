@@ -1,0 +1,52 @@
+"""Plans that work through their upstream one window at a time."""
+
+from __future__ import annotations
+
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan, RowFetcher, Work, ancestry, row_positions
+from pipeline.planning.plans import woven
+from pipeline.scanning.shards import Shards
+from pipeline.util.integers import Ints, groups, span
+from pipeline.util.memo import lazy
+
+
+def window_items(plan: Plan, window: int, number: int) -> Ints:
+    """The items of one of the windows that a plan is cut into."""
+    return span(number * window, plan.count((number + 1) * window))
+
+
+class Windowed(Plan):
+    """Keeps a window's source rows in memory, so that they can be asked for in any order."""
+
+    def __init__(self, upstream: Plan, window: int, context: Context) -> None:
+        super().__init__(upstream)
+        self.window, self.key = window, context.path
+
+    @lazy
+    def holds_all(self) -> bool:
+        """Whether a window spans many passes over sources so small that they are simply held."""
+        total = sum(source.size for source in self._sources)
+        return total * 2 <= self.window and any(plan.repeats for plan in ancestry(self))
+
+    @lazy
+    def _sources(self) -> list[Shards]:
+        return [plan for plan in ancestry(self) if isinstance(plan, Shards) and not plan.inputs()]
+
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        numbers = list(groups(positions // (self.window * self.layout.width)))
+        parts = [self.upstream.read(positions[at], fetcher.window(self, n)) for n, at in numbers]
+        return woven(parts, [at for _, at in numbers])
+
+    def load(self, number: int, fetcher: RowFetcher) -> None:
+        """Ask a fetcher for all the source rows of a window. No map runs."""
+        if not self.holds_all:
+            self.upstream.read(
+                row_positions(self, window_items(self, self.window, number)), fetcher
+            )
+            return
+        for source in self._sources:
+            if source.size:
+                fetcher.fetch(source, span(0, source.size))
+
+    def outputs_before(self, items: Ints) -> None:
+        return None
