@@ -175,6 +175,15 @@ class Pipeline:
         other._epoch, other._topology_override, other._memory = epoch, topology, self._memory
         return other
 
+    def _renewed_recipe(self) -> Pipeline:
+        """This pipeline, or a fresh one if some stage has `_renewed` itself."""
+        stages = tuple(stage._renewed() for stage in self._stages)
+        if all(new is old for new, old in zip(stages, self._stages, strict=True)):
+            return self
+        other = Pipeline(stages)
+        other._epoch, other._topology_override = self._epoch, self._topology_override
+        return other
+
     def _head(self, count: int) -> Pipeline:
         """The first stages, with the same epoch, rank and memory."""
         head = self._variant(self._epoch, self._topology_override)

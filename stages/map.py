@@ -27,7 +27,6 @@ from pipeline.stage.functions import (
     as_batch,
     as_column,
     as_rows,
-    random_state_kept,
     require_function,
     snapshot,
     warn_of_unknown,
@@ -36,6 +35,7 @@ from pipeline.stage.traits import Traits
 from pipeline.util import jobs
 from pipeline.util.integers import seed_from
 from pipeline.util.memo import Guard
+from pipeline.util.randomness import RandomState
 
 
 class _FailureError(Exception):
@@ -244,7 +244,7 @@ class Map(Stage):
             return contextlib.nullcontext()
         import torch  # noqa: F401  (whose generator is about to be seeded)
 
-        return random_state_kept()
+        return RandomState()
 
     def _result(self, argument: Any, result: Any) -> Mapping[str, Any]:
         """The columns that a function returned. Handing its input back undoes no removal."""

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 
 from pipeline.bridges.common import is_filler, no_loss, require_split
-from pipeline.bridges.documents import documents_apart
+from pipeline.bridges.documents import documents_apart, refusal
+from pipeline.data.fields import POSITIONS
 from pipeline.data.rows import Item
+from pipeline.epoch.resume import Position
 from pipeline.torch.evaluation import gather
 from pipeline.torch.loader import Loader
 
@@ -28,7 +31,6 @@ def prepare_loader(accelerator: Accelerator, loader: Loader, *, checkpoint: bool
     config = accelerator.parallelism_config
     model_parallel = config.non_data_parallel_size // ulysses_size(accelerator) if config else 1
     prepared = Prepared(accelerator, loader, "accelerate", model_parallel)
-    prepared._models = accelerator._models  # a list that grows as models are prepared
     if checkpoint:
         tell_deepspeed(accelerator, loader)
     if not isinstance(accelerator.backward, functools.partial):
@@ -70,7 +72,6 @@ class Prepared(Loader):
 
     end_of_dataloader = False
     remainder = 0
-    _models: Sequence[torch.nn.Module] = ()
 
     def __init__(
         self, accelerator: Accelerator, loader: Loader, framework: str, model_parallel: int
@@ -78,22 +79,55 @@ class Prepared(Loader):
         process, processes = accelerator.process_index, accelerator.num_processes
         require_split(loader, framework, process, processes, model_parallel)
         vars(self).update(vars(loader))
-        self._model_parallel = model_parallel
-        self._state = accelerator.gradient_state
+        self._follow_tokenizers()
+        self._accelerator, self._model_parallel = accelerator, model_parallel
+        self._state, self._is_own_loop = accelerator.gradient_state, framework == "accelerate"
+        self._update_start: Position | None = None  # where the update that is under way began
         if accelerator.device_placement:
             self.device = accelerator.device
 
     def __iter__(self) -> Iterator[Item]:
-        epoch = self.epoch
+        epoch, start = self.epoch, self._start()
         self._state._add_dataloader(self)
         try:
-            with documents_apart(self._models, self):
+            with self.documents_apart(self._accelerator._models if self._is_own_loop else []):
                 for batch in super().__iter__():
-                    self.end_of_dataloader = self.epoch != epoch
+                    self._require_whole_documents(batch)
+                    self.end_of_dataloader, self._update_start = self.epoch != epoch, start
                     yield batch
+                    start = self._position() if self._state.sync_gradients else start
         finally:
             self.end_of_dataloader = False
             self._state._remove_dataloader(self)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last whole update. The gradients of a later part are not saved."""
+        if self._update_start is not None and self._is_own_loop and not self._state.sync_gradients:
+            return self._state_at(self._update_start)
+        return super().state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._update_start = None
+        self._accelerator.step -= self._accelerator.step % self._state.num_steps
+
+    def documents_apart(self, models: Iterable[torch.nn.Module]) -> AbstractContextManager[None]:
+        """A block within which some models keep this loader's packed documents apart."""
+        models = () if self._has_context_parallelism else models
+        return documents_apart(models, self, sharded=ulysses_size(self._accelerator) > 1)
+
+    @property
+    def _has_context_parallelism(self) -> bool:
+        config = self._accelerator.parallelism_config
+        return bool(config and config.cp_size > 1)
+
+    def _require_whole_documents(self, batch: Any) -> None:
+        if (
+            self._has_context_parallelism
+            and self.pipeline._traits_so_far().packed
+            and POSITIONS in batch
+        ):
+            raise refusal("Context parallelism", "its attention is causal over the whole row")
 
     def gather(self, values: Any) -> Any:
         """The real rows of the latest batch's values, once from each data-parallel rank."""

@@ -1,64 +1,118 @@
 """Keeping packed and flattened documents from attending to each other in transformers' models.
 
 transformers tells documents apart by `position_ids` that restart, but only if the model keeps no
-cache, and under flash attention only in a batch of one row. Some architectures never do.
+cache, and under flash attention only if it is told their bounds. Some architectures never do. So
+before a model's first packed batch, it is tried on two tiny documents, packed and alone.
 """
 
 from __future__ import annotations
 
 import contextlib
-import inspect
-import re
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Any
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
-from pipeline.data.fields import MASK, POSITIONS
+from pipeline.data.fields import IDS, MASK, POSITIONS
 from pipeline.torch.loader import Loader
+from pipeline.util.randomness import RandomState
 
-_RECURRENT = re.compile("linear|mamba|conv")
-_MASKS_BY_POSITION = re.compile(
-    r"(causal_mask|mask_function)\([^)]*position_ids=|\"position_ids\": position_ids"
+_FIRST, _SECOND = 7, 9  # the tokens of the two documents
+_ADVICE = (
+    "Give it padded batches, without Pack or padding='flatten'. If documents may see each other, "
+    "leave the positions out with Collate(columns=['input_ids', 'labels'])."
 )
 
 
+class _Habits(NamedTuple):
+    """What trying a model has shown."""
+
+    attention: str  # the implementation that it was tried with
+    first_position: int | None  # the one that it counts from; None if it has no output per token
+
+
+_tried: WeakKeyDictionary[torch.nn.Module, _Habits] = WeakKeyDictionary()
+
+
+def refusal(what: str, why: str) -> ValueError:
+    """The error for something that lets packed documents see each other."""
+    return ValueError(f"{what} cannot keep packed or flattened documents apart: {why}. {_ADVICE}")
+
+
 @contextlib.contextmanager
-def documents_apart(models: Iterable[torch.nn.Module], loader: Loader | None) -> Iterator[None]:
+def documents_apart(
+    models: Iterable[torch.nn.Module], loader: Loader | None, sharded: bool = False
+) -> Iterator[None]:
     """Within the block, the transformers models among these keep the loader's documents apart.
 
-    One that cannot raises when it is given them, before it computes anything.
+    One that cannot raises when it is first given them. `sharded` says that each rank sees only a
+    part of a sequence, as under DeepSpeed's sequence parallelism, so that no model can be tried.
     """
-    traits = loader and loader.pipeline._traits_so_far()
     library = sys.modules.get("transformers.modeling_utils")
+    is_packed = loader is not None and loader.pipeline._traits_so_far().packed
+    separator = _Separator(sharded)
     with contextlib.ExitStack() as hooks:
-        for model in models if library and traits and traits.packed else ():
+        for model in models if is_packed else ():
             for module in model.modules():  # wrappers such as PEFT's skip the outermost's hooks
                 if library and isinstance(module, library.PreTrainedModel):
-                    hook = module.register_forward_pre_hook(_Separator(), with_kwargs=True)
-                    hooks.callback(hook.remove)
+                    before = module.register_forward_pre_hook(separator.before, with_kwargs=True)
+                    hooks.callback(before.remove)
+                    hooks.callback(
+                        module.register_forward_hook(separator.after, always_call=True).remove
+                    )
         yield
 
 
 class _Separator:
-    """A hook that completes a model's arguments whenever they hold several documents in a row."""
+    """Hooks that complete the outermost model's arguments if they hold several documents a row.
 
-    checked = False
+    A model is tried from within its hook. All ranks get there in the same step, and FSDP or
+    DeepSpeed has gathered the model's own parameters by then.
+    """
 
-    def __call__(self, model: Any, args: Any, options: dict[str, Any]) -> Any:
-        positions = options.get(POSITIONS)
+    def __init__(self, sharded: bool) -> None:
+        self._sharded, self._outermost = sharded, None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before(self, model: Any, args: Any, options: dict[str, Any]) -> Any:
+        positions: Any = options.get(POSITIONS)
         others = (options.get(name) for name in (MASK, "past_key_values"))
-        if positions is None or positions.ndim != 2 or any(each is not None for each in others):
+        is_packed = positions is not None and all(each is None for each in others)
+        if self._outermost is not None or not is_packed or positions.ndim != 2:
             return None
-        flash = "flash" in str(model.config._attn_implementation)
-        if not self.checked:
-            _require_separable(model, flash)
-            self.checked = True
-        options = {**options, "use_cache": False}
-        if flash and len(positions) > 1 and options.get("cu_seq_lens_q") is None:
-            options = {**options, **_boundaries(positions)}
-        return args, options
+        self._outermost, attention = model, str(model.config._attn_implementation)
+        if model not in _tried or _tried[model].attention != attention:
+            first = _unchecked(model) if self._sharded else _tried_out(model, positions.device)
+            _tried[model] = _Habits(attention, first)
+        if (first := _tried[model].first_position) is None:
+            self._outermost = None  # so the model within it is tried
+            return None
+        if self._sharded:
+            return args, {**options, "use_cache": False}
+        return args, _completed(model, options, first)
+
+    def after(self, model: Any, args: Any, output: Any) -> None:
+        if model is self._outermost:
+            self._outermost = None
+
+
+def _completed(model: Any, options: Mapping[str, Any], first_position: int) -> dict[str, Any]:
+    """A packed batch's arguments, with all that a model needs to tell its documents apart."""
+    positions, more = options[POSITIONS], {"use_cache": False}
+    if _uses_flash(model) and options.get("cu_seq_lens_q") is None:
+        more |= _boundaries(positions)
+    return {
+        **options,
+        **more,
+        POSITIONS: positions + first_position if first_position else positions,
+    }
+
+
+def _uses_flash(model: Any) -> bool:
+    return "flash" in str(model.config._attn_implementation)
 
 
 def _boundaries(positions: torch.Tensor) -> dict[str, Any]:
@@ -70,37 +124,106 @@ def _boundaries(positions: torch.Tensor) -> dict[str, Any]:
     return {f"{name}_{side}": value for name, value in names.items() for side in "qk"}
 
 
-def _require_separable(model: Any, flash: bool) -> None:
-    decoder = model.get_decoder()
-    decoder = decoder if hasattr(decoder, "config") else model
-    inner = {type(module) for module in decoder.modules() if hasattr(module, "get_decoder")}
-    kinds = [kind for each in inner for kind in each.__mro__ if "forward" in vars(kind)]
-    kinds = [kind for kind in kinds if kind is not torch.nn.Module]
-    encoder, why = (
-        getattr(decoder.config, "is_decoder", True) is False and not model.can_generate(),
-        None,
+def _unchecked(model: Any) -> int:
+    if not _uses_flash(model):
+        raise refusal(type(model).__name__, "sequence parallelism needs flash attention for that")
+    _warn_of_no_check(model, "each rank sees a part of the sequence")
+    return 0
+
+
+def _warn_of_no_check(model: Any, why: object) -> None:
+    warnings.warn(
+        f"Evenfeed cannot check that {type(model).__name__} keeps packed documents apart ({why}). "
+        "Compare its output for two documents packed and alone.",
+        stacklevel=1,
     )
-    if POSITIONS not in inspect.signature(decoder.forward).parameters:
-        why = "it takes no position_ids"
-    elif getattr(decoder.config, "alibi", False):
-        why = "ALiBi ignores position_ids"
-    elif _RECURRENT.search(str(getattr(decoder.config, "layer_types", ""))) or any(
-        isinstance(m, torch.nn.Conv1d) for m in decoder.modules()
-    ):
-        why = "its convolutions or recurrent layers ignore position_ids"
-    elif not flash and (encoder or not any(map(_masks_by_position, kinds))):
-        why = "its attention mask ignores position_ids"
-    if why:
-        raise ValueError(
-            f"{type(model).__name__} cannot keep packed or flattened documents apart: {why}. Give "
-            "it padded batches, without Pack or padding='flatten'. If documents may see each "
-            "other, leave the positions out with Collate(columns=['input_ids', 'labels'])."
-        )
 
 
-def _masks_by_position(kind: type) -> bool:
-    """Whether a class hands `position_ids` to the function that makes its mask."""
+def _tried_out(model: Any, device: torch.device) -> int | None:
+    """The position that a model counts from. Raises if a packed document differs from one alone."""
     try:
-        return bool(_MASKS_BY_POSITION.search(inspect.getsource(kind)))
-    except OSError:  # it was typed in, so its author will know
-        return True
+        with _left_as_it_is(model), torch.no_grad():
+            first_position, problem = _compare(model, device)
+    except _NoTokensError:
+        return None
+    except Exception as error:  # a model may need any other input
+        _warn_of_no_check(model, repr(error))
+        return 0
+    if problem:
+        raise refusal(type(model).__name__, problem)
+    return first_position
+
+
+@contextlib.contextmanager
+def _left_as_it_is(model: torch.nn.Module) -> Iterator[None]:
+    """A block without dropout, after which the modes and the random state are as before."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        for module in modes:
+            module.training = False
+        with RandomState(device=True):
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+class _NoTokensError(Exception):
+    """A model gives no output for each token, as one that classifies a sequence does not."""
+
+
+def _compare(model: Any, device: torch.device) -> tuple[int, str | None]:
+    """The position that a model counts from, and what is wrong with its packed documents.
+
+    Every rank makes the same calls, whatever their results. Rounding differs with the shape of the
+    input, so the sharp comparisons are between inputs of one shape.
+    """
+    config = model.config.get_text_config()
+    pad = getattr(config, "pad_token_id", None) or 0
+    usable = torch.tensor([n for n in range(3, min(config.vocab_size, 32)) if n != pad])
+    ids, changed = usable[torch.arange(64).view(2, 2, 16) * 5 % len(usable)].to(device)
+    changed[0, _FIRST:], changed[1] = ids[0, _FIRST:], ids[1]  # only row 0's first document differs
+    positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)]).to(device).repeat(2, 1)
+
+    def run(ids: torch.Tensor, positions: torch.Tensor | None = None, first: int = 0) -> Any:
+        options: dict[str, Any] = {IDS: ids.contiguous(), "use_cache": False}
+        if positions is not None:
+            options = _completed(model, {**options, POSITIONS: positions}, first)
+        if getattr(model.config, "is_encoder_decoder", False):
+            options["decoder_input_ids"] = options[IDS]
+        return _for_each_token(model.forward(**options), ids)
+
+    second, counting = ids[:1, _FIRST:], positions[:1, _FIRST:].contiguous()
+    alone = run(second)
+    # RoBERTa and its kind count from after their padding index.
+    fits = pad + 1 + _SECOND < getattr(config, "max_position_embeddings", 0)
+    errors = {n: _error(run(second, counting, n), alone) for n in (0, pad + 1)[: 1 + fits]}
+    rounding = max(torch.finfo(alone.dtype).eps, _autocast_eps(device), 1e-5)
+    first = 0 if errors[0] <= rounding else min(errors, key=errors.__getitem__)
+    packed, other = run(ids, positions, first), run(changed, positions, first)
+    noise = 4 * _error(other[1], packed[1])  # with experts, other rows change the rounding
+    if _error(other[0, _FIRST:], packed[0, _FIRST:]) > rounding + noise:
+        return first, "a document's output depends on the document before it"
+    if _error(packed[:1, _FIRST:], alone) > max(32 * rounding, 0.01) + noise:
+        return first, "a packed document's output is not the one that it has alone"
+    return first, None
+
+
+def _autocast_eps(device: torch.device) -> float:
+    is_on = torch.is_autocast_enabled(device.type)
+    return float(torch.finfo(torch.get_autocast_dtype(device.type)).eps) if is_on else 0.0
+
+
+def _for_each_token(output: Any, ids: torch.Tensor) -> torch.Tensor:
+    values = output.values() if isinstance(output, Mapping) else output
+    for value in values:
+        if isinstance(value, torch.Tensor) and value.ndim == 3 and value.shape[:2] == ids.shape:
+            return value
+    raise _NoTokensError
+
+
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The difference, as a share of how much the expected output varies from token to token."""
+    found, expected = (each.float().nan_to_num(0, 0, 0) for each in (found, expected))
+    spread = (expected - expected.mean(dim=-2, keepdim=True)).norm()
+    return float((found - expected).norm() / spread.clamp(min=1e-30))

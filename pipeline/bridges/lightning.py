@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +15,18 @@ from pipeline.bridges.common import no_loss, require_split
 from pipeline.bridges.documents import documents_apart
 from pipeline.data.columns import is_tensor
 from pipeline.data.rows import Item, changed
+from pipeline.epoch.resume import Position
 from pipeline.torch.loader import Loader
 
 __all__ = ["EvenfeedCallback"]
+
+
+class _Update(NamedTuple):
+    """Where a run stood after its latest optimizer step, or at the start of its epoch."""
+
+    global_step: int
+    position: Position
+    batches: dict[str, int]  # Lightning's counts, for the "current" epoch and in "total"
 
 
 class EvenfeedCallback(Callback):
@@ -30,19 +39,11 @@ class EvenfeedCallback(Callback):
 
     def __init__(self) -> None:
         self._undo: list[contextlib.ExitStack] = []  # for training, and for validation within it
+        self._loader: Loader | None = None  # the one that training is set up for
+        self._last_update: _Update | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        loader = trainer.train_dataloader
-        if not isinstance(loader, Loader):
-            raise TypeError(
-                f"EvenfeedCallback needs a Loader to train on, not a {type(loader).__name__}."
-            )
-        self._begin(trainer, pl_module, "training_step", [loader])
-        if loader.meta.length is None:
-            raise ValueError(
-                "Lightning reads a batch ahead of an endless loader, and a checkpoint would lose "
-                "that batch. End the recipe with Take(steps)."
-            )
+        self._loader = None
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if trainer.fit_loop.epoch_loop.restarted_on_train_batch_end and progress.is_last_batch:
             # Lightning would find that the saved epoch is over by comparing with the next one's
@@ -54,10 +55,52 @@ class EvenfeedCallback(Callback):
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         """Have Lightning measure the loader again, now that its epoch and state are set."""
         loop, loader = trainer.fit_loop, trainer.train_dataloader
+        if loader is not self._loader:  # Lightning may have reloaded it
+            self._train_on(loader, trainer, pl_module)
         source, loop._data_source.instance = loop._data_source.instance, loader
-        loop._combined_loader = None
+        reloaded, loop._combined_loader = loop._last_train_dl_reload_epoch, None
         loop.setup_data()
-        loop._data_source.instance = source
+        loop._data_source.instance, loop._last_train_dl_reload_epoch = source, reloaded
+        self._note_update(trainer)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self._last_update and trainer.global_step != self._last_update.global_step:
+            self._note_update(trainer)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        """One that is saved within an update goes back to where that began, as the weights do."""
+        loader, last = self._loader, self._last_update
+        if not loader or not last or "loops" not in checkpoint:
+            return
+        if trainer.global_step == last.global_step and loader._position() != last.position:
+            saved = checkpoint["loops"]["fit_loop"]
+            saved["state_dict"]["combined_loader"] = [loader._state_at(last.position)]
+            progress = saved["epoch_loop.batch_progress"]
+            for scope, batches in last.batches.items():
+                progress[scope] = dict.fromkeys(progress[scope], batches)
+            progress["is_last_batch"] = False
+
+    def _note_update(self, trainer: Any) -> None:
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        batches = {scope: getattr(progress, scope).processed for scope in ("current", "total")}
+        self._last_update = _Update(
+            trainer.global_step, trainer.train_dataloader._position(), batches
+        )
+
+    def _train_on(self, loader: Any, trainer: Any, module: Any) -> None:
+        if not isinstance(loader, Loader):
+            raise TypeError(
+                f"EvenfeedCallback needs a Loader to train on, not a {type(loader).__name__}."
+            )
+        if self._loader is not None:
+            self._undo.pop().close()
+        self._loader = loader
+        self._begin(trainer, module, "training_step", [loader])
+        if loader.meta.length is None:
+            raise ValueError(
+                "Lightning reads a batch ahead of an endless loader, and a checkpoint would lose "
+                "that batch. End the recipe with Take(steps)."
+            )
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._begin(trainer, pl_module, "validation_step", _loaders(trainer))
@@ -87,6 +130,7 @@ class EvenfeedCallback(Callback):
                 require_split(
                     loader, "Lightning", layout.get("rank", 0), layout.get("num_replicas", 1)
                 )
+                loader._follow_tokenizers()
                 undo.enter_context(documents_apart([module], loader))
                 undo.callback(setattr, loader, "_without_filler", loader._without_filler)
                 loader._without_filler = step != "training_step"

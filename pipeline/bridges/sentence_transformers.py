@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import sentence_transformers
@@ -9,6 +10,7 @@ from datasets import DatasetDict
 
 from pipeline.bridges.transformers import TrainerMixin
 from pipeline.core import Pipeline
+from pipeline.data.fields import IDS
 from pipeline.torch.loader import Loader
 
 __all__ = ["SentenceTransformerTrainer"]
@@ -21,6 +23,7 @@ class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTra
     """
 
     _label_key = "label"
+    _label_columns = ("labels", "score", "scores")
     train_dataset: Any
     eval_dataset: Any
 
@@ -48,11 +51,14 @@ class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTra
 
     def _for_model(self, batch: Any, loader: Loader | None) -> Any:
         batch = super()._for_model(batch, loader)
-        if loader is not None and isinstance(self.loss, dict):
-            source = loader._last_marks.source[0]  # that of a mix within the mix goes on with "/"
-            batch["dataset_name"] = max(
-                (name for name in self.loss if f"{source}/".startswith(f"{name}/")), key=len
-            )
+        if loader is None:
+            return batch
+        source, routes = (loader._last_marks.source or [None])[0], self.args.router_mapping or {}
+        if isinstance(self.loss, dict):
+            batch["dataset_name"] = _name_for(source, self.loss)
+        if any(isinstance(route, dict) for route in routes.values()):
+            routes = routes.get(_name_for(source, routes), {})
+        batch.update({f"{name}_task": routes[name] for name in routes if f"{name}_{IDS}" in batch})
         return batch
 
     def add_model_card_callback(self, *args: Any, **kwargs: Any) -> None:
@@ -63,6 +69,13 @@ class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTra
         )
         super().add_model_card_callback(*args, **kwargs)
         self.train_dataset, self.eval_dataset = datasets
+
+
+def _name_for(source: str | None, names: Iterable[str]) -> str | None:
+    """The name that a batch's source goes by. That of a mix within the mix goes on with "/"."""
+    return max(
+        (name for name in names if f"{source}/".startswith(f"{name}/")), key=len, default=None
+    )
 
 
 class _ByName(DatasetDict):

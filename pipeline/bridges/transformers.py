@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import json
 import math
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,12 +19,14 @@ from torch.utils._pytree import tree_map_only
 
 from pipeline.bridges.accelerate import Prepared, tell_deepspeed, ulysses_size
 from pipeline.bridges.common import is_filler, no_loss
-from pipeline.bridges.documents import documents_apart
+from pipeline.bridges.options import check_options
 from pipeline.core import Pipeline
 from pipeline.data.columns import is_tensor
 from pipeline.data.fields import IGNORED, POSITIONS
 from pipeline.data.rows import Item, changed
+from pipeline.epoch.resume import Position
 from pipeline.torch.loader import Loader
+from pipeline.util.randomness import RandomState
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -32,13 +35,22 @@ _STATE_FILE = "loader_state.json"
 _Base: Any = object  # at run time, whichever Trainer follows among the bases
 
 
+class _UpdateStart(NamedTuple):
+    """Where a run stood before it fetched the batches of an update."""
+
+    global_step: int
+    position: Position
+    random: RandomState
+
+
 class TrainerMixin(_Base):
     """Lets a `Trainer` take recipes, or loaders, as its datasets. Put it first among the bases.
 
-    The recipe decides the batches, so the arguments about batch sizes and sampling have no effect.
+    The recipe decides the batches. An argument about data that it does not meet is reported.
     """
 
     _label_key = "labels"
+    _label_columns: tuple[str, ...] = ("label",)  # which are passed on under that key
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -47,13 +59,14 @@ class TrainerMixin(_Base):
         self._loader: Any = None
         self._evaluated: Prepared | None = None
         self._indices: list[np.ndarray] = []
-        self._filler, self._first_step = False, 0
+        self._filler, self._first_step, self._loaded = False, 0, None
+        self._update_start: _UpdateStart | None = None
         # On the instance, so that it also covers a subclass's own compute_loss.
         self.compute_loss: Any = functools.partial(self._loss, self.compute_loss)
 
     def get_train_dataloader(self) -> Any:
-        if self._loader is None:
-            self._loader = self._loader_for(self.train_dataset)
+        if self._loader is None or self._loaded is not self.train_dataset:
+            self._load_training_data()
         return super().get_train_dataloader() if self._loader is None else self._loader
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -74,7 +87,11 @@ class TrainerMixin(_Base):
             return dataloader.meta.total_rows
         return super().num_examples(dataloader)
 
-    def _loader_for(self, data: Any) -> Prepared | None:
+    def _load_training_data(self) -> None:
+        self._loader = self._loader_for(self.train_dataset, training=True)
+        self._loaded, self._first_step, self._update_start = self.train_dataset, 0, None
+
+    def _loader_for(self, data: Any, training: bool = False) -> Prepared | None:
         if isinstance(data, Pipeline):
             args = self.args
             pin = args.dataloader_pin_memory and args.device.type == "cuda"
@@ -91,6 +108,7 @@ class TrainerMixin(_Base):
         if not isinstance(data, Loader):
             return None
         self._check_batches(data)
+        check_options(self.args, data.pipeline._traits_so_far(), training)
         model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
         loader = Prepared(self.accelerator, data, "Trainer", model_parallel // self._turns)
         loader._without_filler = True  # not every loss knows -100
@@ -121,7 +139,7 @@ class TrainerMixin(_Base):
     def _inner_training_loop(
         self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any
     ) -> Any:
-        self._loader, self._first_step = self._loader_for(self.train_dataset), 0
+        self._load_training_data()
         if self._loader is not None and resume_from_checkpoint:
             saved = json.loads(Path(resume_from_checkpoint, _STATE_FILE).read_text())
             self._first_step = saved["global_step"]
@@ -129,9 +147,10 @@ class TrainerMixin(_Base):
                 self._loader.set_epoch(saved["loader"]["epoch"])
             else:
                 self._loader.load_state_dict(saved["loader"])
-        if self._loader is not None:
-            tell_deepspeed(self.accelerator, self._loader)
-        with documents_apart([self.model], self._loader):
+        with contextlib.ExitStack() as stack:
+            if self._loader is not None:
+                tell_deepspeed(self.accelerator, self._loader)
+                stack.enter_context(self._loader.documents_apart([self.model]))
             return super()._inner_training_loop(
                 *args, resume_from_checkpoint=resume_from_checkpoint, **kwargs
             )
@@ -174,6 +193,9 @@ class TrainerMixin(_Base):
         return super()._run_epoch(**arguments)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        """One that is saved within an update, as on SIGTERM, goes back to where that began."""
+        start = self._update_start
+        is_within = start is not None and start.global_step == self.state.global_step
         if self._loader is not None and self.args.should_save:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
             if self.state.global_step * self.args.gradient_accumulation_steps % self._turns:
@@ -183,15 +205,31 @@ class TrainerMixin(_Base):
                     stacklevel=1,
                 )
             folder.mkdir(parents=True, exist_ok=True)
-            saved = {"global_step": self.state.global_step, "loader": self._loader.state_dict()}
+            position = start.position if start and is_within else self._loader._position()
+            saved = {
+                "global_step": self.state.global_step,
+                "loader": self._loader._state_at(position),
+            }
             (folder / _STATE_FILE).write_text(json.dumps(saved))
-        super()._save_checkpoint(model, trial)
+        with RandomState(device=True):
+            if start and is_within:
+                start.random.restore()
+            super()._save_checkpoint(model, trial)
 
     # Filler.
 
     def get_batch_samples(self, epoch_iterator: Any, *args: Any) -> Any:
+        if self._loader is not None:
+            position, random = self._loader._position(), RandomState(device=True)
+            self._update_start = _UpdateStart(self.state.global_step, position, random)
         batches = (self._for_model(batch, self._loader) for batch in epoch_iterator)
         return super().get_batch_samples(batches, *args)
+
+    def _load_rng_state(self, *args: Any) -> None:
+        """A resumed run does this once it has fetched its first update."""
+        super()._load_rng_state(*args)
+        start = self._update_start
+        self._update_start = start and start._replace(random=RandomState(device=True))
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         self._filler = getattr(inputs, "_all_filler", False)
@@ -201,8 +239,9 @@ class TrainerMixin(_Base):
         """The loader's latest batch as the model takes it."""
         if loader is None or not isinstance(batch, Item):
             return batch
-        if "label" in batch and self._label_key not in batch:
-            batch[self._label_key] = batch.pop("label")
+        for name in self._label_columns:
+            if name in batch and self._label_key not in batch:
+                batch[self._label_key] = batch.pop(name)
         vars(batch)["_all_filler"] = is_filler(loader._last_marks.valid)
         return batch
 
@@ -219,7 +258,7 @@ class TrainerMixin(_Base):
             return super().evaluation_loop(dataloader, *args, **kwargs)
         self._evaluated, self._indices = dataloader, []
         try:
-            with documents_apart([self.model], dataloader):
+            with dataloader.documents_apart([self.model]):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self._evaluated = None

@@ -12,20 +12,16 @@ from datasets import Dataset
 from torch.nn.functional import pad
 
 from pipeline.bridges.common import is_filler
+from pipeline.bridges.options import check_options
 from pipeline.bridges.transformers import TrainerMixin
 from pipeline.core import Pipeline
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.data.rows import Item
+from pipeline.runtime.parcels import stages_within
 from pipeline.torch.evaluation import gather
 from pipeline.torch.loader import Loader
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
-
-_RECIPES_JOB = {
-    "packing": "add Pack to it",
-    "padding_free": "use Collate(padding='flatten')",
-    "precompute_ref_log_probs": "a stream has no rows to store them in",
-}
 
 
 class _TrlMixin(TrainerMixin):
@@ -36,17 +32,39 @@ class _TrlMixin(TrainerMixin):
         recipe = bound.arguments.get("train_dataset")
         self._stand_in = None
         if isinstance(recipe, (Pipeline, Loader)):
-            for name, instead in _RECIPES_JOB.items():
-                if getattr(bound.arguments.get("args"), name, False):
-                    raise ValueError(f"{name} does not work with a recipe: {instead}.")
+            check_options(bound.arguments.get("args"), _traits(recipe), training=True)
+            if bound.arguments.get("formatting_func"):
+                raise ValueError("formatting_func does not work with a recipe: use Map.")
             # For conversations, trl makes the token that ends a turn stop generation.
-            chat = getattr(_labelling(recipe), "messages", None)
+            chat = getattr(_traits(recipe).labelled, "messages", None)
             row = {"messages": [{"role": "user", "content": ""}]} if chat else {}
             self._stand_in = Dataset.from_list([{IDS: [0], LABELS: [0], **row}])
             bound.arguments["train_dataset"] = self._stand_in
         super().__init__(*bound.args, **bound.kwargs)
         if self._stand_in is not None:
             self.train_dataset = recipe
+
+    def _loader_for(self, data: Any, training: bool = False) -> Any:
+        """trl sets its template and EOS in its own tokenizer, which may not be the recipe's."""
+        loader = super()._loader_for(data, training)
+        stage: Any
+        for stage in stages_within(loader.pipeline._stages) if loader else ():
+            encoder, theirs = getattr(stage, "_encoder", None), self._tokenizer
+            if encoder is None:
+                continue
+            template = getattr(encoder.wrapper, "chat_template", None)
+            differs = {
+                "chat_template_path": stage._labelled and template != theirs.chat_template,
+                "eos_token": encoder.eos_id != theirs.eos_token_id,
+            }
+            for name in (
+                name for name in differs if differs[name] and getattr(self.args, name, None)
+            ):
+                raise ValueError(
+                    f"{name} does not reach {stage}. Give that stage the tokenizer which is the "
+                    "trainer's processing_class."
+                )
+        return loader
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if dataset is self._stand_in or isinstance(dataset, (Pipeline, Loader)):
@@ -69,8 +87,8 @@ class _TrlMixin(TrainerMixin):
             accelerator.gather, accelerator.gather_for_metrics = own
 
 
-def _labelling(data: Pipeline | Loader) -> Any:
-    return (data.pipeline if isinstance(data, Loader) else data)._traits_so_far().labelled
+def _traits(data: Pipeline | Loader) -> Any:
+    return (data.pipeline if isinstance(data, Loader) else data)._traits_so_far()
 
 
 def _gather_unless(filler: bool, values: torch.Tensor) -> Any:
@@ -92,7 +110,7 @@ class DPOTrainer(_TrlMixin, trl.DPOTrainer):
         batch = super()._for_model(batch, loader)
         if loader is None or not isinstance(batch, Item):
             return batch
-        names = getattr(_labelling(loader), "completion", None)
+        names = getattr(_traits(loader).labelled, "completion", None)
         names = names if isinstance(names, tuple) else ("chosen", "rejected")
         if len(names) != 2 or any(f"{name}_{LABELS}" not in batch for name in names):
             raise ValueError(

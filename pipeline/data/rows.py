@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import dataclasses
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -59,11 +60,11 @@ class Item(dict[str, Any]):
 
     def to(self, device: Any, non_blocking: bool = False) -> Item:
         """This batch with its tensors on a device."""
-        return self.apply(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return moved(self, device, non_blocking)  # type: ignore[no-any-return]
 
     def pin_memory(self) -> Item:
         """This batch with its tensors in page-locked memory."""
-        return self.apply(lambda tensor: tensor.pin_memory())
+        return self.apply(lambda each: each.pin_memory(), lambda each: _has(each, "pin_memory"))
 
     def apply(
         self, change: Callable[[Any], Any], where: Callable[[Any], bool] = columns.is_tensor
@@ -74,14 +75,32 @@ class Item(dict[str, Any]):
         return other
 
 
+def moved(batch: Any, device: Any, non_blocking: bool = False) -> Any:
+    """A batch on a device. An object in it that has a `to` of its own is moved by that."""
+    options = {"non_blocking": True} if non_blocking else {}
+    return changed(batch, lambda each: each.to(device, **options), lambda each: _has(each, "to"))
+
+
+def _has(value: Any, method: str) -> bool:
+    return not isinstance(value, Mapping) and callable(getattr(value, method, None))
+
+
 def changed(
     value: Any, change: Callable[[Any], Any], where: Callable[[Any], bool] = columns.is_tensor
 ) -> Any:
-    """A value with each tensor changed, however deep it lies in dicts, lists and tuples."""
+    """A value with each tensor changed, however deep it lies in mappings, lists and tuples.
+
+    A mapping that can be changed keeps its type and its attributes, as under a DataLoader.
+    """
     if where(value):
         return change(value)
+    if isinstance(value, Item):
+        return value.apply(change, where)
     if isinstance(value, Mapping):
-        return {key: changed(element, change, where) for key, element in value.items()}
+        other = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, element in value.items():
+            other[key] = changed(element, change, where)
+        return other
     if type(value) is list and not set(map(type, value)) <= {int, float, str}:
         return [changed(element, change, where) for element in value]
     if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):

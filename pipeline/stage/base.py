@@ -136,6 +136,10 @@ class Stage(Options):
             warnings.warn(f"{self} does nothing: define {methods}.", stacklevel=1)
         return plan
 
+    def _renewed(self) -> Stage:
+        """This stage, or a fresh copy if an argument has changed since the stage copied it."""
+        return self
+
     def _defines(self, method: str) -> bool:
         """Whether a user's subclass has its own `select`, `transform`, `measure` or `arrange`."""
         others = map(self._defines, ("select", "transform"))

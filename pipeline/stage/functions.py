@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import random
-import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,17 +32,6 @@ def warn_of_unknown(
             f"{stage}: {option} names {unknown}, but the rows have the columns {list(found)}.",
             stacklevel=1,
         )
-
-
-@contextlib.contextmanager
-def random_state_kept() -> Iterator[None]:
-    """A block after which the global generators of `random`, numpy and torch are as before."""
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-        if torch := sys.modules.get("torch"):
-            restore.callback(torch.set_rng_state, torch.get_rng_state())
-        yield
 
 
 def as_batch(rows: Rows, form: str, stage: Stage) -> Any:

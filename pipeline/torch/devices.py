@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pipeline.data.rows import Item, changed
+from pipeline.data.rows import Item, changed, moved
 
 T = TypeVar("T")
 
@@ -28,17 +28,18 @@ def on_device(
         marks.append((batch.holding({}) if isinstance(batch, Item) else Item(), extra))
         return batch
 
-    moved: Iterator[Any] = map(noted, batches)
+    arriving: Iterator[Any] = map(noted, batches)
     if device is not None and device.type == "cuda":
-        moved = _overlapped(moved, device)
+        arriving = _overlapped(arriving, device)
     elif device is not None:
-        moved = (_each(batch, lambda tensor: tensor.to(device)) for batch in moved)
-    return ((marks.popleft(), batch) for batch in moved)
+        arriving = (moved(batch, device) for batch in arriving)
+    return ((marks.popleft(), batch) for batch in arriving)
 
 
-def _each(batch: Any, change: Any) -> Any:
-    """Change every tensor of a batch, or of whatever a `collate_fn` has made of it."""
-    return batch.apply(change) if isinstance(batch, Item) else changed(batch, change)
+def can_pin() -> bool:
+    """Whether memory can be pinned. As for a DataLoader, it cannot on MPS."""
+    accelerator = torch.accelerator.is_available() and torch.accelerator.current_accelerator()
+    return bool(accelerator and accelerator.type != "mps")
 
 
 def _overlapped(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
@@ -47,16 +48,14 @@ def _overlapped(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     def send(batch: Any) -> tuple[Any, torch.cuda.Event]:
         with torch.cuda.stream(copying):
             # Only a copy from pinned memory runs in the background.
-            moved = _each(
-                batch, lambda t: (t.pin_memory() if t.is_cpu else t).to(device, non_blocking=True)
-            )
-        return moved, copying.record_event()
+            pinned = changed(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
+            return moved(pinned, device, non_blocking=True), copying.record_event()
 
     def receive(batch: Any, copied: torch.cuda.Event) -> Any:
         computing = torch.cuda.current_stream(device)
         computing.wait_event(copied)
         # Or the allocator could hand the memory to a later copy while it is still being read.
-        _each(batch, lambda tensor: tensor.record_stream(computing))
+        changed(batch, lambda tensor: tensor.is_cuda and tensor.record_stream(computing))
         return batch
 
     sent = map(send, batches)

@@ -16,7 +16,7 @@ from pipeline.epoch import resume
 from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.runtime.stream import stream_with_ends
-from pipeline.torch.devices import on_device
+from pipeline.torch.devices import can_pin, on_device
 from pipeline.torch.tensors import to_tensors
 from pipeline.torch.workers import Workers, collated_by
 from pipeline.util import distributed
@@ -127,7 +127,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as JSON values that all ranks agree on."""
-        return resume.save(self._position(), self.pipeline._schedule)
+        return self._state_at(self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved place, which may be from another world size."""
@@ -179,6 +179,18 @@ class Loader:
             self._finish(start)
         return False
 
+    def _follow_tokenizers(self) -> None:
+        """Plan anew if a trainer has changed a tokenizer since the recipe was first used."""
+        if (renewed := self.pipeline._renewed_recipe()) is not self.pipeline:
+            options = {**self._options, "pin_memory": self.pin_memory}
+            self.pipeline, self._workers = (
+                renewed,
+                Workers(renewed._stages, self.num_workers, options),
+            )
+
+    def _state_at(self, position: Position) -> dict[str, Any]:
+        return resume.save(position, self.pipeline._schedule)
+
     def _go_to(self, position: Position, what: str) -> None:
         schedule = self._schedule(position)
         with schedule.context.activity.waited_for(resuming=True):
@@ -219,7 +231,7 @@ class Loader:
 
     def _made_here(self, schedule: Schedule, step: int) -> Generator[tuple[Any, bool], None, None]:
         finish = self._options.get("collate_fn")
-        pin = self.pin_memory and torch.accelerator.is_available()
+        pin = self.pin_memory and can_pin()
         items = stream_with_ends(schedule, step, without_filler=self._without_filler)
         with contextlib.closing(items):
             for item, ends in items:

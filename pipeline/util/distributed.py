@@ -71,7 +71,7 @@ def _own_device(group: Any) -> contextlib.AbstractContextManager[Any]:
     NCCL sends them from the current device, which is GPU 0 on all ranks until `set_device`.
     """
     dist, cuda = process_group(), sys.modules["torch"].cuda
-    backend = str(dist.get_backend(group))
+    backend = str(dist.get_backend_config(group))  # such as "cpu:gloo,cuda:nccl"
     if "nccl" not in backend or "cpu:" in backend or cuda.current_device():
         return contextlib.nullcontext()
     bound = getattr(group or dist.group.WORLD, "bound_device_id", None)

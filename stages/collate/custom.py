@@ -12,7 +12,7 @@ from pipeline.data.fields import IDS, IGNORED, LABELS
 from pipeline.data.rows import Item, Rows
 from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame
-from pipeline.stage.functions import random_state_kept
+from pipeline.util.randomness import RandomState
 
 
 def collate_with(fn: Callable[..., Any], stage: Stage, rows: Rows, run: slice, valid: Any) -> Item:
@@ -25,7 +25,7 @@ def collate_with(fn: Callable[..., Any], stage: Stage, rows: Rows, run: slice, v
     batch = Item(_collated(fn, stage, rows), rows.index.copy(), valid)
     names = [] if valid.all() else [name for name in batch if name.endswith(("label", LABELS))]
     if names and valid.any():
-        with random_state_kept():
+        with RandomState():
             real = _collated(fn, stage, rows.take(np.flatnonzero(valid)))
         tokens = [len(record.get(IDS, ())) for record in rows.to_dicts(stage)]
     for name in names:

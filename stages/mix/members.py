@@ -25,6 +25,12 @@ class Progress(NamedTuple):
     sources: tuple[tuple[str, int | None, Any], ...]  # name, batch size, and items on each rank
 
 
+class _Again(Repeat):
+    """What a mix puts after a source, which may end in `Collate`."""
+
+    _follows_collate = True
+
+
 class Member:
     """A source as an endless stream, from where it stood when this leg began."""
 
@@ -35,7 +41,7 @@ class Member:
         inside = context.but(path=(*context.path, name), names=(*context.names, name), legs=())
         self._context = inside if traits.split else inside.but(rank=0, world_size=1)
         self.ranks = self._context.world_size
-        stages = self._stages if self._endless else (*self._stages, Repeat())
+        stages = self._stages if self._endless else (*self._stages, _Again())
         legs = _merged(self._own_legs(context.legs, bool(traits.split)))
         # On the same ranks a source just goes on, and needs to know nothing of the other ranks.
         self._given = Leg(self.ranks, self.batch_size, 0)

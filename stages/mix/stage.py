@@ -183,6 +183,14 @@ class Mix(Source):
             if len({bool(getattr(traits, trait)) for traits in each}) > 1:
                 raise ValueError(f"Either all sources of {self} are {trait}, or none is.")
 
+    def _renewed(self) -> Mix:
+        inner = [pipeline._renewed_recipe() for pipeline in self._inner]
+        if all(new is old for new, old in zip(inner, self._inner, strict=True)):
+            return self
+        return dataclasses.replace(
+            self, pipelines=dict(zip(self._names, inner, strict=False)) or inner
+        )
+
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         return (Named if self._names else Listed)(self, context)
 

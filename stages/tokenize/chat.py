@@ -6,7 +6,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,7 +25,10 @@ class Chats:
 
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
-        self._tokenizer: Any = encoder.wrapper
+        self._tokenizer = cast(Any, encoder.wrapper)
+        self._apply = functools.partial(
+            self._tokenizer.apply_chat_template, strftime_now=encoder.date.strftime
+        )
         self._habits: dict[str, Habits] = {}  # a tokenizer may have another template for tools
 
     def encode(
@@ -59,14 +62,12 @@ class Chats:
         return encoding.ids, np.where(learnt, encoding.ids, IGNORED).tolist()
 
     def _render(self, tools: Tools, messages: list[Message], prompt: bool) -> str:
-        text: str = self._tokenizer.apply_chat_template(
-            messages, tools=tools, tokenize=False, add_generation_prompt=prompt
-        )
+        text: str = self._apply(messages, tools=tools, tokenize=False, add_generation_prompt=prompt)
         return text
 
     def _marked_by_template(self, messages: list[Message], tools: Tools) -> np.ndarray:
         with self._encoder.guard:
-            result = self._tokenizer.apply_chat_template(
+            result = self._apply(
                 messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
             )
         return np.array(result["assistant_masks"], bool)

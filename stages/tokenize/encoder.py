@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import datetime
 import importlib.util
 import json
 import os
@@ -27,12 +28,22 @@ def is_tokenizer(value: object) -> bool:
     return isinstance(backend, (Tokenizer, str, os.PathLike))
 
 
+def settings_of(tokenizer: Any) -> list[Any]:
+    """What a trainer may change in a transformers tokenizer that it is given."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return []
+    names = ("chat_template", "eos_token_id", "pad_token_id", "padding_side", "truncation_side")
+    return [len(tokenizer), *(copy.copy(getattr(tokenizer, name)) for name in names)]
+
+
 class Encoder:
     """Works on a copy, since a tokenizer keeps the padding and truncation that it last used."""
 
-    def __init__(self, given: Any, eos_token: str | None) -> None:
+    def __init__(self, given: Any, eos_token: str | None, date: Any = None) -> None:
+        self.settings, self.date = settings_of(given), date or datetime.date.today()
         tokenizer = _load(os.fspath(given)) if isinstance(given, (str, os.PathLike)) else given
         self.wrapper = None if isinstance(tokenizer, Tokenizer) else copy.deepcopy(tokenizer)
+        self.tells_date = "strftime_now" in str(getattr(self.wrapper, "chat_template", ""))
         original = tokenizer if self.wrapper is None else tokenizer.backend_tokenizer
         padding, ours = original.padding, tokenizer is original and tokenizer is not given
         self.backend = original if ours else Tokenizer.from_str(original.to_str())

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import array
 import dataclasses
+import datetime
 import functools
 import os
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +25,7 @@ from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import span
 from pipeline.util.memo import lazy
-from stages.tokenize.encoder import Encoder, is_tokenizer
+from stages.tokenize.encoder import Encoder, is_tokenizer, settings_of
 from stages.tokenize.examples import Examples, Fields, holds_messages
 
 _ID_LISTS = pa.list_(pa.int32())
@@ -41,7 +43,8 @@ class Tokenize(Stage):
     with `labels` on the completion. A list of completions, such as `["chosen", "rejected"]`, gives
     `<column>_input_ids` and `<column>_labels` for each. `messages` names a column of conversations,
     with `labels` on the assistant's turns, or with `learn="last"` on the last of them. `tools`
-    names a column of the tools that each conversation may call.
+    names a column of the tools that each conversation may call. `date` is the one that a template
+    tells, as a `datetime.date` or as in "2025-01-31".
     """
 
     tokenizer: Any
@@ -56,6 +59,7 @@ class Tokenize(Stage):
     eos_token: str | None = None
     add_special_tokens: bool = True
     max_length: int | None = None
+    date: datetime.date | str | None = None
 
     def __post_init__(self) -> None:
         if not is_tokenizer(self.tokenizer):
@@ -67,6 +71,10 @@ class Tokenize(Stage):
             if not isinstance(getattr(self, name), str):
                 self._require_names(name)
         self._require_count("max_length", optional=True)
+        if isinstance(self.date, str):
+            self._settle("date", datetime.datetime.fromisoformat(self.date))
+        if not isinstance(self.date, (datetime.date, type(None))):
+            raise TypeError(f"Tokenize: date must be a date or its ISO text, not {self.date!r}.")
         if bool(self.prompt) != bool(self.completion):
             raise ValueError("Tokenize: prompt and completion go together.")
         forms = [self.columns != "text", bool(self.prompt), bool(self.messages)]
@@ -79,6 +87,8 @@ class Tokenize(Stage):
             raise ValueError("Tokenize: to cut sequences with labels, use Collate(max_length=...).")
 
     def _show(self, value: Any) -> str:
+        if isinstance(value, datetime.date):
+            return repr(value.isoformat().removesuffix("T00:00:00"))
         return super()._show(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
     @property
@@ -150,9 +160,15 @@ class Tokenize(Stage):
             plan.change_by(functools.partial(self._with_labels, upstream.layout.struct_fields))
         return plan
 
+    def _renewed(self) -> Tokenize:
+        is_stale = "_encoder" in vars(self) and self._encoder.settings != settings_of(
+            self.tokenizer
+        )
+        return dataclasses.replace(self) if is_stale else self
+
     @lazy
     def _encoder(self) -> Encoder:
-        encoder = Encoder(self.tokenizer, self.eos_token)
+        encoder = Encoder(self.tokenizer, self.eos_token, self.date)
         if self.max_length:
             ends_itself = self.add_special_tokens and encoder.frame[1][-1:] == [encoder.eos_id]
             encoder.cut_to(max(self.max_length - (self.add_eos and not ends_itself), 1))
@@ -167,6 +183,12 @@ class Tokenize(Stage):
     def _require_template(self, encoder: Encoder) -> None:
         if not getattr(encoder.wrapper, "chat_template", None):
             raise ValueError(f"{self} needs a transformers tokenizer that has a chat template.")
+        if encoder.tells_date and self.date is None:
+            warnings.warn(
+                f"The chat template of {self} tells today's date, by strftime_now. So a run that "
+                "resumes on another day gets other tokens. State the date with Tokenize(date=...).",
+                stacklevel=1,
+            )
 
     def _transformed(self, rows: Rows) -> Rows:
         return super()._transformed(
@@ -207,6 +229,8 @@ class _ContentKey(NamedTuple):
         # Version 1 of a census or Cache holds wrong tokens for these, and must not be found.
         if s.messages or s.tools or s.learn != "all" or (s.prompt and s._encoder.unspaced):
             key.append([2, s.tools, s.learn])
+        if s._labelled and s._encoder.tells_date:
+            key.append(s._encoder.date.isoformat())
         return tuple, (key,)
 
 

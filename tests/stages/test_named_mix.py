@@ -234,3 +234,12 @@ def test_a_source_that_was_dealt_row_by_row_goes_on_on_one_rank(write):
     seen = [n for each in ranks for n in real(itertools.islice(each, 3))]
     (alone := loader(0, 1)).load_state_dict(ranks[0].state_dict())
     assert sorted(seen + real(alone)) == [*range(6, 40)]
+
+
+def test_collated_sources_need_no_split_and_can_change_their_ranks(write):
+    rows = ReadParquet(write(8))
+    assert len(list(Mix({"a": rows | Batch(2) | Collate()}))) == 4
+    two, one = (Loader(Mix({"a": rows | SplitByNode(0, n) | Batch(2) | Collate()})) for n in (2, 1))
+    next(iter(two))
+    one.load_state_dict(two.state_dict())
+    assert [batch["id"].tolist() for batch in one] == [[2, 3], [6, 7]]

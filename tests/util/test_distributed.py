@@ -35,7 +35,7 @@ def test_the_innermost_launcher_gives_the_rank(write, monkeypatch, variables, ex
 )
 def test_objects_travel_through_the_ranks_own_gpu(monkeypatch, backend, current, chosen):
     monkeypatch.setenv("LOCAL_RANK", "3")
-    dist = mock.Mock(get_backend=lambda _: backend)
+    dist = mock.Mock(get_backend_config=lambda _: backend)
     dist.group.WORLD.bound_device_id = None
     cuda = mock.MagicMock(current_device=lambda: current, device_count=lambda: 8)
     monkeypatch.setattr(distributed, "process_group", lambda: dist)

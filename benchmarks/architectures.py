@@ -1,0 +1,81 @@
+"""Which causal models of transformers the bridges accept for packed documents, and how rightly.
+
+Each is built small, with random weights. The oracle is the model on longer documents, each alone.
+"""
+
+import collections
+import contextlib
+import warnings
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from pipeline import Loader
+from pipeline.bridges.documents import documents_apart
+from stages import Batch, Collate, FromIterable, Pack
+
+DOCUMENTS = [[3 + (n * k) % 50 for k in range(length)] for n, length in ((3, 21), (7, 14), (11, 5))]
+SIZES = {
+    64: "vocab_size hidden_size",
+    32: "intermediate_size moe_intermediate_size ffn_dim",
+    16: "head_dim",
+    4: "num_attention_heads num_key_value_heads num_experts num_local_experts n_routed_experts",
+    2: "num_hidden_layers num_experts_per_tok",
+    1: "n_group topk_group",
+    0: "pad_token_id",
+}
+MOST_PARAMETERS = 30_000_000
+
+
+def built_small(kind):
+    """A model with random weights that runs on one document, or else None."""
+    with contextlib.suppress(Exception):
+        usual = transformers.AutoConfig.for_model(kind)
+        sizes = {
+            n: size for size, names in SIZES.items() for n in names.split() if hasattr(usual, n)
+        }
+        for left_out in ((), ("head_dim",)):
+            with contextlib.suppress(Exception):
+                chosen = {name: size for name, size in sizes.items() if name not in left_out}
+                config = transformers.AutoConfig.for_model(kind, **chosen, is_decoder=True)
+                with torch.device("meta"):
+                    count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+                if count <= MOST_PARAMETERS:
+                    torch.manual_seed(0)
+                    model = transformers.AutoModelForCausalLM.from_config(config).float().eval()
+                    model(input_ids=torch.tensor(DOCUMENTS[:1]), use_cache=False)
+                    return model
+    return None
+
+
+def verdict(model):
+    """What the bridge does with a model, and what the model then gives."""
+    rows = FromIterable(lambda: [{"input_ids": ids} for ids in DOCUMENTS])
+    loader = Loader(rows | Pack(40) | Batch(1) | Collate())
+    (batch,) = loader
+    alone = torch.cat([model(torch.tensor([ids]), use_cache=False).logits[0] for ids in DOCUMENTS])
+
+    def is_right(**options):
+        with contextlib.suppress(TypeError, RuntimeError):
+            return (model(**batch, **options).logits[0] - alone).norm() < 1e-4 * alone.norm()
+        return False
+
+    with warnings.catch_warnings(record=True) as caught, documents_apart([model], loader):
+        warnings.simplefilter("always")
+        with contextlib.suppress(ValueError):
+            result = "right" if is_right() else "WRONG"
+            is_unchecked = any("cannot check" in str(each.message) for each in caught)
+            return f"{'warned of' if is_unchecked else 'accepted'}, and {result}"
+    return "REFUSED, though right" if is_right(use_cache=False) else "refused, and wrong"
+
+
+if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
+    found = collections.defaultdict(list)
+    with torch.no_grad():
+        for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            model = built_small(kind)
+            found["not built small" if model is None else verdict(model)].append(kind)
+    for result, kinds in sorted(found.items()):
+        print(f"{result}: {len(kinds)} ({', '.join(kinds)})")

@@ -1,0 +1,119 @@
+"""Trainers' options about data. A recipe decides the batches, so each is met by it or reported.
+
+An option that would have changed what is learnt is refused. One that concerns only how rows are
+drawn or batched gives a warning.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from pipeline.stage.traits import Traits
+
+
+class Option(NamedTuple):
+    """How a recipe does what one of a trainer's options asks for."""
+
+    advice: str
+    is_met: Callable[[Any, Traits], Any] = lambda value, traits: False
+    changes_the_lesson: bool = False
+
+
+def _has_size(size: int, traits: Traits) -> bool:
+    return getattr(traits.batched, "size", None) == size
+
+
+def _cuts_to(length: int | None, traits: Traits) -> bool:
+    stages = (
+        (traits.collated, "max_length"),
+        (traits.tokenizing, "max_length"),
+        (traits.packed, "length"),
+    )
+    limits = (getattr(stage, name, None) for stage, name in stages)
+    return length is None or any(isinstance(limit, int) and limit <= length for limit in limits)
+
+
+def _labels_only_answers(wanted: bool, traits: Traits) -> bool:
+    """Rows that are tokenized elsewhere may bring their labels or a mask along."""
+    return not traits.tokenizing or bool(traits.labelled) == wanted
+
+
+def _drawn_as(sampler: Any, traits: Traits) -> bool:
+    asks_for_dedup = "no_duplicates" in str(getattr(sampler, "value", ""))
+    return asks_for_dedup and bool(traits.alternating or getattr(traits.batched, "dedup", None))
+
+
+FOR_TRAINING = {
+    "per_device_train_batch_size": Option("use Batch(size)", _has_size),
+    "auto_find_batch_size": Option("use Batch(size)"),
+    "data_seed": Option(
+        "use Shuffle(seed)", lambda seed, t: getattr(t.shuffled, "seed", None) == seed
+    ),
+    "train_sampling_strategy": Option(
+        "use Shuffle, or BatchByTokens for rows of like length",
+        lambda name, t: (
+            not t.shuffled if name == "sequential" else hasattr(t.batched, "max_tokens")
+        ),
+    ),
+    "shuffle_dataset": Option("use Shuffle()", lambda _, traits: traits.shuffled),
+    "packing": Option("add Pack to it", changes_the_lesson=True),
+    "batch_sampler": Option("use Batch(size, dedup=...) or Batch(size, by=...)", _drawn_as),
+    "multi_dataset_batch_sampler": Option("give Mix equal weights, and until='first'"),
+}
+FOR_EVALUATION = {
+    "per_device_eval_batch_size": Option("use Batch(size)", _has_size),
+    "eval_packing": Option("add Pack to it", lambda on, traits: on == bool(traits.packed), True),
+}
+FOR_BOTH = {
+    "dataloader_drop_last": Option(
+        "use Batch(size, 'drop')", lambda _, t: getattr(t.batched, "remainder", None) == "drop"
+    ),
+    "split_batches": Option(
+        "use SplitByNode(split_batches=True)", lambda _, t: getattr(t.split, "split_batches", False)
+    ),
+    "dispatch_batches": Option("each rank reads for itself", lambda on, _: not on),
+    "dataset_text_field": Option(
+        "use Tokenize(tokenizer, column)",
+        lambda name, t: getattr(t.tokenizing, "columns", name) == name,
+    ),
+    "max_length": Option("use Collate(max_length)", _cuts_to),
+    "pad_to_multiple_of": Option(
+        "use Collate(pad_to_multiple_of=...)",
+        lambda n, traits: n in (None, getattr(traits.collated, "pad_to_multiple_of", None)),
+    ),
+    "truncation_mode": Option(
+        "use Collate(truncation_side='left')",
+        lambda _, traits: getattr(traits.collated, "truncation_side", None) == "left",
+        True,
+    ),
+    "padding_free": Option("use Collate(padding='flatten')", changes_the_lesson=True),
+    "completion_only_loss": Option(
+        "labels are on the completion after Tokenize(prompt=..., completion=...), and only then",
+        _labels_only_answers,
+        True,
+    ),
+    "assistant_only_loss": Option("use Tokenize(messages=...)", _labels_only_answers, True),
+    "precompute_ref_log_probs": Option(
+        "a stream has no rows to store them in", changes_the_lesson=True
+    ),
+    "prompts": Option("put each prompt before its text with Map", lambda given, _: not given, True),
+}
+
+
+def check_options(arguments: Any, traits: Traits, training: bool) -> None:
+    """Raise or warn for each option that a trainer's arguments set, and that a recipe ignores."""
+    options = FOR_BOTH | (FOR_TRAINING if training else FOR_EVALUATION)
+    for holder in filter(
+        dataclasses.is_dataclass, (arguments, getattr(arguments, "accelerator_config", None))
+    ):
+        for field in dataclasses.fields(holder):
+            option = options.get(field.name)
+            value = option and getattr(holder, field.name)
+            if option is None or value == field.default or option.is_met(value, traits):
+                continue
+            if option.changes_the_lesson:
+                raise ValueError(f"{field.name} does not work with a recipe: {option.advice}.")
+            warnings.warn(f"{field.name} has no effect on a recipe: {option.advice}.", stacklevel=1)
