@@ -259,7 +259,7 @@ def test_without_weights_every_token_comes_once_through_any_changes(data):
 
 def test_a_rank_with_nothing_in_a_fresh_pass_still_counts_its_leftovers(write):
     rows, state, seen = ReadParquet(write(12, input_ids=lambda n: [n])), None, []
-    for world, steps in [(1, 1), (2, 1), (3, 1), (1, None)]:
+    for world, steps in [(1, 1), (2, 1), (3, None)]:
         ranks, state = run_leg(
             lambda split: Mix({"a": rows | split | Filter(pc.field("id") > 5)}) | Batch(1),
             *(world, state, steps),

@@ -158,5 +158,5 @@ class FileShards(SourceShards):
 
     def notes(self) -> Mapping[str, int | str]:
         skipped = {"skipped": ", ".join(self.files.skipped)} if self.files.skipped else {}
-        files = len((self.order_key or {})["files"].subject)
+        files = len(self.files.describe()["contents"])
         return {"files": files, "row groups": len(self.group_bounds) - 1, **skipped}

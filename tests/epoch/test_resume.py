@@ -149,7 +149,7 @@ def test_state_of_another_order_is_refused(write, tmp_path):
             resumed(other, state)
     for damaged, message in [
         ({}, "no loader state"),
-        ({**state, "version": 3}, "Upgrade"),
+        ({**state, "version": 99}, "Upgrade"),
         ({"version": 1}, "damaged"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -29,8 +29,8 @@ STORED = {
     "census pieces": "census-v2/*/*/*.piece",
     "footers": "footers-v2/*",
     "downloads": "downloads-v1/blocks/*",
-    "cache shards": "kept/v2/*.arrow",
-    "cache lists": "kept/v2/*.json",
+    "cache shards": "kept/v3/*.arrow",
+    "cache lists": "kept/v3/*.json",
 }
 
 
@@ -80,12 +80,12 @@ def test_a_damaged_cache_is_made_again_by_the_next_run(write, tmp_path):
 
 
 def test_a_part_that_is_lost_while_others_are_written(write, tmp_path):
-    def clean_up(row, kept=str(tmp_path / "kept/v2")):
+    def clean_up(row, kept=str(tmp_path / "kept/v3")):
         for name in os.listdir(kept):
             if not name.startswith("."):
                 os.remove(f"{kept}/{name}")
 
-    with pytest.raises(FileNotFoundError, match=r"kept/v2/\w+-0.arrow"):
+    with pytest.raises(FileNotFoundError, match=r"kept/v3/\w+-0.arrow"):
         list(ReadParquet(write(3, 3)) | Map(clean_up) | Cache(tmp_path / "kept"))
 
 
@@ -125,7 +125,7 @@ def test_permissions_are_no_change_and_a_version_is_one(write, tmp_path):
 def test_waiting_for_a_cache_is_told(write, tmp_path, caplog):
     data = write(3)
     len(ReadParquet(data) | Cache(tmp_path / "kept"))
-    (listed,) = tmp_path.glob("kept/v2/*.json")
+    (listed,) = tmp_path.glob("kept/v3/*.json")
     listed.unlink()
     waiter = threading.Thread(target=len, args=(ReadParquet(data) | Cache(tmp_path / "kept"),))
     with locked(listed.with_name(f".{listed.stem}.lock")):
