@@ -108,7 +108,7 @@ class Pipeline:
             self._schedules.clear()
         # All ranks must ask the same in turn, so each of them plans as rank 0 does.
         context = self._context().but(team=team, rank=0, peer=True)
-        schedule = Schedule(self._stages, context, elastic.bind(self._stages, context))
+        schedule = elastic.schedule_of(self._stages, context)
         for census in schedule.censuses:
             if everything or (census.common and context.world_size > 1):
                 census.complete()
@@ -134,7 +134,8 @@ class Pipeline:
     ) -> tuple[Schedule, resume.Position]:
         recipe, position = self, resume.Position(self._epoch)
         if state is not None:
-            recipe = self._variant(self._epoch, Topology(0, resume.world_size_of(state)))
+            if not self._traits_so_far().updating:  # updates are the same on any ranks
+                recipe = self._variant(self._epoch, Topology(0, resume.world_size_of(state)))
             position = resume.load(state, recipe._schedule)
             if position.ended:  # saved as the run ended
                 *legs, last = position.ended
@@ -218,7 +219,7 @@ class Pipeline:
                     "Add SplitByNode(), or SplitByNode(rank=0, world_size=1) if that is meant.",
                     stacklevel=3,
                 )
-            schedule = Schedule(self._stages, context, elastic.bind(self._stages, context, legs))
+            schedule = elastic.schedule_of(self._stages, context, legs)
             for old in list(self._schedules)[:-2]:  # a resumed loader goes between three
                 del self._schedules[old]
             self._schedules[key] = schedule

@@ -22,6 +22,7 @@ from stages.flat_map import FlatMap
 from stages.from_dataset import FromDataset
 from stages.from_iterable import FromIterable
 from stages.generate import Generate
+from stages.global_batch import GlobalBatch
 from stages.holdout import Holdout
 from stages.map import Map
 from stages.mix import Mix
@@ -42,6 +43,7 @@ __all__ = [
     "FromDataset",
     "FromIterable",
     "Generate",
+    "GlobalBatch",
     "Holdout",
     "Map",
     "Mix",

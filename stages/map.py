@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import random
+import warnings
 from collections.abc import Callable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -107,6 +108,8 @@ class Map(Stage):
         earlier = len(self._upstream_traits(context).random)
         seed = seed_from("map", self.seed, earlier, context.epoch, *context.passes, *context.names)
         if collate := upstream.layout.collate:
+            if (self.with_rng or self.seed_globals) and self._upstream_traits(context).updating:
+                context.once("warned", self._warn_of_micro_batches)
             plan = Plan(upstream)
             after = functools.partial(self._after_collate, collate, seed)
             plan.layout = upstream.layout.but(schema=None, collate=after)
@@ -116,6 +119,13 @@ class Map(Stage):
         plan = Mapped(upstream, functools.partial(self._apply, seed, places), content_key=self)
         plan.reads_index = self.with_index
         return plan
+
+    def _warn_of_micro_batches(self) -> None:
+        warnings.warn(
+            f"{self} draws its random numbers for each micro-batch, so they change with the world "
+            "size and with micro. Put Map before Collate, where it draws for each row.",
+            stacklevel=1,
+        )
 
     def _apply(self, seed: int, places: Guard, rows: Rows) -> Rows:
         if self.batched:

@@ -20,6 +20,7 @@ from pipeline.stage.traits import Traits
 from pipeline.util.integers import (
     ENDLESS,
     Ints,
+    ceil_div,
     distinct,
     find,
     generator,
@@ -90,9 +91,8 @@ class Shuffle(Stage):
             window = layout.items_in(rows)
             lanes = _Lanes(upstream, window, seed, context.recent("lanes", 8))
             plan = _Permuted(Windowed(lanes, window, context), window, seed, context)
-            narrowest = layout.but(
-                row_bytes=max(layout.widest_row_bytes, layout.row_bytes)
-            ).window()
+            widest = max(layout.widest_row_bytes, layout.row_bytes)
+            narrowest = layout.but(row_bytes=widest, window_parts=1).window()
             varies = fixed and not self.window and narrowest < min(WINDOW_ROWS, layout.source_rows)
             plan.layout = plan.layout.but(shuffled_rows=rows, window_varies=varies)
         plan.order_key = {"seed": self.seed, "fixed": fixed, "window": rows}
@@ -105,7 +105,7 @@ class Shuffle(Stage):
         ]
         if all(source.random_access or not source.size for source in sources):
             return _Picked(upstream)
-        most = upstream.layout.items_in(upstream.layout.window())
+        most = upstream.layout.items_in(upstream.layout.but(window_parts=1).window())
         if upstream.count(most + 1) > most:
             raise ValueError(
                 f"{self} needs single rows, which {context.upstream[0]} cannot give cheaply, and "
@@ -243,7 +243,7 @@ class _Lanes(_Tabulated):
         """Where each lane starts among the blocks, and its length. The longest come first."""
         assert self._blocks is not None
         bounds = self._blocks[1]
-        count = min(max(len(bounds) - 1, _FEWEST_LANES), LANES)
+        count = ceil_div(min(max(len(bounds) - 1, _FEWEST_LANES), LANES), self.layout.window_parts)
         length, longer = divmod(self.size, count)
         edges = offsets(length + (span(0, count) < longer))
         if self.layout.whole_blocks:

@@ -47,6 +47,8 @@ class SplitByNode(Split):
         self._require_choice("level", ("shard", "sample"))
         if self.rank is not None and self.world_size is not None:
             self._topology()
+        if self.group is not None:
+            self._settle("_group_name", distributed.name_group(self))
 
     def __getstate__(self) -> dict[str, Any]:
         if self.group is None:

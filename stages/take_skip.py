@@ -78,6 +78,14 @@ class _Part(Slice):
         run = stage.select(ENDLESS, context.epoch)
         super().__init__(upstream, run.start, run.stop)
         self.order_key = {"skipped": run.start, "until": run.stop}
+        if context.virtual_ranks > 1 and upstream.layout.split:
+            name = type(stage).__name__
+            instead = "after GlobalBatch to count updates, or " * stage._limits
+            message = (
+                f"{stage} counts for each of the {context.virtual_ranks} virtual ranks. Put "
+                f"{name} {instead}before SplitByNode to count rows over all of them."
+            )
+            context.once("warned", lambda: warnings.warn(message, stacklevel=1))
         if upstream.layout.window_varies and not upstream.layout.batched:
             warnings.warn(
                 f"{stage} follows a fixed Shuffle whose default window depends on the columns that "

@@ -384,3 +384,18 @@ COUNTED_BATCHES = [
     st.builds(budgeted, st.integers(9, 20), windows),
     st.builds(arranged, st.integers(2, 12)),
 ]
+
+
+REMAINDERS = st.sampled_from(["keep", "keep", "pad", "drop"])
+
+
+def updates(streams, ramp, epoch, remainder):
+    """The rows of each update, given each virtual rank's items and how many an update takes."""
+    found, start = [], 0
+    while True:
+        each = ramp[max(n for n in ramp if epoch or n <= len(found))]
+        parts = [items[start : start + each] for items in streams]
+        if not any(parts) or (remainder == "drop" and min(map(len, parts)) < each):
+            return found
+        found.append([row for part in parts for item in part for row in item])
+        start += each

@@ -29,6 +29,7 @@ from stages import (
     FromDataset,
     FromIterable,
     Generate,
+    GlobalBatch,
     Map,
     Mix,
     ReadArrow,
@@ -44,7 +45,7 @@ from tests.helpers import Writer, plain, plains
 from tests.model import Case, bag, count_rows
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(key|same seed|resumed run|too small|pads with|leaves out|is dropped)"
+    "ignore:.*(key|same seed|resumed run|too small|pads with|leaves out|is dropped|virtual ranks)"
 )
 
 seeded = settings(
@@ -413,9 +414,63 @@ def check_laws(draw, write, kinds=KINDS):
                 tokens = [ids[:3] for ids in item["input_ids"]]
                 longest = max(map(len, tokens))
                 assert batch["input_ids"].tolist() == [t + [0] * (longest - len(t)) for t in tokens]
-    assert rows == before
     used = [*stages_within(recipe._stages), recipe._stages[0], *[Collate()] * bool(remainder)]
+    if not split["split_batches"] and draw(st.integers(0, 1)):
+        used.append(check_updates(draw, write, source, cases, epoch, split, bool(remainder)))
+    assert rows == before
     return used if meta.total_rows else []
+
+
+def real_rows(batches):
+    return [row for batch in batches for row in rows_of(batch)]
+
+
+def check_updates(draw, write, source, cases, epoch, split, batched):
+    """The updates are the steps of the virtual ranks, on any ranks. Returns the stage."""
+    count, level = split["world_size"], split["level"]
+    ramp = {0: draw(st.integers(1, 4))} | draw(st.sampled_from([{}, {}, {2: 3}, {1: 1, 3: 2}]))
+    sizes, remainder = {n: each * count for n, each in ramp.items()}, draw(model.REMAINDERS)
+
+    def build(rank, world, micro=None):
+        stage = GlobalBatch(sizes, None if batched else micro, remainder, virtual_ranks=count)
+        return join(source, cases, epoch, rank=rank, world_size=world, level=level) | stage
+
+    alone = build(0, 1)
+    note(repr(alone))
+    expected = [real_rows(update) for update in alone]
+    # Windows and a weighted mix may order the rows otherwise than on real ranks.
+    with mock.patch("pipeline.epoch.virtual._MOST_WINDOW_PARTS", 1):
+        undivided = [real_rows(update) for update in build(0, 1)]
+    if not getattr(source, "_follows_shares", False):
+        streams = [join(source, cases, epoch, rank=r, even=False, **split) for r in range(count)]
+        items = [[rows_of(i) if batched else [rows_of(i)] for i in each] for each in streams]
+        assert undivided == model.updates(items, ramp, epoch, remainder)
+
+    world, micro = draw(st.integers(2, 5)), draw(st.sampled_from([None, 1, 2, 3]))
+    recipes = [build(rank, world, micro) for rank in range(world)]
+    note(repr(recipes[0]))
+    runs = [list(recipe) for recipe in recipes]
+    assert [real_rows(itertools.chain(*each)) for each in zip(*runs, strict=True)] == expected
+    assert len({tuple(map(len, run)) for run in runs}) == 1
+    for recipe, run in zip(recipes, runs, strict=True):
+        meta, batches = recipe.meta, [batch for update in run for batch in update]
+        assert batched or all(0 < len(batch.valid) <= (micro or 99) for batch in batches)
+        assert (len(recipe), meta.total_rows) == (len(expected), sum(map(len, expected)))
+        assert meta.rows == len(real_rows(batches))
+        assert meta.padding == sum(len(batch.valid) for batch in batches) - meta.rows
+        assert meta.total_rows + meta.dropped == alone.meta.total_rows + alone.meta.dropped
+    assert recipes[-1].explain().data["ranks"][-1]["filler"] == meta.padding
+    if expected:
+        step = draw(st.integers(0, len(expected) - 1))
+        slots = {(t["rank"], t["slot"]): t["valid"] for t in recipe.trace(step).to_pylist()}
+        assert list(slots.values()) == [v for each in runs for b in each[step] for v in b.valid]
+        loader = Loader(build(0, 1, micro))
+        loader.seek(step)
+        resumed = Loader(build(world - 1, world, micro), draw(st.sampled_from([0] * 9 + [2])))
+        resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+        with census_in(write.root / "the census of a resumed run"):
+            assert list(map(plains, resumed)) == list(map(plains, run[step:]))
+    return alone._stages[-1]
 
 
 def check_trace(recipe, items, step, cases):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
+from pipeline.bridges import updates
 from pipeline.bridges.common import is_filler, no_loss, require_split
 from pipeline.bridges.documents import documents_apart, refusal
 from pipeline.data.fields import POSITIONS
@@ -27,10 +28,14 @@ def prepare_loader(accelerator: Accelerator, loader: Loader, *, checkpoint: bool
     Its batches arrive on the accelerator's device, `accumulate` syncs on its last batch,
     `gather_for_metrics` leaves out its filler, `backward` takes a batch of filler alone for zero
     loss, and unless `checkpoint` is false, `save_state` includes its place.
+
+    Under `GlobalBatch` it yields the micro-batches one by one. `accumulate` then syncs at the end
+    of each update, and `backward` weighs a mean loss by the micro-batch's share of the targets.
     """
     config = accelerator.parallelism_config
     model_parallel = config.non_data_parallel_size // ulysses_size(accelerator) if config else 1
-    prepared = Prepared(accelerator, loader, "accelerate", model_parallel)
+    kind = _PreparedMicroBatches if updates.makes_updates(loader) else Prepared
+    prepared = kind(accelerator, loader, "accelerate", model_parallel)
     if checkpoint:
         tell_deepspeed(accelerator, loader)
     if not isinstance(accelerator.backward, functools.partial):
@@ -63,7 +68,12 @@ def tell_deepspeed(accelerator: Accelerator, loader: Loader) -> None:
     settings = plugin.deepspeed_config
     before, total = settings.get("train_micro_batch_size_per_gpu"), settings.get("train_batch_size")
     settings["train_micro_batch_size_per_gpu"] = size
-    if isinstance(before, int) and isinstance(total, int):  # filled in from TrainingArguments
+    if updates.makes_updates(loader):
+        stated = settings.get("gradient_accumulation_steps")
+        option, stated = "gradient_accumulation_steps", stated if isinstance(stated, int) else 1
+        size = settings[option] = updates.accumulation(loader, f"DeepSpeed's {option}", stated)
+        settings["train_batch_size"] = size * loader.pipeline._topology().world_size
+    elif isinstance(before, int) and isinstance(total, int):  # filled in from TrainingArguments
         settings["train_batch_size"] = total // before * size
 
 
@@ -80,6 +90,10 @@ class Prepared(Loader):
         require_split(loader, framework, process, processes, model_parallel)
         vars(self).update(vars(loader))
         self._follow_tokenizers()
+        config = accelerator.parallelism_config
+        if updates.makes_updates(self) and config and config.cp_size * config.sp_size > 1:
+            why = "it weighs the parts of a sequence by itself. Use Batch"
+            raise updates.refusal(self, "Context or sequence parallelism", why)
         self._accelerator, self._model_parallel = accelerator, model_parallel
         self._state, self._is_own_loop = accelerator.gradient_state, framework == "accelerate"
         self._update_start: Position | None = None  # where the update that is under way began
@@ -137,6 +151,24 @@ class Prepared(Loader):
         return gather(batch, values)
 
 
+class _PreparedMicroBatches(Prepared, updates.MicroBatches):
+    def __init__(self, accelerator: Accelerator, *arguments: Any) -> None:
+        super().__init__(accelerator, *arguments)
+        option = "gradient_accumulation_steps"
+        count = self.count_for("accelerate", option, accelerator.gradient_accumulation_steps)
+        accelerator.gradient_accumulation_steps = count
+
+    def __iter__(self) -> Iterator[Item]:
+        for batch in super().__iter__():
+            self.end_of_dataloader &= self.is_at_end_of_update
+            self._accelerator.step = self.place  # `accumulate` counts one more, and syncs by that
+            yield batch
+
+    @property
+    def is_at_end_of_update(self) -> bool:
+        return self.place == self.per_update - 1
+
+
 def _gather(
     accelerator: Accelerator, original: Any, input_data: Any, use_gather_object: bool = False
 ) -> Any:
@@ -153,4 +185,9 @@ def _backward(accelerator: Accelerator, original: Any, loss: Any, **options: Any
     if isinstance(loader, Prepared) and is_filler(loader._last_marks.valid):
         given, loss = loss, no_loss(loss)
         given.data = loss.detach().clone()  # the caller goes on to log it
+    if isinstance(loader, _PreparedMicroBatches):
+        if accelerator.sync_gradients != loader.is_at_end_of_update:
+            why = "put each micro-batch's step into `with accelerator.accumulate(model):`"
+            raise updates.refusal(loader, "A step that does not accumulate", why)
+        loss = updates.weighted(loss, loader.weight)
     return original(loss, **options)

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
+from pipeline.bridges import updates
 from pipeline.bridges.common import no_loss, require_split
 from pipeline.bridges.documents import documents_apart
 from pipeline.data.columns import is_tensor
@@ -35,12 +37,27 @@ class EvenfeedCallback(Callback):
     Lightning sets the loader's epoch and saves its place by itself. This has it ask for the length
     in every epoch, checks the split, keeps packed documents apart, and keeps filler out of the
     loss, the logged means and the predictions.
+
+    Under `GlobalBatch`, `training_step` gets micro-batches and returns their mean loss. This sets
+    `accumulate_grad_batches`, and weighs that loss by the micro-batch's share of the targets.
     """
 
     def __init__(self) -> None:
         self._undo: list[contextlib.ExitStack] = []  # for training, and for validation within it
         self._loader: Loader | None = None  # the one that training is set up for
         self._last_update: _Update | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        """Lightning passes each loader through this method, before it takes the length."""
+        strategy = trainer.strategy
+        if "process_dataloader" not in vars(strategy):
+            strategy.process_dataloader = functools.partial(
+                _in_micro_batches, trainer, trainer.accumulate_grad_batches
+            )
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if hook := vars(trainer.strategy).pop("process_dataloader", None):
+            trainer.accumulate_grad_batches = hook.args[-1]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._loader = None
@@ -50,6 +67,12 @@ class EvenfeedCallback(Callback):
             # length. It is about to count one more batch as completed.
             progress.reset_on_run()
             progress.current.completed = -1
+        loader = trainer.train_dataloader
+        if isinstance(loader, updates.MicroBatches) and loader.step:
+            # The updates so far may have had other numbers of micro-batches, on other ranks.
+            shift = loader.step * loader.per_update - progress.current.processed
+            for name, count in vars(progress.current).items():
+                setattr(progress.current, name, count + shift)
         self.on_train_epoch_start(trainer, pl_module)  # which a resumed epoch goes without
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -83,9 +106,10 @@ class EvenfeedCallback(Callback):
     def _note_update(self, trainer: Any) -> None:
         progress = trainer.fit_loop.epoch_loop.batch_progress
         batches = {scope: getattr(progress, scope).processed for scope in ("current", "total")}
-        self._last_update = _Update(
-            trainer.global_step, trainer.train_dataloader._position(), batches
-        )
+        loader = trainer.train_dataloader
+        if not loader.step:  # Lightning has yet to reset its count of the epoch before
+            batches["current"] = 0
+        self._last_update = _Update(trainer.global_step, loader._position(), batches)
 
     def _train_on(self, loader: Any, trainer: Any, module: Any) -> None:
         if not isinstance(loader, Loader):
@@ -127,6 +151,8 @@ class EvenfeedCallback(Callback):
         self._undo.append(undo)
         for loader in loaders:
             if isinstance(loader, Loader):
+                if updates.makes_updates(loader) and step != "training_step":
+                    raise updates.refusal(loader, step, "it makes no updates. Use Batch")
                 require_split(
                     loader, "Lightning", layout.get("rank", 0), layout.get("num_replicas", 1)
                 )
@@ -136,6 +162,24 @@ class EvenfeedCallback(Callback):
                 loader._without_filler = step != "training_step"
         wrapped = functools.partial(_step, trainer, step, loaders, getattr(module, step))
         undo.enter_context(_replaced(module, step, wrapped))
+
+
+def _in_micro_batches(trainer: Any, stated: int, loader: Any) -> Any:
+    """The loader for Lightning to iterate. `stated` is the user's `accumulate_grad_batches`."""
+    if updates.makes_updates(loader) and not isinstance(loader, updates.MicroBatches):
+        loader = updates.MicroBatches.of(loader)
+        count = loader.count_for("Lightning", "accumulate_grad_batches", stated)
+        if not trainer.lightning_module.automatic_optimization:
+            why = "it leaves accumulating to the module. Use automatic optimization, or Batch"
+            raise updates.refusal(loader, "Manual optimization", why)
+        if any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks):
+            why = "the recipe decides how much is accumulated. Remove that callback"
+            raise updates.refusal(loader, "GradientAccumulationScheduler", why)
+        if trainer.strategy.handles_gradient_accumulation and count != stated:
+            why = f"it is set up before the data. State accumulate_grad_batches={count}"
+            raise updates.refusal(loader, type(trainer.strategy).__name__, why)
+        trainer.accumulate_grad_batches = count
+    return type(trainer.strategy).process_dataloader(trainer.strategy, loader)
 
 
 def _loaders(trainer: Any) -> list[Any]:
@@ -172,15 +216,16 @@ def _step(
     module, real = trainer.lightning_module, int(np.count_nonzero(marks.valid))
     with _replaced(module, "log", functools.partial(_log, module.log, real, trainer.world_size)):
         result = original(batch, *args)
-    if result is None or real:
+    weight = loader.weight if isinstance(loader, updates.MicroBatches) else float(bool(real))
+    if result is None or weight == 1:
         return result
     if step == "predict_step":
         return changed(result, lambda rows: rows[:0], _holds_predictions)
     if step != "training_step":
         return result
     if isinstance(result, Mapping):
-        return {**result, "loss": no_loss(result["loss"])}
-    return no_loss(result)
+        return {**result, "loss": updates.weighted(result["loss"], weight)}
+    return updates.weighted(result, weight)
 
 
 def _holds_predictions(value: Any) -> bool:

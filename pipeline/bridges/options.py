@@ -23,7 +23,7 @@ class Option(NamedTuple):
 
 
 def _has_size(size: int, traits: Traits) -> bool:
-    return getattr(traits.batched, "size", None) == size
+    return getattr(traits.batched, "micro" if traits.updating else "size", None) == size
 
 
 def _cuts_to(length: int | None, traits: Traits) -> bool:
@@ -47,7 +47,7 @@ def _drawn_as(sampler: Any, traits: Traits) -> bool:
 
 
 FOR_TRAINING = {
-    "per_device_train_batch_size": Option("use Batch(size)", _has_size),
+    "per_device_train_batch_size": Option("use Batch(size), or GlobalBatch's micro", _has_size),
     "auto_find_batch_size": Option("use Batch(size)"),
     "data_seed": Option(
         "use Shuffle(seed)", lambda seed, t: getattr(t.shuffled, "seed", None) == seed

@@ -8,6 +8,7 @@ from typing import Any
 import sentence_transformers
 from datasets import DatasetDict
 
+from pipeline.bridges import updates
 from pipeline.bridges.transformers import TrainerMixin
 from pipeline.core import Pipeline
 from pipeline.data.fields import IDS
@@ -48,6 +49,13 @@ class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTra
         if any(isinstance(part, (Pipeline, Loader)) for part in parts):
             return dataset
         return super().preprocess_dataset(dataset, *args, **kwargs)
+
+    def _take_updates(self, loader: Loader, training: bool) -> None:
+        why = (
+            "its losses take their negatives from a rank's batch, so an update would depend on the "
+            "ranks. Use Batch, with a cached loss or gather_across_devices for more negatives"
+        )
+        raise updates.refusal(loader, "SentenceTransformerTrainer", why)
 
     def _for_model(self, batch: Any, loader: Loader | None) -> Any:
         batch = super()._for_model(batch, loader)

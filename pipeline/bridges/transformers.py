@@ -17,13 +17,15 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils._pytree import tree_map_only
 
+from pipeline.bridges import updates
 from pipeline.bridges.accelerate import Prepared, tell_deepspeed, ulysses_size
-from pipeline.bridges.common import is_filler, no_loss
+from pipeline.bridges.common import is_filler
 from pipeline.bridges.options import check_options
 from pipeline.core import Pipeline
 from pipeline.data.columns import is_tensor
-from pipeline.data.fields import IGNORED, POSITIONS
+from pipeline.data.fields import IGNORED, LABELS, POSITIONS
 from pipeline.data.rows import Item, changed
+from pipeline.data.update import Update, batches_of
 from pipeline.epoch.resume import Position
 from pipeline.torch.loader import Loader
 from pipeline.util.randomness import RandomState
@@ -61,8 +63,10 @@ class TrainerMixin(_Base):
         self._indices: list[np.ndarray] = []
         self._filler, self._first_step, self._loaded = False, 0, None
         self._update_start: _UpdateStart | None = None
-        # On the instance, so that it also covers a subclass's own compute_loss.
+        self._weight: float | None = None  # for the mean loss of the micro-batch in hand
+        # On the instance, so that they also cover a subclass's own methods.
         self.compute_loss: Any = functools.partial(self._loss, self.compute_loss)
+        self.training_step: Any = functools.partial(self._step, self.training_step)
 
     def get_train_dataloader(self) -> Any:
         if self._loader is None or self._loaded is not self.train_dataset:
@@ -108,6 +112,8 @@ class TrainerMixin(_Base):
         if not isinstance(data, Loader):
             return None
         self._check_batches(data)
+        if updates.makes_updates(data):
+            self._take_updates(data, training)
         check_options(self.args, data.pipeline._traits_so_far(), training)
         model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
         loader = Prepared(self.accelerator, data, "Trainer", model_parallel // self._turns)
@@ -156,11 +162,11 @@ class TrainerMixin(_Base):
             )
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        epochs, updates, examples, samples, batch, steps, most = (
+        epochs, per_epoch, examples, samples, batch, steps, most = (
             super().set_initial_training_values(args, dataloader)
         )
         if dataloader is not self._loader or dataloader.meta.length is None:
-            return epochs, updates, examples, samples, batch, steps, most
+            return epochs, per_epoch, examples, samples, batch, steps, most
         accumulation, epoch = args.gradient_accumulation_steps, dataloader.epoch
         total = self._first_step - self._steps_done() // accumulation
         while total < args.max_steps if args.max_steps > 0 else epoch < args.num_train_epochs:
@@ -173,7 +179,7 @@ class TrainerMixin(_Base):
             total, epoch = total + math.ceil(share * math.ceil(length / accumulation)), epoch + 1
         batch = (dataloader.meta.global_batch_size or 0) * accumulation or batch
         most = args.max_steps if args.max_steps > 0 else total
-        return epoch, updates, examples, samples, batch, steps, most
+        return epoch, per_epoch, examples, samples, batch, steps, most
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> Any:
         estimate = super()._init_training_state(*args, **kwargs)
@@ -188,8 +194,8 @@ class TrainerMixin(_Base):
         if loader is not None and loader.meta.length is not None:
             loader.set_epoch(arguments["epoch"])
             steps = len(loader) * self._turns
-            updates = math.ceil(steps / self.args.gradient_accumulation_steps)
-            arguments.update(steps_in_epoch=steps, num_update_steps_per_epoch=updates)
+            per_epoch = math.ceil(steps / self.args.gradient_accumulation_steps)
+            arguments.update(steps_in_epoch=steps, num_update_steps_per_epoch=per_epoch)
         return super()._run_epoch(**arguments)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
@@ -231,9 +237,11 @@ class TrainerMixin(_Base):
         start = self._update_start
         self._update_start = start and start._replace(random=RandomState(device=True))
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, Update):
+            return self._accumulated(training_step, model, inputs)
         self._filler = getattr(inputs, "_all_filler", False)
-        return super().training_step(model, inputs, *args, **kwargs)
+        return training_step(model, inputs, *args, **kwargs)
 
     def _for_model(self, batch: Any, loader: Loader | None) -> Any:
         """The loader's latest batch as the model takes it."""
@@ -247,9 +255,53 @@ class TrainerMixin(_Base):
 
     def _loss(self, compute_loss: Any, *args: Any, **kwargs: Any) -> Any:
         result = compute_loss(*args, **kwargs)
-        if not self._filler:
+        if (weight := 0 if self._filler else self._weight) is None:
             return result
-        return (no_loss(result[0]), *result[1:]) if isinstance(result, tuple) else no_loss(result)
+        if isinstance(result, tuple):
+            return updates.weighted(result[0], weight), *result[1:]
+        return updates.weighted(result, weight)
+
+    # Updates. To Trainer each is one batch, so that its steps are updates, also under a ramp.
+
+    def _take_updates(self, loader: Loader, training: bool) -> None:
+        if not training:
+            raise updates.refusal(loader, "Evaluation", "it makes no updates. Use Batch")
+        if self.args.n_gpu > 1:
+            why = "it cuts each micro-batch again. Start a process for each GPU, with torchrun"
+            raise updates.refusal(loader, "DataParallel", why)
+        option = "gradient_accumulation_steps"
+        updates.accumulation(loader, option, self.args.gradient_accumulation_steps)
+        self.args.gradient_accumulation_steps = self.accelerator.gradient_accumulation_steps = 1
+
+    def _accumulated(self, training_step: Any, model: Any, update: Update) -> Any:
+        """Each micro-batch gives its own mean loss, which is weighed by its targets."""
+        accelerator, args, total = self.accelerator, self.args, 0
+        always_syncs = self.is_deepspeed_enabled or accelerator.gradient_state.plugin_kwargs.get(
+            "sync_each_batch"
+        )
+        averaged, args.average_tokens_across_devices = args.average_tokens_across_devices, False
+        try:
+            for number, (batch, marks) in enumerate(zip(update, update._marks, strict=True), 1):
+                self._loader._last_marks, self._filler = marks, is_filler(marks.valid)
+                self._weight, is_last = marks._targets * update.loss_weight, number == len(update)
+                has_labels = LABELS in batch or "shift_labels" in batch
+                count = (
+                    torch.tensor(marks._targets or 1, device=args.device) if has_labels else None
+                )
+                accelerator.gradient_state._set_sync_gradients(is_last)
+                syncs = is_last or always_syncs
+                with contextlib.nullcontext() if syncs else accelerator.no_sync(model):
+                    total += training_step(model, self._for_model(batch, self._loader), count)
+        finally:
+            args.average_tokens_across_devices, self._weight = averaged, None
+        return total
+
+    def floating_point_ops(self, inputs: Any) -> Any:
+        return sum(map(super().floating_point_ops, batches_of(inputs)))
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        for batch in batches_of(inputs):
+            super()._track_num_input_tokens(batch)
 
     # Evaluation.
 

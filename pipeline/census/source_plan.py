@@ -28,6 +28,7 @@ class SourcePlan(Plan):
     def __init__(self, shards: Shards, context: Context) -> None:
         super().__init__(shards)
         self.shards, self._context, self.order_key = shards, context, shards.order_key
+        self.layout = shards.layout.but(window_parts=context.window_parts)
         self._asked: dict[Any, Fact] = {}
         self._censuses: dict[Any, Census] = context.once("censuses", dict)
         self._first_asked: dict[Any, Fact] = context.once("facts", dict)

@@ -15,6 +15,7 @@ from pipeline.cli.target import first_steps, on_rank
 from pipeline.core import Pipeline
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.data.rows import Item
+from pipeline.data.update import batches_of
 from pipeline.epoch.display import printable
 from pipeline.runtime.parcels import stages_within
 
@@ -54,9 +55,12 @@ def _as_batch(item: Item) -> Item:
 
 
 def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
-    batch = _as_batch(item)
-    yield f"Step {number}: {batch.valid.sum()} real rows and {(~batch.valid).sum()} of filler"
-    yield from describe_item(item, tokenizer, rows)
+    """Of an update, the first micro-batch is shown."""
+    batches = batches_of(item)
+    valid = np.concatenate([_as_batch(batch).valid for batch in batches])
+    parts = f", in {len(batches)} micro-batches. The first" if len(batches) > 1 else ""
+    yield f"Step {number}: {valid.sum()} real rows and {(~valid).sum()} of filler{parts}"
+    yield from describe_item(batches[0], tokenizer, rows)
     yield ""
 
 
@@ -97,6 +101,7 @@ def _statistics(pipeline: Pipeline, items: list[Item]) -> Iterator[str]:
     if collate:
         before = pipeline._head(next(n for n, stage in enumerate(stages) if stage is collate))
         uncut = list(itertools.islice(first_steps(before), len(items)))
+    items, uncut = ([b for item in each for b in batches_of(item)] for each in (items, uncut))
     for name in [name for name in (uncut[0] if uncut else ()) if name.endswith(IDS)]:
         lengths = [np.array([len(ids) for ids in b[name]])[b.valid] for b in map(_as_batch, uncut)]
         every = np.concatenate(lengths)

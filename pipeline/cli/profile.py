@@ -16,8 +16,9 @@ from tabulate import tabulate
 from pipeline.census.source_plan import SourcePlan
 from pipeline.cli.target import first_steps, for_a_look, on_rank
 from pipeline.core import Pipeline
+from pipeline.data.update import batches_of
 from pipeline.epoch.display import printable
-from pipeline.epoch.schedule import Schedule, bind_ranks
+from pipeline.epoch.elastic import schedule_of
 from pipeline.planning.plan import Plan
 from pipeline.runtime.requests import is_measuring
 from pipeline.runtime.stream import stream
@@ -40,9 +41,10 @@ def profile(pipeline: Pipeline, options: argparse.Namespace) -> None:
     print(f"Planning, with any census: {time.perf_counter() - began:.2f} s")
     scan = _TimedScan()
     context = context.but(observe=scan.observe)
-    schedule = Schedule(pipeline._stages, context, bind_ranks(pipeline._stages, context))
+    schedule = schedule_of(pipeline._stages, context)
     steps = itertools.islice(stream(for_a_look(schedule), scan=scan), options.steps)
-    rows = scan.timed(_OUTPUT, lambda: sum(getattr(item.valid, "size", 1) for item in steps))
+    batches = (batch for item in steps for batch in batches_of(item))
+    rows = scan.timed(_OUTPUT, lambda: sum(getattr(each.valid, "size", 1) for each in batches))
     total = sum(scan.seconds.values())
     table = [(printable(name), f"{s:.3f}", f"{s / total:.0%}") for name, s in scan.seconds.items()]
     print(

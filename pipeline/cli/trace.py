@@ -12,6 +12,7 @@ from tabulate import tabulate
 from pipeline.cli.peek import describe_item, tokenizer_of
 from pipeline.cli.target import on_rank
 from pipeline.core import Pipeline
+from pipeline.data.update import batches_of
 from pipeline.epoch import trace as tracing
 from pipeline.epoch.display import printable
 from pipeline.runtime.stream import stream
@@ -32,6 +33,7 @@ def trace(pipeline: Pipeline, options: argparse.Namespace) -> None:
     lines = tabulate(filled, "keys", disable_numparse=True).splitlines()
     for rank in dict.fromkeys(filled["rank"]) if options.text else ():
         with contextlib.closing(stream(schedule.of_rank(rank), position.step)) as items:
-            shown = describe_item(next(items), tokenizer_of(pipeline, options.tokenizer))
-        lines += ["", f"Rank {rank}:", *shown]
+            batches, tokenizer = batches_of(next(items)), tokenizer_of(pipeline, options.tokenizer)
+        lines += ["", f"Rank {rank}:"]
+        lines += [line for batch in batches for line in describe_item(batch, tokenizer)]
     print(*map(printable, lines), sep="\n")

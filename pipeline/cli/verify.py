@@ -15,6 +15,7 @@ from pipeline.cli.target import on_rank
 from pipeline.core import Pipeline
 from pipeline.data.columns import is_tensor
 from pipeline.data.rows import Item
+from pipeline.data.update import batches_of
 from pipeline.epoch.display import printable
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
@@ -34,11 +35,20 @@ class _Step(NamedTuple):
     content: str
     rows: tuple[int, ...]
     valid: tuple[bool, ...]
+    batches: int
 
     @classmethod
     def of(cls, item: Item) -> _Step:
-        rows, valid = (tuple(np.atleast_1d(marks).tolist()) for marks in (item.index, item.valid))
-        return cls(digest(_content(item)), rows, valid)
+        batches = batches_of(item)
+        rows, valid = (
+            tuple(n for batch in batches for n in np.atleast_1d(getattr(batch, mark)).tolist())
+            for mark in ("index", "valid")
+        )
+        return cls(digest(_content(item)), rows, valid, len(batches))
+
+    @property
+    def real(self) -> list[int]:
+        return list(itertools.compress(self.rows, self.valid))
 
 
 def verify(pipeline: Pipeline, options: argparse.Namespace) -> int:
@@ -95,10 +105,13 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
         )
     schedule = ranks[0]._schedule()
     ragged = schedule.layout.remainder == "ragged"
-    shapes = {tuple(ragged or len(step.valid) for step in run) for run in runs}
+    shapes = {tuple(step.batches if ragged else len(step.valid) for step in run) for run in runs}
     if schedule.even and len(shapes) > 1:
         raise _BrokenError("Lockstep", "The ranks differ in their steps, or in the rows of a step.")
     held = ["Exact", "Deterministic", "Immutable", "Seekable", *["Lockstep"] * schedule.even]
+    if schedule.updates:
+        _check_portable(pipeline, runs, most)
+        held.append("Portable")
     if all(len(run) == rank._schedule().steps for rank, run in zip(ranks, runs, strict=True)):
         _check_conserved(ranks[0], runs)
         held.append("Conserved")
@@ -106,11 +119,20 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
     return f"OK on {where} and {sum(map(len, runs)):,} steps: {', '.join(held)}."
 
 
-def _check_conserved(pipeline: Pipeline, runs: list[list[_Step]]) -> None:
-    steps = itertools.chain.from_iterable(runs)
-    seen = collections.Counter(
-        n for step in steps for n in itertools.compress(step.rows, step.valid)
+def _check_portable(pipeline: Pipeline, runs: list[list[_Step]], most: int | None) -> None:
+    """Compare the updates with those of one rank, or of two if the runs are those of one."""
+    other = 2 if len(runs) == 1 and pipeline._schedule().streams > 1 else 1
+    theirs = [_steps(on_rank(pipeline, rank, other), most) for rank in range(other)]
+    here, there = (
+        [[row for step in update for row in step.real] for update in zip(*each, strict=True)]
+        for each in (runs, theirs)
     )
+    if here != there:
+        raise _BrokenError("Portable", f"The updates have other rows on a world size of {other}.")
+
+
+def _check_conserved(pipeline: Pipeline, runs: list[list[_Step]]) -> None:
+    seen = collections.Counter(row for run in runs for step in run for row in step.real)
     meta, schedule = pipeline.meta, pipeline._schedule()
     if schedule.traits.failing:  # rows that fail are filler, though they were planned
         return

@@ -41,6 +41,7 @@ class Item(dict[str, Any]):
     _errors: Any = None  # each planned row's `ERROR`, if any has one
     _empty = False  # whether all of them have one
     _row_tokens: Any = None  # in a flattened batch, how many of the tokens each row has
+    _targets: Any = None  # in a micro-batch, its part of `Update.targets`
 
     def __init__(self, fields: Any = (), index: Any = None, valid: Any = None) -> None:
         super().__init__(fields)
@@ -101,6 +102,8 @@ def changed(
         for key, element in value.items():
             other[key] = changed(element, change, where)
         return other
+    if isinstance(value, list) and hasattr(value, "holding"):  # an `Update`
+        return value.holding(changed(batch, change, where) for batch in value)
     if type(value) is list and not set(map(type, value)) <= {int, float, str}:
         return [changed(element, change, where) for element in value]
     if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):

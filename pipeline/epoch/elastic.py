@@ -1,4 +1,4 @@
-"""Planning what is left of an epoch, after the world size, the batch size or a mix has changed."""
+"""Planning an epoch, or what is left of it after the world size, a size or a mix has changed."""
 
 from __future__ import annotations
 
@@ -7,23 +7,28 @@ from typing import Any
 
 from pipeline.epoch.leftovers import Leftovers, path_to
 from pipeline.epoch.legs import Joined, Leg, Run, between
-from pipeline.epoch.schedule import Chain, bind_ranks, on_rank, split_place
+from pipeline.epoch.schedule import Chain, Schedule, bind_ranks, on_rank
+from pipeline.epoch.virtual import VirtualRanks
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Slice, Steerable
-from pipeline.stage.base import Batching, Split, Stage
-from pipeline.stage.traits import Traits
+from pipeline.stage.base import Batching, Split, Stage, cuts_runs
+from pipeline.stage.traits import Traits, split_place
 from pipeline.util.integers import ENDLESS
 
 
 def bind(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) -> Chain:
     """A function that plans, for any rank, what is left of an epoch after some legs."""
-    whole = bind_ranks(stages, context)
+    updating = Traits.of(stages).updating
+    whole = _in_updates(stages, context, ()) if updating else bind_ranks(stages, context)
     if not legs:
         return whole
     plans = whole(context.rank)
     end = final_take(stages, plans)
-    rest = _Rest(stages[:end], context, legs, plans[:end]).chain()
+    if updating:
+        rest = _in_updates(stages[:end], context, legs)
+    else:
+        rest = _Rest(stages[:end], context, legs, plans[:end]).chain()
     if end == len(stages):
         return rest
     left = max(plans[end].size_bound - sum(leg.steps for leg in legs), 0)
@@ -33,6 +38,20 @@ def bind(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) 
         return on_rank(context, rank).bind(stages, [*before, Slice(before[-1], 0, left)])
 
     return chain
+
+
+def schedule_of(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) -> Schedule:
+    """The schedule of an epoch, or of what is left of it after some legs."""
+    return Schedule(stages, context, bind(stages, context, legs))
+
+
+def _in_updates(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...]) -> Chain:
+    """A rank's chain begins with the plans of the first virtual rank that it reads."""
+    place = next(place for place, stage in enumerate(stages) if stage._makes_updates)
+    count = Traits.of(stages).updating._virtual_ranks(Traits.of(stages[:place]))
+    virtual = VirtualRanks(stages[:place], count, context, legs)
+    context = context.but(feeding=virtual)
+    return lambda rank: on_rank(context, rank).bind(stages, virtual.chain(virtual.read_by(rank)[0]))
 
 
 def final_take(stages: Sequence[Stage], plans: Sequence[Plan]) -> int:
@@ -59,19 +78,32 @@ def obstacle(stages: Sequence[Stage], plans: Sequence[Plan]) -> tuple[Stage, str
             if not stage._in_step:
                 instead = "Use level='sample', or split each source of the mix"
                 return stage, "each rank is in another part of the mix", instead
-        elif plan.order_key and not _cuts_runs(stage):
+        elif plan.order_key and not (cuts_runs(stage) or stage._makes_updates):
             instead = f"Put {type(stage).__name__} into each source, before Mix"
             return stage, "it chooses or orders the rows of the mix", instead
     return None
 
 
-def leg_of(stages: Sequence[Stage], plans: Sequence[Plan], world_size: int, steps: int) -> Leg:
-    """The leg that some steps of these plans make."""
-    leg = Leg(world_size, batch_size(stages), steps)
+def as_planned(schedule: Schedule) -> list[Stage]:
+    """A schedule's stages. Virtual ranks may be split at another level than the recipe says."""
+    before = schedule.updates.virtual.stages if schedule.updates else ()
+    return [*before, *schedule.stages[len(before) :]]
+
+
+def leg_of(schedule: Schedule, steps: int) -> Leg:
+    """The leg that some steps of a schedule make."""
+    stages, plans = as_planned(schedule), schedule.chain(schedule.context.rank)
+    if updates := schedule.updates:
+        taken = updates.ramp.items_in(steps) - updates.ramp.items_in(0)
+        leg = Leg(updates.virtual.count, updates.virtual.pack_length, steps, taken=taken)
+        rows = taken * (batch_size(updates.virtual.stages) or 1)
+    else:
+        leg = Leg(schedule.context.world_size, batch_size(stages), steps)
+        rows = steps * (leg.batch_size or 1)
     if not isinstance(plans[0], Steerable) or obstacle(stages, plans):
         return leg
     split = next((stage for stage in stages if isinstance(stage, Split)), None)
-    return leg._replace(mixed=plans[0].progress(steps * (leg.batch_size or 1) * _turns(split, leg)))
+    return leg._replace(mixed=plans[0].progress(rows * _turns(split, leg)))
 
 
 def _turns(split: Split | None, leg: Leg) -> int:
@@ -91,7 +123,7 @@ class _Rest:
         self.ordering = [place for place, plan in enumerate(plans) if plan.order_key]
         self.size = batch_size(stages)
         # The place of a Batch that cuts plain runs. Place 0, the source's, means none.
-        self.batch = max(n for n, s in enumerate(stages) if not n or _cuts_runs(s))
+        self.batch = max(n for n, s in enumerate(stages) if not n or cuts_runs(s))
 
     def chain(self) -> Chain:
         stages, split = self.stages, self.split
@@ -191,7 +223,3 @@ class _Rest:
             f"A state from {then} ranks cannot go on mid-epoch on {now}, because of {stage}: "
             f"{why}. {instead}, or resume on {then} ranks until the epoch ends."
         )
-
-
-def _cuts_runs(stage: Stage) -> bool:
-    return isinstance(stage, Batching) and bool(stage._run_length())

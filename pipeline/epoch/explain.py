@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from pipeline.epoch.display import Explanation
-from pipeline.epoch.schedule import Schedule, bind_ranks, split_place
+from pipeline.epoch.elastic import schedule_of
+from pipeline.epoch.schedule import Schedule
 from pipeline.planning.context import Context, WorkNeededError
 from pipeline.planning.layout import WINDOW_ROWS
 from pipeline.planning.plan import Plan, ancestry, count_rows
 from pipeline.planning.plans import Steerable
+from pipeline.stage.traits import split_place
 from pipeline.util.integers import ENDLESS
 
 _HEAVY_FILLER = 0.1
@@ -28,18 +30,16 @@ def explain(schedule: Schedule) -> Explanation:
     if large and open_ended and not _waits(schedule) and schedule.context.may_read:
         _ = schedule.steps
         context = schedule.context.but(may_read=False)
-        return _table(
-            Schedule(schedule.stages, context, bind_ranks(schedule.stages, context)), schedule
-        )
+        return _table(schedule_of(schedule.stages, context), schedule)
     return _table(schedule, schedule)
 
 
 def _table(schedule: Schedule, reading: Schedule) -> Explanation:
-    ranks, common = range(schedule.context.world_size), split_place(schedule.stages)
+    ranks = range(schedule.context.world_size)
     lines: list[dict[str, Any]] = []
     dropped_before: Any = 0
     for place, stage in enumerate(schedule.stages):
-        plans = [schedule.chain(rank)[place] for rank in (ranks if place >= common else [0])]
+        plans = schedule.plans_at(place)
         rows_in = lines[-1]["rows_out"] if lines else None
         rows_out = _known(lambda: _total(count_rows(plan) for plan in plans))  # noqa: B023
         dropped = _known(lambda: sum(plan.dropped() for plan in plans))  # noqa: B023
@@ -59,7 +59,7 @@ def _table(schedule: Schedule, reading: Schedule) -> Explanation:
             lines.append(
                 _line("(evening)", lines[-1]["rows_out"], totals["total_rows"], uneven, notes)
             )
-    advice = [*_advice(schedule, per_rank), *_start(schedule)]
+    advice = [*_advice(schedule, per_rank), *_shared_streams(schedule), *_start(schedule)]
     data = {"stages": lines, "ranks": per_rank, "totals": totals, "advice": advice}
     source = schedule.chain(schedule.context.rank)[0]
     phases = _known(source.phases) if isinstance(source, Steerable) else None
@@ -90,7 +90,7 @@ def preview(stages: Sequence[Any], context: Context | None) -> Explanation:
         if split_place(stages) >= known:
             context = context.but(rank=0, world_size=1)
         try:
-            schedule = Schedule(stages[:known], context, bind_ranks(stages[:known], context))
+            schedule = schedule_of(stages[:known], context)
         except WorkNeededError:
             known -= 1
             continue
@@ -107,12 +107,23 @@ def preview(stages: Sequence[Any], context: Context | None) -> Explanation:
 def _waits(schedule: Schedule) -> str | None:
     """Why the first step has to wait for a whole census, if it has."""
     traits = schedule.traits
-    if traits.runs_of and not traits.waits and schedule.context.world_size > 1:
+    if traits.runs_of and not traits.waits and schedule.streams > 1:
         return f"{traits.runs_of} needs the count of the stages before it. Put it before them"
-    if traits.waits or not traits.counted or traits.quota or schedule.context.world_size == 1:
+    counts_alone = traits.updating or schedule.context.world_size == 1
+    if traits.waits or not traits.counted or traits.quota or counts_alone:
         return traits.waits
     name = type(traits.counted).__name__
     return f"ranks keep step by the count of {name}. Put Repeat() before {name}, and Take last"
+
+
+def _shared_streams(schedule: Schedule) -> list[str]:
+    real, virtual = schedule.context.world_size, schedule.streams
+    if not virtual % real:
+        return []
+    return [
+        f"{real} ranks do not divide the {virtual} virtual ones, so some of those are read by "
+        "several ranks, and their rows are decoded and measured more than once."
+    ]
 
 
 def _start(schedule: Schedule) -> list[str]:
@@ -162,7 +173,7 @@ def _advice(schedule: Schedule, per_rank: list[dict[str, Any]]) -> list[str]:
     if share <= _HEAVY_FILLER:
         return []
     for place in range(split_place(schedule.stages) + 1, len(schedule.stages)):
-        sizes = [schedule.chain(rank)[place].size for rank in range(len(per_rank))]
+        sizes = [plan.size for plan in schedule.plans_at(place)]
         if max(sizes) - min(sizes) > 1:
             name = type(schedule.stages[place]).__name__
             return [

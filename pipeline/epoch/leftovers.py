@@ -19,14 +19,14 @@ import numpy as np
 
 from pipeline.census.counted import Children
 from pipeline.epoch.legs import Joined, Leg, Run, between
-from pipeline.epoch.schedule import Chain, on_rank, split_place
+from pipeline.epoch.schedule import Chain, on_rank
 from pipeline.planning.context import Context
 from pipeline.planning.passes import Passes, pass_context, salted
 from pipeline.planning.plan import Consumed, Partial, Plan, Work
 from pipeline.planning.plans import Junction
 from pipeline.planning.short_passes import passes_of
 from pipeline.stage.base import Batching, Stage
-from pipeline.stage.traits import Traits
+from pipeline.stage.traits import Traits, split_place
 from pipeline.util.integers import ENDLESS, Ints, PrefixSums, groups, span
 from pipeline.util.memo import Recent
 

@@ -13,12 +13,17 @@ from pipeline.util.integers import Ints, find, groups, offsets, span
 
 
 class Leg(NamedTuple):
-    """Steps of an epoch that were taken with one world size, batch size and mix."""
+    """Steps of an epoch that were taken with one world size, batch size and mix.
+
+    Where steps are updates, the world size is that of the virtual ranks, and the batch size is the
+    length of the packs, if that may change.
+    """
 
     world_size: int
     batch_size: int | None  # None unless batches are plain runs of rows
     steps: Any  # for a source of a mix, it may be a tuple with a number for each rank
     mixed: Any = None  # what a named mix gave: its `Steerable.progress`
+    taken: int = 0  # where steps are updates, the items that they took of each virtual rank
 
     def steps_of(self, rank: int) -> int:
         """The steps that a rank took."""

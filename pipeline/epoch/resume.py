@@ -3,7 +3,7 @@
 torch.distributed.checkpoint flattens dicts, and lists that hold dicts, into keys, and loads only
 the keys that a fresh state has. So every state has the same keys as one of version 1 with a single
 leg, and all else is in `order`, which holds no dict. It lists: the stages that order rows, the
-earlier legs, what a named mix has given in this leg, and `Position.ended`.
+earlier legs, what a named mix has given in this leg, `Position.ended`, and this leg's `Leg.taken`.
 """
 
 from __future__ import annotations
@@ -46,6 +46,15 @@ class _EarlierLeg(NamedTuple):
     batch_size: _Size | None
     steps: _Count
     mixed: _Mixed = None
+    taken: _Count = 0
+
+
+class _Order(NamedTuple):
+    stages: list[list[Any]]
+    earlier: list[_EarlierLeg]
+    mixed: _Mixed
+    ended: list[_EarlierLeg]
+    taken: _Count = 0
 
 
 class _StoredLeg(msgspec.Struct, forbid_unknown_fields=True):
@@ -60,7 +69,7 @@ class _StoredLeg(msgspec.Struct, forbid_unknown_fields=True):
 class _Stored(msgspec.Struct):
     epoch: _Count
     legs: Annotated[list[_StoredLeg], msgspec.Meta(min_length=1)]
-    order: tuple[list[list[Any]], list[_EarlierLeg], _Mixed, list[_EarlierLeg]]
+    order: _Order
 
 
 class Position(NamedTuple):
@@ -85,9 +94,10 @@ class Position(NamedTuple):
         while position.step < 0:
             *legs, last = position.legs
             kept = last._replace(steps=last.steps + position.step)
-            if kept.steps > 0 and last.mixed is not None:
+            if kept.steps > 0 and (last.mixed is not None or last.taken):
+                what = "run" if last.taken else "mix"
                 raise ValueError(
-                    f"Step {step} is from before the mix changed its course, in step "
+                    f"Step {step} is from before the {what} changed its course, in step "
                     f"{position.earlier_steps}. Use a state that was saved before that."
                 )
             legs += [kept] * (kept.steps > 0)
@@ -103,17 +113,17 @@ def following(position: Position, schedules: Schedules) -> Position:
     stated = stated or any(stage._limits for stage in schedule.stages)
     if not stated or not schedule.even:
         return Position(position.epoch + 1)
-    ended = (*position.legs, _leg(schedule, position.step))
+    ended = (*position.legs, elastic.leg_of(schedule, position.step))
     return Position(position.epoch + 1, retired=position.retired, ended=ended)
 
 
 def save(position: Position, schedules: Schedules) -> dict[str, Any]:
     """A position as JSON values."""
-    now = _leg(schedules(position.epoch, position.legs), position.step)
+    now = elastic.leg_of(schedules(position.epoch, position.legs), position.step)
     stages = order.describe(_ordering(schedules(position.epoch)))
     stages[:1] = [[*source, *position.retired] for source in stages[:1]]
     ended = () if position.step else position.ended
-    rest = [stages, position.legs, now.mixed, ended]
+    rest = [stages, position.legs, now.mixed, ended, now.taken]
     return {
         "version": FORMAT,
         "epoch": position.epoch,
@@ -135,14 +145,16 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
     is_mix = isinstance(schedule.chain(0)[0], Steerable)
     first = state["version"] == 1
     compare = legacy.difference if first else functools.partial(order.difference, lenient=True)
+    _require_same_virtual_ranks(saved, legs[-1], schedule)
     changes = _take_changes(saved, stages, compare)
     if difference := compare(saved, stages):
         raise ValueError(f"The state {difference}. {_REMEDY}")
     if any(leg.mixed is not None for leg in (*legs, *ended)) and not is_mix:
         raise _damaged("it says what a named mix has given, and the recipe has none")
-    mixed = order.changes(saved, stages)
-    changes += mixed
-    if legs[-1].batch_size != size and legs[-1].world_size == schedule.context.world_size:
+    mixed, resized = order.changes(saved[:1], stages[:1]), order.changes(saved[1:], stages[1:])
+    changes, how = changes + mixed + resized, _Changed(bool(mixed), bool(resized))
+    same_ranks = not schedule.updates and legs[-1].world_size == schedule.context.world_size
+    if same_ranks and legs[-1].batch_size != size:
         changes.append(f"Batch({legs[-1].batch_size}), which is now {schedule.traits.batched}")
     if changes and not allow_changes:
         raise ValueError(
@@ -152,14 +164,12 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
     known = stages[0][1].order_key or {} if stages else {}
     pairs = saved[0][1:] if is_mix else []
     retired = tuple(pair for pair in pairs if pair[0] not in known)
-    position = _after(Position(epoch, retired=retired, ended=ended), legs, schedule, bool(mixed))
-    if position.legs and not is_mix:
+    position = _after(Position(epoch, retired=retired, ended=ended), legs, schedule, how)
+    if position.legs and not is_mix and not schedule.updates:
         _require_possible(position, schedules)
     if ended and changes and not (position.step or position.legs):
         earlier = Position(epoch - 1, retired=retired)
-        position = _if_unfinished(earlier, ended, schedules, bool(mixed)) or position._replace(
-            ended=()
-        )
+        position = _if_unfinished(earlier, ended, schedules, how) or position._replace(ended=())
     if changes and not distributed.detect().rank and not schedule.context.rank:
         logging.getLogger("evenfeed").warning(
             "The run changes course at step %d of epoch %d. It had %s.",
@@ -182,9 +192,9 @@ def _parse(state: Mapping[str, Any]) -> tuple[int, list[Any], tuple[Leg, ...], t
     try:
         plain = json.loads(json.dumps(dict(state), default=lambda number: number.tolist()))
         stored = msgspec.convert(legacy.upgraded(plain), _Stored)
-        saved, earlier, mixed, ended = stored.order
+        saved, earlier, mixed, ended, taken = stored.order
         *legs, last = *(Leg(*leg) for leg in earlier), *(leg.as_leg() for leg in stored.legs)
-        legs.append(last._replace(mixed=mixed))
+        legs.append(last._replace(mixed=mixed, taken=taken))
         ended_legs = tuple(Leg(*leg) for leg in ended)
         for name, *options in saved:
             msgspec.convert((name, options), tuple[str, list[tuple[str, Any]]])
@@ -203,6 +213,18 @@ def _damaged(why: object) -> ValueError:
     return ValueError(f"The loader state is damaged: {why}.")
 
 
+def _require_same_virtual_ranks(saved: list[Any], leg: Leg, schedule: Schedule) -> None:
+    """This comes first, since the windows of all earlier stages differ with the virtual ranks."""
+    stage = schedule.traits.updating
+    had_one = stage and any(name == type(stage).__name__ for name, *_ in saved)
+    if had_one and leg.world_size != schedule.streams:
+        raise ValueError(
+            f"The state was saved with {leg.world_size} virtual ranks, and {stage} has "
+            f"{schedule.streams}. They cannot change within a run: state "
+            f"virtual_ranks={leg.world_size}, with a size that is a multiple of that."
+        )
+
+
 def _require_possible(position: Position, schedules: Schedules) -> None:
     """Raise if nothing is left after a change because a leg is longer than its epoch was."""
     if schedules(position.epoch, position.legs).steps_before(1):
@@ -218,29 +240,31 @@ def _require_possible(position: Position, schedules: Schedules) -> None:
             raise _damaged(f"{leg.world_size} ranks cannot have taken {leg.steps} steps")
 
 
-def _after(start: Position, legs: tuple[Leg, ...], schedule: Schedule, mixed: bool) -> Position:
-    """The position after some legs. The last goes on unless the ranks, batch size or mix differ."""
-    last, stages = legs[-1], schedule.stages
-    if mixed and any(leg.steps and leg.mixed is None for leg in legs):
+class _Changed(NamedTuple):
+    """Which changeable options differ from a state's."""
+
+    mix: bool
+    updates: bool
+
+
+def _after(start: Position, legs: tuple[Leg, ...], schedule: Schedule, how: _Changed) -> Position:
+    """The position after some legs. The last goes on unless the ranks, a size or the mix differ."""
+    last, stages = legs[-1], elastic.as_planned(schedule)
+    if how.mix and any(leg.steps and leg.mixed is None for leg in legs):
         stage, why, instead = elastic.obstacle(stages, schedule.chain(0)) or (None, None, None)
         raise ValueError(f"The mix cannot change mid-epoch, because of {stage}: {why}. {instead}.")
-    if mixed or last[:2] != (schedule.context.world_size, elastic.batch_size(stages)):
+    if any(how) or last[:2] != elastic.leg_of(schedule, 0)[:2]:
         return start._replace(legs=legs if last.steps else legs[:-1])
     return start._replace(legs=legs[:-1], step=last.steps)
 
 
 def _if_unfinished(
-    start: Position, legs: tuple[Leg, ...], schedules: Schedules, mixed: bool
+    start: Position, legs: tuple[Leg, ...], schedules: Schedules, how: _Changed
 ) -> Position | None:
     """The position after the legs of a finished epoch, if the run has been made longer."""
-    position = _after(start, legs, schedules(start.epoch), mixed)
+    position = _after(start, legs, schedules(start.epoch), how)
     schedule = schedules(position.epoch, position.legs)
     return position if schedule.steps_before(position.step + 1) > position.step else None
-
-
-def _leg(schedule: Schedule, steps: int) -> Leg:
-    context = schedule.context
-    return elastic.leg_of(schedule.stages, schedule.chain(context.rank), context.world_size, steps)
 
 
 def _ordering(schedule: Schedule) -> list[tuple[Any, Any]]:

@@ -15,13 +15,16 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.census.facts import CensusPlan
+from pipeline.epoch.updates import Batches, Updates
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, ancestry, count_rows, row_positions
 from pipeline.stage.base import Stage
-from pipeline.stage.traits import Traits
+from pipeline.stage.traits import Traits, split_place
 from pipeline.util.integers import ENDLESS, Ints, span
 from pipeline.util.memo import lazy
+
+_COUNTED_STEPS = 2**14  # at a time
 
 Chain = Callable[[int], list[Plan]]
 """Gives a rank's plans, one for each stage."""
@@ -45,7 +48,7 @@ class Meta:
     dropped: int | None
     """Rows dropped over all ranks."""
     global_batch_size: int | None
-    """Rows in a full step over all ranks; None without `Batch`."""
+    """Rows in a full step over all ranks; None if steps have no one size."""
     remainder: int | None
     """Real rows in the last step over all ranks; 0 when that step is full."""
     schema: pa.Schema | None
@@ -62,12 +65,6 @@ class Meta:
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
-
-def split_place(stages: Sequence[Stage]) -> int:
-    """The number of leading stages that all ranks have in common."""
-    places = range(len(stages))
-    return next((place for place in places if Traits.of(stages[: place + 1]).split), len(stages))
 
 
 def on_rank(context: Context, rank: int) -> Context:
@@ -91,7 +88,10 @@ class Schedule:
         self.chain = functools.cache(chain)
         self.plan = self.chain(context.rank)[-1]
         self.layout = self.plan.layout
-        self._alone = not self.even or context.world_size == 1
+        plans = self.chain(context.rank)
+        self.updates = next((plan for plan in plans if isinstance(plan, Updates)), None)
+        # Whether this rank's plan has all the steps that the rank takes.
+        self._alone = not self.even or context.world_size == 1 or bool(self.updates)
 
     def of_rank(self, rank: int) -> Schedule:
         """The same epoch as another rank sees it. What has been counted is shared."""
@@ -102,10 +102,25 @@ class Schedule:
         """Each rank's last plan."""
         return [self.chain(rank)[-1] for rank in range(self.context.world_size)]
 
+    @property
+    def streams(self) -> int:
+        """The number of ranks that the split is planned for: the virtual ones, or else the real."""
+        return self.updates.virtual.count if self.updates else self.context.world_size
+
+    def plans_at(self, place: int) -> list[Plan]:
+        """The plans of one stage: one for each virtual or real rank, or the one that all share."""
+        virtual = self.updates.virtual if self.updates else None
+        chain, ranks = self.chain, self.context.world_size
+        if virtual and place < len(virtual.stages):
+            chain, ranks = virtual.chain, virtual.count
+        return [
+            chain(rank)[place] for rank in range(ranks if place >= split_place(self.stages) else 1)
+        ]
+
     @lazy
     def censuses(self) -> list[CensusPlan]:
         """This rank's plans that have a census, upstream ones first."""
-        return [plan for plan in ancestry(self.plan) if isinstance(plan, CensusPlan)]
+        return [p for p in dict.fromkeys(ancestry(self.plan)) if isinstance(p, CensusPlan)]
 
     @lazy
     def steps(self) -> int:
@@ -135,12 +150,14 @@ class Schedule:
             counts[present] = plan.sizes(steps[present])
         return counts
 
-    def heights(self, steps: Ints, real: Ints) -> Ints:
-        """For each step, a rank's number of rows with filler, given its number of `real` ones."""
-        heights = np.empty_like(steps)
+    def batches(self, steps: Ints) -> Batches:
+        """What this rank makes of some of its steps, with how much filler."""
+        if self.updates:
+            return self.updates.batches(steps)
+        real, heights = self.real(self.plan, steps), np.empty_like(steps)
         for layout, at in self.layout.by_kind(steps):
             heights[at] = self._heights(layout, steps[at], real[at])
-        return heights
+        return Batches(steps, np.zeros_like(steps), real, heights)
 
     def _heights(self, layout: Layout, steps: Ints, real: Ints) -> Ints:
         if layout.remainder not in ("keep", "ragged"):
@@ -155,15 +172,16 @@ class Schedule:
         """The row to copy in a step with no real one: this rank's last, else another rank's.
 
         In a mix of batches, filler is copied from another rank's batch in the same step, which has
-        the right columns.
+        the right columns. Updates may need filler from the start, so theirs is from the first.
         """
         for plan in self.plans if self.layout.kinds else ():
             if len(positions := row_positions(plan, span(step, step + 1))):
                 return plan, positions[-1:]
         for rank in (self.context.rank, *range(self.context.world_size)):
             plan = self.chain(rank)[-1]
-            for item in (plan.size - 1, plan.size - 2, 0):
-                exists = 0 <= item < min(plan.size, ENDLESS - 2)
+            size = plan.count(1) if self.updates else plan.size
+            for item in (size - 1, size - 2, 0):
+                exists = 0 <= item < min(size, ENDLESS - 2)
                 if exists and len(positions := row_positions(plan, span(item, item + 1))):
                     return plan, positions[-1:]
         raise AssertionError("a step exists only where some rank has a row")
@@ -172,11 +190,12 @@ class Schedule:
         """A rank's real rows and filler rows."""
         plan, steps = self.chain(rank)[-1], self.steps_of(rank)
         whole = min(plan.size if self.layout.uniform else plan.full_items, steps)
-        rest = span(whole, steps)
-        real = self.real(plan, rest)
-        return whole * self.layout.width + int(real.sum()), int(
-            (self.heights(rest, real) - real).sum()
-        )
+        theirs, rows, filler = self.of_rank(rank), whole * plan.layout.width, 0
+        for start in range(whole, steps, _COUNTED_STEPS):
+            rest = theirs.batches(span(start, min(start + _COUNTED_STEPS, steps)))
+            rows += int(rest.real.sum())
+            filler += int((rest.heights - rest.real).sum())
+        return rows, filler
 
     @lazy
     def meta(self) -> Meta:
@@ -189,9 +208,9 @@ class Schedule:
             "dropped": self._dropped,
             "remainder": self._remainder,
         }
-        meta = object.__new__(Meta)
+        meta, size = object.__new__(Meta), self.layout.width * context.world_size if fixed else None
         vars(meta).update(
-            global_batch_size=self.layout.width * context.world_size if fixed else None,
+            global_batch_size=self.updates.global_batch_size if self.updates else size,
             schema=self.layout.schema,
             rank=context.rank,
             world_size=context.world_size,
@@ -225,6 +244,8 @@ class Schedule:
     def _remainder(self) -> int:
         steps = max(map(self.steps_of, range(self.context.world_size)))
         ends = [int(self.real(plan, span(max(steps - 1, 0), steps)).sum()) for plan in self.plans]
+        if self.updates:
+            return 0 if self.updates.is_full(steps - 1) else sum(ends)
         if self.layout.remainder == "ragged":
             return 0 if all(ends) else sum(ends)
         return sum(ends) % (self.layout.width * len(ends))

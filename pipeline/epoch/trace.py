@@ -8,8 +8,7 @@ import pyarrow as pa
 from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.origins import Origins
-from pipeline.planning.plan import row_positions
-from pipeline.util.integers import span
+from pipeline.util.integers import offsets, span
 
 _SCHEMA = pa.schema(
     {
@@ -44,16 +43,18 @@ def trace(schedule: Schedule, position: Position) -> pa.Table:
 
 
 def _of_rank(schedule: Schedule, step: int) -> pa.Table:
-    steps = span(step, step + 1)
-    real = schedule.real(schedule.plan, steps)
-    slots = span(0, int(schedule.heights(steps, real)[0]))
-    plan, positions = schedule.plan, row_positions(schedule.plan, steps[real > 0])
-    if not real[0]:
-        plan, positions = schedule.filler_source(step)
-    origins: Origins = plan.trace(positions[slots % len(positions)])
-    fields = origins._asdict() | {
-        "rank": np.full(len(origins.at), schedule.context.rank),
-        "slot": origins.at,
-        "valid": origins.at < real[0],
-    }
-    return pa.table({name: fields[name] for name in _SCHEMA.names}, _SCHEMA)
+    """In an update, the slots count through the rank's micro-batches."""
+    batches, tables = schedule.batches(span(step, step + 1)), []
+    for number, first in enumerate(offsets(batches.heights)[:-1]):
+        batch = batches.take([number])
+        plan, positions = schedule.plan, batch.positions(schedule.layout.width)
+        if not len(positions):
+            plan, positions = schedule.filler_source(step)
+        origins: Origins = plan.trace(positions[span(0, int(batch.heights[0])) % len(positions)])
+        fields = origins._asdict() | {
+            "rank": np.full(len(origins.at), schedule.context.rank),
+            "slot": first + origins.at,
+            "valid": origins.at < batch.real[0],
+        }
+        tables.append(pa.table({name: fields[name] for name in _SCHEMA.names}, _SCHEMA))
+    return pa.concat_tables(tables)

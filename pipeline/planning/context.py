@@ -80,6 +80,16 @@ class Context(Record):
     world_size: int = 1
     peer: bool = False  # whether this is another rank's plan, which is only counted
     legs: tuple[Any, ...] = ()  # what a named Mix has given in this epoch: see `epoch/legs.py`
+
+    # Before a `GlobalBatch`, `rank` and `world_size` are virtual: see `epoch/virtual.py`.
+    virtual_ranks: int = 0  # 0 elsewhere
+    window_parts: int = 1  # a virtual rank has one such part of each default window
+    streams: int = 1  # the virtual ranks that this process reads side by side
+    pack_start: tuple[Any, tuple[int, ...]] | None = (
+        None  # a `Pack`'s path; each rank's first token
+    )
+    feeding: Any = None  # for the `GlobalBatch` itself, its `VirtualRanks`
+
     team: Team = dataclasses.field(default_factory=Team)
     may_read: bool = True
     observe: Callable[[Any, Plan], None] | None = None
@@ -96,13 +106,16 @@ class Context(Record):
 
     def recent(self, name: str, most: int) -> Recent:
         """A small cache that this stage shares among its ranks and passes."""
-        return self.once(name, lambda: Recent(most))
+        most += max(most // 8, 2) * (self.streams - 1)
+        return self.once((name, most), lambda: Recent(most))
 
     def bind(self, stages: Sequence[Any], done: Sequence[Plan] = ()) -> list[Plan]:
         """A plan for each stage. `done` holds those of the first stages, if they are known."""
         plans = list(done)
         for place in range(len(plans), len(stages)):
             here = self.but(path=(*self.path, place), upstream=tuple(stages[:place]))
+            if self.virtual_ranks and any(stage._stores for stage in stages[place + 1 :]):
+                here = here.but(virtual_ranks=0, window_parts=1)  # the same rows for any number
             plans.append(stages[place]._plan(plans[-1] if plans else Root(0, Layout()), here))
             if self.observe:
                 self.observe(stages[place], plans[-1])

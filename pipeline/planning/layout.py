@@ -52,6 +52,7 @@ class Layout(Record):
     widest_row_bytes: int = 0  # the same, if all of the files' columns were read
     remote: bool = False
     whole_blocks: bool = False  # whether it is costly to begin reading inside a row group
+    window_parts: int = 1  # see `Context.window_parts`
     shuffled_rows: int = 0  # the window of the last shuffle
     window_varies: bool = False  # whether a fixed shuffle's order depends on the columns read
 
@@ -87,5 +88,6 @@ class Layout(Record):
         return max(rows // (self.usual_rows or self.width), 1)
 
     def window(self, most: int = WINDOW_ROWS) -> int:
-        """How many rows to hold at once: a power of two, so that rough sizes give one answer."""
-        return min(most, 1 << max(WINDOW_BYTES // self.row_bytes, 1).bit_length() - 1)
+        """How many rows to hold at once. It goes by powers of two, so rough sizes agree."""
+        rows = min(most, 1 << max(WINDOW_BYTES // self.row_bytes, 1).bit_length() - 1)
+        return max(rows // self.window_parts, 1)

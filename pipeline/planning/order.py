@@ -17,7 +17,6 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.planning.plan import Plan
-from pipeline.planning.plans import Steerable
 from pipeline.storage.fingerprint import digest, fingerprint_if_possible
 
 CODE = "code"
@@ -71,14 +70,14 @@ def other_stages(names: list[str], stages: Ordering) -> str | None:
 def difference(saved: list[Any], stages: Ordering, lenient: bool = False) -> str | None:
     """The first way in which some stages differ from what `describe` said of them.
 
-    If `lenient`, a named mix may differ in its `changeable` options.
+    If `lenient`, a plan may differ in its `changeable` options.
     """
     if found := other_stages([name for name, *_ in saved], stages):
         return found
     for (_, *pairs), (stage, plan) in zip(saved, stages, strict=True):
         then = dict(pairs)
         for name, option in (plan.order_key or {}).items():
-            changeable = _changeable(plan) if lenient else ()
+            changeable = plan.changeable if lenient else ()
             if name in changeable or (name not in then and (changeable or name == CODE)):
                 continue  # a source may have joined a mix, and version 2 has no hash of the code
             if then.get(name) != (now := _now(option)):
@@ -98,12 +97,8 @@ def changes(saved: list[Any], stages: Ordering) -> list[str]:
         f"{name} {_shown(then, option)}, which is now {_shown(_now(option), option)}"
         for (_, *pairs), (_, plan) in zip(saved, stages, strict=True)
         for name, then in pairs
-        if name in _changeable(plan) and then != _now(option := (plan.order_key or {})[name])
+        if name in plan.changeable and then != _now(option := (plan.order_key or {})[name])
     ]
-
-
-def _changeable(plan: Plan) -> frozenset[str]:
-    return plan.changeable if isinstance(plan, Steerable) else frozenset()
 
 
 def _shown(value: Any, option: Any) -> str:

@@ -104,6 +104,10 @@ class RowFetcher:
         """A fetcher that keeps a place of its own in the files."""
         return self
 
+    def stream(self, number: int) -> RowFetcher:
+        """A fetcher for one virtual rank, which has lanes and windows of its own."""
+        return self
+
     def anywhere(self) -> RowFetcher:
         """A fetcher that picks single rows out of sources that allow it."""
         return self
@@ -123,6 +127,9 @@ class Plan:
     order_key: Mapping[str, Any] | None = None
     """The stage's options that decide the order of rows, by name, and alike on all ranks. A saved
     state holds them: see `order.py`. None if the stage leaves the order alone."""
+
+    changeable: frozenset[str] = frozenset()
+    """The names in `order_key` that may differ when a state is loaded with `allow_changes`."""
 
     content_key: Any = None
     """What the stage adds to the things that decide a row's values: any value that `fingerprint`

@@ -198,9 +198,6 @@ class Junction(Root):
 class Steerable(Junction):
     """The plan of a named mix, which can go on from a saved state with other options."""
 
-    changeable: frozenset[str]
-    """The names in `order_key` that may differ when a state is loaded with `allow_changes`."""
-
     def progress(self, items: int) -> Any:
         """JSON values that say what the first items took. They come back in `Context.legs`."""
         raise NotImplementedError

@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.data.rows import ERROR, SOURCE, Item, Rows
-from pipeline.epoch.schedule import Schedule, bind_ranks
+from pipeline.data.update import Update, count_targets
+from pipeline.epoch import elastic
+from pipeline.epoch.schedule import Schedule
 from pipeline.planning.layout import Batches
 from pipeline.planning.plan import Plan, row_positions
-from pipeline.runtime.requests import Made
+from pipeline.runtime.requests import Made, Request
 from pipeline.scanning.scan import Scan
 from pipeline.stage.failures import MOST_FAILURES, Failures
+from pipeline.util.distributed import DataParallel
 from pipeline.util.integers import Ints, offsets, span
 
 
@@ -27,15 +30,17 @@ class ItemMaker(NamedTuple):
     batched: bool
     collate: Callable[[Rows], Batches] | None
     without_filler: bool  # whether a batch that has real rows is made of those alone
+    count_targets: Callable[[Item], int] | None  # if the batches are those of updates
 
     @classmethod
     def of(cls, schedule: Schedule, without_filler: bool = False) -> ItemMaker:
         """The one for a schedule."""
-        layout = schedule.layout
-        return cls(schedule.stages[-1], layout.batched, layout.collate, without_filler)
+        layout, traits = schedule.layout, schedule.traits
+        count = traits.updating and functools.partial(count_targets, collate=traits.collated)
+        return cls(schedule.stages[-1], layout.batched, layout.collate, without_filler, count)
 
     def items(self, made: Made, heights: Ints) -> Iterator[Item]:
-        """An item for each step. That of a step with no good row is empty: see `Mender`."""
+        """An item for each step. That of a step with no good row is empty: see `_Mender`."""
         bounds, failed = offsets(heights).tolist(), made.rows.failed()
         for empty, run in itertools.groupby(range(len(heights)), lambda n: failed[bounds[n]]):
             steps = list(run)
@@ -46,6 +51,8 @@ class ItemMaker(NamedTuple):
             for step, item in zip(steps, items, strict=True):
                 if step in made.errors:
                     item._errors, item._empty = made.errors[step], bool(empty)
+                if self.count_targets:
+                    item._targets = self.count_targets(item)
                 yield item
 
     def _items(self, rows: Rows, valid: np.ndarray, heights: Ints) -> Iterator[Item]:
@@ -72,7 +79,36 @@ class ItemMaker(NamedTuple):
         return Item(rows[run].to_columns(self.last_stage), rows.index[run].copy(), valid)
 
 
-class Mender:
+def delivered(
+    schedule: Schedule,
+    made: Iterable[tuple[Request, Iterable[tuple[Any, Item]]]],
+    finish: Callable[[Item], Any] = lambda item: item,
+) -> Iterator[tuple[Any, bool]]:
+    """What each step yields, with whether it is the last.
+
+    `made` has each request with its batches, and each of those with an item that has its
+    attributes. `finish` makes such a batch of the filler that stands in for failed rows.
+    """
+    mender, split = _Mender(schedule), schedule.traits.split
+    ranks = DataParallel(schedule.context.world_size, split and split._group_name)
+    batches, marks = [], []
+    for request, results in made:
+        steps = request.steps.tolist()
+        following = [*steps[1:], None if request.whole else steps[-1]]
+        for step, after, (batch, attributes) in zip(steps, following, results, strict=True):
+            if (filler := mender.mended(attributes, step)) is not None:
+                attributes, batch = filler.holding({}), finish(filler)
+            if not schedule.updates:
+                yield batch, request.ends and after is None
+                continue
+            batches.append(batch)
+            marks.append(attributes.holding({}))
+            if after != step:
+                update, batches, marks = Update(batches, marks, ranks), [], []
+                yield update, request.ends and after is None
+
+
+class _Mender:
     """Sees the items in their order, reports failed rows, and fills steps that have no good one."""
 
     def __init__(self, schedule: Schedule) -> None:
@@ -115,7 +151,7 @@ class Mender:
         """Where to look for a good row: on this rank, on the others, and among the rows given."""
         schedule, context = self._schedule, self._schedule.context
         yield schedule.plan
-        whole_epoch = bind_ranks(schedule.stages, context)
+        whole_epoch = elastic.bind(schedule.stages, context)
         for chain in (schedule.chain, whole_epoch):
             yield from (chain(rank)[-1] for rank in range(context.world_size))
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from pipeline.data.rows import ERROR, Rows
 from pipeline.epoch.schedule import Schedule
-from pipeline.planning.plan import Plan, RowFetcher, Work, row_positions
+from pipeline.epoch.updates import Batches
+from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.plans import woven
 from pipeline.scanning.scan import Scan
 from pipeline.scanning.windows import Windowed
@@ -34,11 +35,12 @@ class Made(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Some steps whose source rows are in memory."""
+    """Some items, or micro-batches, whose source rows are in memory."""
 
     work: Callable[[], Made]
-    steps: Ints
-    heights: Ints  # each step's number of rows
+    steps: Ints  # the step that each belongs to
+    heights: Ints  # each one's number of rows
+    whole: bool  # whether the last of those steps ends here; a large update has several requests
     ends: bool  # whether no step follows
 
 
@@ -71,12 +73,15 @@ def requests(
     """
     plan, traits, fetcher = schedule.plan, schedule.traits, scan.fetcher()
     in_order = plan.layout.remote and not traits.shuffled and not plan.layout.kinds
+    wanted, (most_rows, most_bytes) = 1, request_size(schedule)
     if in_order and not is_measuring(schedule):
         # Asked for a window at a time, a source fetches many row groups at once.
         plan = Windowed(plan, plan.layout.items_in(plan.layout.window()), schedule.context)
+    elif schedule.updates and schedule.updates.virtual.share_a_stream:
+        # Each micro-batch has rows from all over its update's part of that stream.
+        plan = Windowed(plan, plan.layout.items_in(most_rows), schedule.context)
     filler: Work | None = None
-    wanted, (most_rows, most_bytes) = 1, request_size(schedule)
-    # A batched function gets the rows of one step at a time, or a fixed run of unbatched rows.
+    # A batched function gets the rows of one batch at a time, or a fixed run of unbatched rows.
     together = 0 if not traits.in_bulk else 1 if traits.batched else most_rows * stride
     for turn in itertools.cycle(range(max(workers, 1))):
         if not turn:
@@ -89,23 +94,31 @@ def requests(
         steps, fetched = span(start, min(following, end), stride), scan.fetched
         if not len(steps):
             return
-        real = schedule.real(plan, steps)
-        work = _read(plan, steps[real > 0], together == 1, fetcher) if real.any() else None
-        if (filler is None or plan.layout.kinds) and not real.all():
-            donor, position = schedule.filler_source(int(steps[real == 0][0]))
-            filler = Once(donor.read(position, fetcher))
-        heights = schedule.heights(steps, real)
-        evened = partial(_evened, work, None if real.all() else filler, real, heights)
-        yield Request(Once(evened), steps, heights, end <= following)
+        batches = schedule.batches(steps)
+        real, ready = batches.real, []
+        # Several steps are within the limit together, but one update alone may be beyond it.
+        parts = list(groups(offsets(real)[:-1] // most_rows * (len(steps) == 1)))
+        for number, (_, at) in enumerate(parts, 1):
+            part = batches.take(at)
+            work = _read(plan, part, together == 1, fetcher) if part.real.any() else None
+            if (filler is None or plan.layout.kinds) and not part.real.all():
+                donor, position = schedule.filler_source(int(part.steps[part.real == 0][0]))
+                filler = Once(donor.read(position, fetcher))
+            copied = None if part.real.all() else filler
+            evened = Once(partial(_evened, work, copied, part.real, part.heights))
+            whole = number == len(parts)
+            ready.append(Request(evened, part.steps, part.heights, whole, end <= following))
+        while ready:  # only now, so that planning never has to begin again inside an update
+            yield ready.pop(0)
         # Footers understate long values that repeat, so the rows' real size counts too.
         by_rows = most_rows * len(steps) // int(np.maximum(real, 1).sum())
         by_bytes = most_bytes * len(steps) // max(scan.fetched - fetched, 1)
         start, wanted = following, max(min(count * 4, by_rows, by_bytes), 1)
 
 
-def _read(plan: Plan, steps: Ints, singly: bool, fetcher: RowFetcher) -> Work:
-    positions = row_positions(plan, steps)
-    places = [at for _, at in groups(positions // plan.layout.width * singly)]
+def _read(plan: Plan, batches: Batches, singly: bool, fetcher: RowFetcher) -> Work:
+    positions, numbers = batches.positions(plan.layout.width), span(0, len(batches.real))
+    places = [at for _, at in groups(np.repeat(numbers * singly, batches.real))]
     return woven([plan.read(positions[at], fetcher) for at in places], places)
 
 

@@ -21,7 +21,7 @@ from pipeline.data.rows import Item
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.context import CallingThreadNeededError
 from pipeline.planning.plan import row_positions
-from pipeline.runtime.items import ItemMaker, Mender
+from pipeline.runtime.items import ItemMaker, delivered
 from pipeline.runtime.requests import Request, is_measuring_slowly, request_size, requests
 from pipeline.scanning.scan import Scan, source_positions
 from pipeline.util import jobs
@@ -54,13 +54,13 @@ def stream_with_ends(
     without_filler: bool = False,
 ) -> Generator[tuple[Item, bool], None, None]:
     """The same, each item with whether it is the last."""
-    maker, mender = ItemMaker.of(schedule, without_filler), Mender(schedule)
+    maker = ItemMaker.of(schedule, without_filler)
+
+    def batches(request: Request) -> Iterator[tuple[Item, Item]]:
+        return ((item, item) for item in maker.items(request.work(), request.heights))
+
     with contextlib.closing(fetched(schedule, start, stride, scan)) as pending:
-        for request in pending:
-            steps = request.steps.tolist()
-            for step, item in zip(steps, maker.items(request.work(), request.heights), strict=True):
-                mended = mender.mended(item, step)
-                yield item if mended is None else mended, request.ends and step == steps[-1]
+        yield from delivered(schedule, ((request, batches(request)) for request in pending))
 
 
 def fetched(

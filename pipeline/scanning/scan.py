@@ -25,6 +25,7 @@ from pipeline.util.memo import Once, lazy
 
 _CURSOR_BYTES = 160 * 2**20  # for all sources together, unless their windows hold more
 
+_Lane = tuple[int, int]  # the number of a stream, and of a lane in it
 _Made = dict[int, tuple[Work, int]]  # position -> the work that makes it, and its row there
 
 
@@ -35,7 +36,7 @@ class Scan:
         self.stop = threading.Event()
         self.fetched = 0  # bytes that have been handed to plans
         self._spread = spread
-        self._cursors: dict[tuple[Shards, int], dict[int, Cursor]] = defaultdict(dict)
+        self._cursors: dict[tuple[Shards, _Lane], dict[int, Cursor]] = defaultdict(dict)
         self._slots: dict[Any, tuple[Any, Any]] = {}
         self._cursor_bytes = 0  # never less than the truth
 
@@ -44,7 +45,7 @@ class Scan:
 
     def fetcher(self) -> RowFetcher:
         """The fetcher that reads through this scan's cursors."""
-        return _Streaming(self, 0)
+        return _Streaming(self, (0, 0))
 
     def close(self) -> None:
         """Close every file."""
@@ -62,7 +63,7 @@ class Scan:
         """Single rows of a source that has random access, at ascending positions."""
         return source.rows_at(positions)
 
-    def decode(self, wanted: dict[tuple[Shards, int], Ints]) -> dict[Shards, list[Rows]]:
+    def decode(self, wanted: dict[tuple[Shards, _Lane], Ints]) -> dict[Shards, list[Rows]]:
         """The rows that each lane wants of each source, in ascending pieces."""
         tasks = []
         for (source, lane), positions in wanted.items():
@@ -145,7 +146,7 @@ class _Noting(RowFetcher):
 class _Streaming(RowFetcher):
     """Reads through a lane's cursors, so it is quick only for ascending requests."""
 
-    def __init__(self, scan: Scan, lane: int) -> None:
+    def __init__(self, scan: Scan, lane: _Lane) -> None:
         self.scan, self.number = scan, lane
 
     def fetch(self, source: Shards, positions: Ints) -> Rows:
@@ -160,7 +161,7 @@ class _Streaming(RowFetcher):
 
     def window(self, windowed: Any, number: int) -> RowFetcher:
         def load() -> dict[Shards, RowBuffer]:
-            wanted: dict[tuple[Shards, int], list[Ints]] = defaultdict(list)
+            wanted: dict[tuple[Shards, _Lane], list[Ints]] = defaultdict(list)
             copied: dict[Shards, list[Rows]] = defaultdict(list)
             fetched = self.scan.fetched
             windowed.load(number, _Recording(self, wanted, copied))
@@ -171,17 +172,20 @@ class _Streaming(RowFetcher):
             return {source: RowBuffer(pieces[source]) for source in pieces}
 
         owner = (windowed.key, None) if windowed.holds_all else (windowed, number)
-        key = windowed.key, self.number
+        key = windowed.key, None if windowed.holds_all else self.number
         return self.scan.slot(key, owner, lambda: _Window(self.scan, load))  # type: ignore[no-any-return]
 
     def lane(self, number: int) -> RowFetcher:
-        return _Streaming(self.scan, number)
+        return _Streaming(self.scan, (self.number[0], number))
+
+    def stream(self, number: int) -> RowFetcher:
+        return _Streaming(self.scan, (number, 0))
 
     def anywhere(self) -> RowFetcher:
         return _Picking(self.scan, self.number)
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
-        made: _Made = self.scan.slot((key, "shared"), plan, dict)
+        made: _Made = self.scan.slot((key, "shared", self.number[0]), plan, dict)
         work = _read_once(plan, positions, again, made, self)
         for position in made.keys() - set(positions[again].tolist()):
             del made[position]
@@ -209,7 +213,7 @@ class _Recording(RowFetcher):
     def __init__(
         self,
         inner: RowFetcher,
-        wanted: dict[tuple[Shards, int], list[Ints]],
+        wanted: dict[tuple[Shards, _Lane], list[Ints]],
         copied: dict[Shards, list[Rows]],
     ) -> None:
         self._inner, self._wanted, self._copied = inner, wanted, copied
@@ -227,6 +231,9 @@ class _Recording(RowFetcher):
 
     def lane(self, number: int) -> RowFetcher:
         return _Recording(self._inner.lane(number), self._wanted, self._copied)
+
+    def stream(self, number: int) -> RowFetcher:
+        return _Recording(self._inner.stream(number), self._wanted, self._copied)
 
     def anywhere(self) -> RowFetcher:
         return _Recording(self._inner.anywhere(), self._wanted, self._copied)

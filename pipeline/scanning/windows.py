@@ -20,17 +20,20 @@ class Windowed(Plan):
 
     def __init__(self, upstream: Plan, window: int, context: Context) -> None:
         super().__init__(upstream)
-        self.window, self.key = window, context.path
+        self.window, self.key, self._streams = window, context.path, context.streams
 
     @lazy
     def holds_all(self) -> bool:
-        """Whether a window spans many passes over sources so small that they are simply held."""
+        """Whether the sources are so small that they are held once, for many passes or streams."""
         total = sum(source.size for source in self._sources)
+        if self._streams > 1 and total <= self.window:
+            return True
         return total * 2 <= self.window and any(plan.repeats for plan in ancestry(self))
 
     @lazy
     def _sources(self) -> list[Shards]:
-        return [plan for plan in ancestry(self) if isinstance(plan, Shards) and not plan.inputs()]
+        plans = dict.fromkeys(ancestry(self))
+        return [plan for plan in plans if isinstance(plan, Shards) and not plan.inputs()]
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         numbers = list(groups(positions // (self.window * self.layout.width)))

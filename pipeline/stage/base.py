@@ -61,6 +61,8 @@ class Stage(Options):
     _counts_per_rank: ClassVar[bool] = False  # whether, after a split, it goes by the rank's count
     _only_picks: ClassVar[bool] = False  # whether it picks items by their places alone, each once
     _limits: ClassVar[bool] = False  # whether it only ends the stream, at `Plan.size_bound` items
+    _stores: ClassVar[bool] = False  # whether it keeps its upstream's rows for other recipes too
+    _makes_updates: ClassVar[bool] = False  # whether it is an `Updating`
 
     @_for_users
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -139,6 +141,10 @@ class Stage(Options):
     def _renewed(self) -> Stage:
         """This stage, or a fresh copy if an argument has changed since the stage copied it."""
         return self
+
+    def _token_run(self) -> int | None:
+        """The length of a row, if rows are plain runs of the upstream's tokens."""
+        return None
 
     def _defines(self, method: str) -> bool:
         """Whether a user's subclass has its own `select`, `transform`, `measure` or `arrange`."""
@@ -269,6 +275,7 @@ class Split(Stage):
     even: bool
     split_batches: bool
 
+    _group_name: int | None = None  # see `distributed.name_group`
     _only_picks = True
     _is_rowwise = False
 
@@ -294,3 +301,19 @@ class Batching(Stage):
     def _run_length(self) -> int | None:
         """The size of a batch, if batches are plain runs of the upstream's rows."""
         return None
+
+
+def cuts_runs(stage: Stage) -> bool:
+    """Whether a stage makes batches that are plain runs of rows."""
+    return isinstance(stage, Batching) and bool(stage._run_length())
+
+
+class Updating(Stage):
+    """A stage whose items are optimizer steps. It reads virtual ranks: see `epoch/virtual.py`."""
+
+    _makes_updates = True
+    _is_rowwise = False
+
+    def _virtual_ranks(self, upstream: Traits) -> int:
+        """The number of ranks that the stages before this one are planned for."""
+        raise NotImplementedError

@@ -56,7 +56,12 @@ class Traits(Record):
         for stage in stages:
             if traits.collated and not stage._follows_collate:
                 stage._refuse(traits.collated, "only Map and Take can", "before")
-            if traits.alternating and not (stage._is_rowwise or stage._limits):
+            in_place = stage._is_rowwise or stage._limits
+            if traits.updating and not in_place:
+                if stage._makes_updates:
+                    raise ValueError(f"{stage} cannot follow {traits.updating}. Remove one.")
+                stage._refuse(traits.updating, "updates would depend on the ranks", "before")
+            if traits.alternating and not (in_place or stage._makes_updates):
                 raise ValueError(
                     f"{stage} cannot follow {traits.alternating}, which mixes batches. Put "
                     f"{type(stage).__name__} into each of its sources."
@@ -82,6 +87,11 @@ class Traits(Record):
         return self.batched if self.batched and self.batched._is_source else None
 
     @property
+    def updating(self) -> Cause:
+        """The stage that makes updates, each a list of micro-batches."""
+        return self.batched if self.batched and self.batched._makes_updates else None
+
+    @property
     def phased(self) -> Cause:
         """A mix whose shares change along the way."""
         return next((mix for mix in self.named if mix._later), None)
@@ -100,3 +110,9 @@ class Traits(Record):
             return self
         name, other = type(stage).__name__, type(self.counted).__name__
         return self.but(waits=f"{name} needs the count of {other}. Put {name} before {other}")
+
+
+def split_place(stages: Sequence[Any]) -> int:
+    """The number of leading stages that all ranks have in common."""
+    places = range(len(stages))
+    return next((place for place in places if Traits.of(stages[: place + 1]).split), len(stages))

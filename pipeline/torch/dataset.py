@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from pipeline.core import Pipeline
 from pipeline.data.rows import Item
+from pipeline.data.update import each_batch
 from pipeline.epoch import resume
 from pipeline.epoch.resume import Position
 from pipeline.runtime.stream import stream
@@ -79,7 +80,7 @@ class RestOfEpoch(TorchDataset):
     def __iter__(self) -> Iterator[Any]:
         try:
             for item in _Steps(self._pipeline, self._start, self._without_filler):
-                yield Sent(self._finish(item))
+                yield Sent(each_batch(self._finish, item))
         except (Exception, SystemExit) as error:
             yield Raised(error)
 
@@ -101,7 +102,7 @@ class _Steps(Iterator[Item]):
         if self._items is None:
             schedule = self._pipeline._schedule(self._start.epoch, self._start.legs)
             self._items = stream(schedule, self._step, self._stride, None, self._without_filler)
-        item = self._convert(next(self._items))
+        item: Item = each_batch(self._convert, next(self._items))
         self._step += self._stride
         return item
 

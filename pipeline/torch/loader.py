@@ -12,6 +12,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from pipeline.core import Pipeline
 from pipeline.data.rows import Item
+from pipeline.data.update import each_batch
 from pipeline.epoch import resume
 from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Meta, Schedule
@@ -40,7 +41,8 @@ class Loader:
     This process reads the data. Workers, if there are any, run the recipe's Python functions and
     collate. Other options are DataLoader's. `device` moves each batch there, and `progress` shows a
     bar on rank 0. With `allow_changes`, a state loads although the batch size, a final `Take`, or
-    the weights, phases or sources of a named `Mix` have changed.
+    the weights, phases or sources of a named `Mix` have changed, and under `GlobalBatch` the length
+    of the packs.
 
     >>> from stages import Batch, Collate, FromIterable
     >>> recipe = FromIterable(lambda: ({"x": x} for x in range(5))) | Batch(2) | Collate()
@@ -232,11 +234,15 @@ class Loader:
     def _made_here(self, schedule: Schedule, step: int) -> Generator[tuple[Any, bool], None, None]:
         finish = self._options.get("collate_fn")
         pin = self.pin_memory and can_pin()
+
+        def finished(item: Item) -> Any:
+            batch = collated_by(finish, to_tensors(item)) if finish else to_tensors(item)
+            return pin_memory(batch) if pin else batch  # type: ignore[no-untyped-call]
+
         items = stream_with_ends(schedule, step, without_filler=self._without_filler)
         with contextlib.closing(items):
             for item, ends in items:
-                batch = collated_by(finish, to_tensors(item)) if finish else to_tensors(item)
-                yield pin_memory(batch) if pin else batch, ends  # type: ignore[no-untyped-call]
+                yield each_batch(finished, item), ends
 
     def _bar(self, start: Position) -> Progress:
         shown = self.progress and not (distributed.detect().rank or self.pipeline._topology().rank)

@@ -24,7 +24,7 @@ from pipeline.core import Pipeline
 from pipeline.data.rows import Item
 from pipeline.epoch.resume import Position
 from pipeline.runtime import parcels
-from pipeline.runtime.items import ItemMaker, Mender
+from pipeline.runtime.items import ItemMaker, delivered
 from pipeline.runtime.requests import Request
 from pipeline.runtime.stream import fetched
 from pipeline.stage.base import Stage
@@ -71,25 +71,24 @@ class Workers:
     ) -> Generator[tuple[Any, bool], None, None]:
         """The batches from a place on, each with whether it is the last."""
         schedule = pipeline._schedule(start.epoch, start.legs)
-        maker, mender = ItemMaker.of(schedule, without_filler), Mender(schedule)
+        maker = ItemMaker.of(schedule, without_filler)
         sent: collections.deque[Request | Exception] = collections.deque()
         envelopes, self._making.length = _Envelopes(), Length(pipeline, start)
-        with contextlib.closing(
-            fetched(schedule, start.step, 1, workers=self._loader.num_workers)
-        ) as requests:
+
+        def opened(answer: Any) -> tuple[Request, list[Any]]:
+            request, result = sent.popleft(), received(answer)
+            assert isinstance(request, Request)
+            if result is None:  # it could not be sent
+                return request, _made(request, maker, to_tensors, self._finish)
+            envelopes.take_back_oldest()
+            return request, result
+
+        requests = fetched(schedule, start.step, 1, workers=self._loader.num_workers)
+        with contextlib.closing(requests):
             self._sampler.messages = self._messages(requests, maker, sent, envelopes)
             with _running(self._loader) as results:
-                for answer in results:
-                    request, result = sent.popleft(), received(answer)
-                    assert isinstance(request, Request)
-                    if result is None:  # it could not be sent
-                        result = _made(request, maker, to_tensors, self._finish)
-                    else:
-                        envelopes.take_back_oldest()
-                    for step, (batch, marks) in zip(request.steps.tolist(), result, strict=True):
-                        if (filler := mender.mended(marks, step)) is not None:
-                            batch = self._finish(to_tensors(filler))
-                        yield batch, request.ends and step == request.steps[-1]
+                made = (opened(answer) for answer in results)
+                yield from delivered(schedule, made, lambda item: self._finish(to_tensors(item)))
         for error in sent:
             raise error  # type: ignore[misc]
 
@@ -172,15 +171,12 @@ class _Making(Dataset[Any]):
 
 
 def _made(request: Request, maker: ItemMaker, convert: Finish, finish: Finish) -> list[Any]:
-    """Each step's batch, with its attributes again if a row failed: `finish` may lose them."""
-    return [
-        (None if item._empty else finish(convert(item)), _marks(item))
-        for item in maker.items(request.work(), request.heights)
-    ]
-
-
-def _marks(item: Item) -> Item:
-    return Item() if item._errors is None else item.holding({})
+    """Each batch, with its attributes again where they are needed: `finish` may lose them."""
+    made = []
+    for item in maker.items(request.work(), request.heights):
+        marks = item.holding({}) if item._errors is not None or maker.count_targets else Item()
+        made.append((None if item._empty else finish(convert(item)), marks))
+    return made
 
 
 class _Envelopes:

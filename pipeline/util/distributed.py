@@ -8,6 +8,7 @@ import heapq
 import os
 import re
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,11 +29,48 @@ _LAUNCHERS = [
 ]
 
 
+_GROUP_HOLDERS: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+
+
 class Topology(NamedTuple):
     """A data-parallel rank and the number of them."""
 
     rank: int = 0
     world_size: int = 1
+
+
+class DataParallel(NamedTuple):
+    """The ranks that a recipe is split among. It may travel to a worker and back."""
+
+    world_size: int = 1
+    group: int | None = None  # see `name_group`
+
+    def sum(self, value: int) -> int:
+        """The sum of every rank's value, by one all-reduce."""
+        if self.world_size == 1:
+            return value
+        team = Team.of(getattr(_GROUP_HOLDERS.get(self.group), "group", None))
+        if team.size % self.world_size:
+            found = f"a process group of {team.size}" if process_group() else "no process group"
+            raise RuntimeError(
+                f"An update's targets and loss_weight need a sum over {self.world_size} ranks, but "
+                f"there is {found}. Call torch.distributed.init_process_group first, and give "
+                "SplitByNode the data-parallel group if that is not the whole job."
+            )
+        torch, dist = sys.modules["torch"], process_group()
+        backend = str(dist.get_backend_config(team.group))
+        with _own_device(team.group):
+            total = torch.tensor(
+                value, device="cpu" if "cpu:" in backend else backend.split(":")[0]
+            )
+            dist.all_reduce(total, group=team.group)
+        return int(total) * self.world_size // team.size  # tensor-parallel ranks have equal values
+
+
+def name_group(holder: Any) -> int:
+    """A number by which this process finds an object's `group` again. Groups do not pickle."""
+    _GROUP_HOLDERS[id(holder)] = holder
+    return id(holder)
 
 
 def process_group() -> Any:

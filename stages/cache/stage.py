@@ -39,6 +39,8 @@ class Cache(Stage):
     )
     version: str | int | None = None
 
+    _stores = True
+
     def __post_init__(self) -> None:
         self._settle("directory", os.fspath(self.directory))
         self._settle("storage_options", copy.copy(self.storage_options))

@@ -39,6 +39,7 @@ class Listed(Woven):
             self._firsts.append(chain[-1])
             orders.append(order.ordering(stages, chain))
         super().__init__(self._sources, mix, context)
+        self._context = context
         self._indices = offsets([plan.layout.source_rows for plan in self._firsts])
         files = [plan.layout.files_of for plan in self._firsts]
         self.layout = self.layout.but(files_of=functools.partial(_files_of, files, self._indices))
@@ -97,7 +98,7 @@ class Listed(Woven):
         weights: Any = sizes if mix.weights is None else rounded(mix._phases[0].weights or ())
         for number, (size, weight) in enumerate(zip(sizes, weights, strict=True)):
             if not size and (weight or not any(weights)) and mix.until not in ("first", 0):
-                raise mix._without_rows(number, self.layout.split)
+                raise mix._without_rows(number, self.layout, self._context)
         counts = apportioned(sizes, weights, mix.until)
         mix._warn_of_unused(range(len(counts)), mix._phases[0].weights, counts)
         return counts

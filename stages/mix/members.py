@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pipeline.core import Pipeline
-from pipeline.epoch import elastic
+from pipeline.epoch import elastic, virtual
 from pipeline.epoch.legs import Leg
 from pipeline.planning import order
 from pipeline.planning.context import Context
@@ -43,6 +43,10 @@ class Member:
         self.ranks = self._context.world_size
         stages = self._stages if self._endless else (*self._stages, _Again())
         legs = _merged(self._own_legs(context.legs, bool(traits.split)))
+        if context.virtual_ranks and (length := virtual.pack_length(stages)):
+            # The ranks never change, but the packs' length may. It takes the batch size's place.
+            self._context = virtual.after_packs(stages, legs, self._context)
+            self.batch_size, legs = length, []
         # On the same ranks a source just goes on, and needs to know nothing of the other ranks.
         self._given = Leg(self.ranks, self.batch_size, 0)
         if legs and legs[-1][:2] == self._given[:2]:
@@ -65,9 +69,11 @@ class Member:
 
     def is_empty(self) -> bool:
         """Whether this rank has no items. For a small source, all ranks give the same answer."""
-        small = self.plan.layout.source_rows < 64 * self.ranks
-        others = [self._chain(rank)[-1] for rank in range(self.ranks)] if small else []
-        return not all(plan.count(1) for plan in (self.stream, *others))
+        if self.plan.layout.source_rows >= 64 * self.ranks:
+            return not self.stream.count(1)
+        plans = (self._chain(rank)[-1] for rank in range(self.ranks))
+        key = "is empty", self._key, self._context.window_parts
+        return self._context.once(key, lambda: not all(plan.count(1) for plan in plans))
 
     def mark(self) -> order.Mark:
         """Stands for the stages that order its rows."""
@@ -85,10 +91,8 @@ class Member:
     def _first_passes(self, chain: Any, key: Any) -> list[int]:
         if self._endless:
             return [ENDLESS] * self.ranks
-        ranks = range(self.ranks)
-        return self._context.once(
-            ("sizes", key), lambda: [chain(r)[-1].in_first_pass for r in ranks]
-        )
+        ranks, key = range(self.ranks), ("sizes", key, self._context.window_parts)
+        return self._context.once(key, lambda: [chain(r)[-1].in_first_pass for r in ranks])
 
     def _own_legs(self, legs: Sequence[Leg], split: bool) -> list[Leg]:
         return [

@@ -38,9 +38,9 @@ class _Stretch(NamedTuple):
 
 
 class Named(Woven, Steerable):
-    """Rows, or batches. All ranks of split sources follow one pattern."""
+    """Rows, or batches. Real ranks all follow one pattern, and virtual ones are staggered."""
 
-    changeable = frozenset(("phases", "sources", "batch sizes"))
+    changeable = frozenset(("phases", "sources", "batch sizes", "pack lengths"))
 
     def __init__(self, mix: Mix, context: Context) -> None:
         self._mix, self._context = mix, context
@@ -63,7 +63,9 @@ class Named(Woven, Steerable):
             "seed": mix.seed,
             "phases": Mark(lambda: phases, _phases_text),
             "sources": mix._names,
-            "batch sizes": [[m.name, m.batch_size] for m in self._members if m.batch_size],
+            "pack lengths" if context.virtual_ranks else "batch sizes": [
+                [member.name, member.batch_size] for member in self._members if member.batch_size
+            ],
             **{f"source {member.name}": member.mark() for member in self._members},
         }
 
@@ -93,6 +95,9 @@ class Named(Woven, Steerable):
         if not items:
             return earlier._replace(sources=())
         taken = np.repeat(self.taken(self.count(items))[:, None], self._ranks, axis=1)
+        for pattern, start in zip(self.patterns, self._starts.tolist(), strict=True):
+            rows = min(max(items - start, 0), pattern.size)
+            taken += self._on_ranks(pattern, rows) - pattern.taken(rows)[:, None]
         if once and self.layout.batched:
             taken = np.minimum(taken, self._left)
         elif once and items > self._stretches[0].pattern.size:  # the ranks' last rows differ
@@ -141,11 +146,16 @@ class Named(Woven, Steerable):
         if self._mix._gives_each_once:
             return self._sizes
         (pattern,) = (stretch.pattern for stretch in self._stretches if stretch.phase == phase)
-        return (
-            None
-            if pattern.size == ENDLESS
-            else (pattern.taken(pattern.size) * self._ranks).tolist()
-        )
+        if pattern.size == ENDLESS:
+            return None
+        return list(self._on_ranks(pattern, pattern.size).sum(axis=1).tolist())
+
+    def _on_ranks(self, pattern: Pattern, rows: int) -> np.ndarray:
+        """For each source and rank, how many of a pattern's first rows are from that source."""
+        if not self._context.virtual_ranks:
+            return np.repeat(pattern.taken(rows)[:, None], self._ranks, axis=1)
+        each = (pattern.staggered(rank, self._ranks) for rank in range(self._ranks))
+        return np.stack([theirs.taken(rows) for theirs in each], axis=1)
 
     @lazy
     def _stretches(self) -> list[_Stretch]:
@@ -154,10 +164,12 @@ class Named(Woven, Steerable):
         stretches = list(self._laid_out(self._weights))
         for phase, pattern, _, _ in stretches if not self._context.peer else ():
             weights = self._mix._phases[phase].weights
-            counts = pattern.taken(min(pattern.size, 2**50))
+            counts = pattern.taken(rows := min(pattern.size, 2**50))
+            if any(w and not n for w, n in zip(weights or (), counts, strict=False)):
+                counts = self._on_ranks(pattern, rows).max(axis=1)
             for member, count in zip(self._members, counts, strict=True):
                 if count and member.is_empty():
-                    raise self._mix._without_rows(repr(member.name), self.layout.split)
+                    raise self._mix._without_rows(repr(member.name), self.layout, self._context)
             if not self._context.legs:
                 self._mix._warn_of_unused(
                     list(map(repr, self._mix._names)), weights, counts.tolist()
@@ -180,6 +192,8 @@ class Named(Woven, Steerable):
                 end = ENDLESS if phase.until == "never" else end + length
                 size = ENDLESS if end == ENDLESS else ceil_div(max(end - done, 0), self._ranks)
                 pattern = Shares(weights_of(phase), size, slots, seed)
+                if self._context.virtual_ranks:
+                    pattern = pattern.staggered(self._rank, self._ranks)
             yield _Stretch(number, pattern, done, max(end, done))
             done, slots = max(end, done), slots + pattern.size
 
@@ -194,7 +208,7 @@ class Named(Woven, Steerable):
 
     def _weights(self, phase: Phase) -> Sequence[float]:
         if not any(weights := phase.weights or self._sizes) and phase.until != 0:
-            raise self._mix._without_rows(repr(self._members[0].name), False)
+            raise self._mix._without_rows(repr(self._members[0].name), Layout(), self._context)
         return weights
 
     @lazy

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
@@ -31,6 +32,10 @@ class Pattern:
     def window(self, number: int, window: int) -> Ints:
         """The source, and the item there, for each row of one of its windows."""
         raise NotImplementedError
+
+    def staggered(self, rank: int, ranks: int) -> Pattern:
+        """The pattern of one of some ranks whose rows in each slot should hold the shares too."""
+        return self
 
 
 class Quotas(Pattern):
@@ -73,8 +78,14 @@ class Shares(Pattern):
 
     def __init__(self, weights: Sequence[float], size: int, first: int, seed: int) -> None:
         self.size, self._origin = size, (seed_from("shares", seed) + first * _STRIDE) % _CIRCLE
+        self._origin_of_rank_0 = self._origin
         sums = list(itertools.accumulate(map(Fraction, weights)))
         self._ends = [math.floor(each / (sums[-1] or 1) * _CIRCLE) for each in sums]
+
+    def staggered(self, rank: int, ranks: int) -> Pattern:
+        other = copy.copy(self)
+        other._origin = (self._origin_of_rank_0 + rank * _CIRCLE // ranks) % _CIRCLE
+        return other
 
     def taken(self, rows: int) -> Ints:
         laps = [_floor_sum(rows, self._origin + _CIRCLE - end) for end in (0, *self._ends)]

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from pipeline.core import Pipeline, Source
 from pipeline.planning.context import Context
+from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan
 from pipeline.stage.traits import Traits
 from stages.mix.listed import Listed
@@ -115,6 +116,11 @@ class Mix(Source):
     def _gives_each_once(self) -> bool:
         return self.weights is None and self.until in (None, "first", "all")
 
+    @property
+    def _follows_shares(self) -> bool:
+        """Whether any run of neighbouring rows holds the shares to within a few rows."""
+        return bool(self._names and self.weights) and self.until not in ("first", "all")
+
     def _weights_by_name(self, phase: Phase) -> list[Any] | None:
         pairs = zip(self._names, phase.weights or (), strict=False)
         return [[name, weight] for name, weight in pairs if weight] or None
@@ -172,6 +178,8 @@ class Mix(Source):
                 "same one into each source."
             )
         for traits in each:
+            if traits.updating:
+                self._refuse(traits.updating, "it mixes rows or batches, not updates", "before")
             if traits.batched and not self._names:
                 raise ValueError(
                     f"{self} cannot follow {traits.batched}: it works on rows, not on batches. Put "
@@ -194,8 +202,10 @@ class Mix(Source):
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         return (Named if self._names else Listed)(self, context)
 
-    def _without_rows(self, source: Any, split: bool) -> ValueError:
-        where = " on some rank; put SplitByNode after Mix" if split else ""
+    def _without_rows(self, source: Any, layout: Layout, context: Context) -> ValueError:
+        where = " on some rank; put SplitByNode after Mix" if layout.split else ""
+        if where and context.virtual_ranks > 1:
+            where += f", or give GlobalBatch fewer virtual_ranks than {context.virtual_ranks}"
         return ValueError(f"Source {source} of {self} has a share, but no rows{where}.")
 
     def _warn_of_unused(self, names: Sequence[Any], weights: Any, counts: Sequence[int]) -> None:

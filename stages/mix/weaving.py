@@ -42,6 +42,7 @@ class Woven(Junction):
                 row_bytes=sum(layout.row_bytes for layout in layouts) // len(layouts),
                 shuffled_rows=max(layout.shuffled_rows for layout in layouts),
                 split=layouts[0].split,
+                window_parts=context.window_parts,
                 python=any(layout.python for layout in layouts),
                 remote=any(layout.remote for layout in layouts),
                 padding=min(paddings, key=lambda each: each.id is None, default=None),

@@ -144,7 +144,11 @@ class Concatenated(Packs):
 
     def __init__(self, lengths: CensusPlan, stage: Pack, context: Context) -> None:
         super().__init__(lengths, lengths, stage, context)
-        self._counts = RemainingCounts(lengths, context)
+        self._counts, self._first_token = RemainingCounts(lengths, context), 0
+        if context.pack_start and context.pack_start[0] == context.path:
+            # The stream is endless and ends with this stage, so only `pieces` has to know.
+            self._first_token = context.pack_start[1][context.rank]
+            self.order_key = {**(self.order_key or {}), "length": None}  # which may change
 
     def count(self, limit: int) -> int:
         length = self._stage.length
@@ -163,7 +167,7 @@ class Concatenated(Packs):
         return super().seek_points()
 
     def pieces(self, packs: Ints) -> _Pieces:
-        starts = packs * self._stage.length
+        starts = self._first_token + packs * self._stage.length
         ends = starts + self._stage.length
         ends = np.minimum(ends, self._counts.count(int(ends.max())))
         first, last = self._counts.find(starts)[0], self._counts.find(ends - 1)[0]

@@ -72,6 +72,9 @@ class Pack(Stage):
         if self.strategy == "concat" and (self.overlong != "split" or self.window):
             raise ValueError("Pack: overlong and window apply to strategy='best_fit' only.")
 
+    def _token_run(self) -> int | None:
+        return self.length if self.strategy == "concat" else None
+
     def _traits(self, upstream: Traits) -> Traits:
         return self._counting(upstream).but(packed=self, uncountable=self, multiplied=self)
 

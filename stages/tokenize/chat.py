@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import itertools
+import json
 import re
 from collections.abc import Sequence
 from typing import Any, cast
@@ -18,6 +20,16 @@ from stages.tokenize.turns import Habits, Turns
 Tools = list[dict[str, Any]] | None
 
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_TELLS_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+
+@functools.lru_cache(64)
+def _on_date(template: str, date: datetime.date) -> str:
+    """A template with a date in place of each call that asks for the time.
+
+    A template's arguments can only be plain data, so no other function can be passed for that.
+    """
+    return _TELLS_DATE.sub(lambda call: json.dumps(date.strftime(call[2])), template)
 
 
 class Chats:
@@ -26,9 +38,6 @@ class Chats:
     def __init__(self, encoder: Encoder) -> None:
         self._encoder = encoder
         self._tokenizer = cast(Any, encoder.wrapper)
-        self._apply = functools.partial(
-            self._tokenizer.apply_chat_template, strftime_now=encoder.date.strftime
-        )
         self._habits: dict[str, Habits] = {}  # a tokenizer may have another template for tools
 
     def encode(
@@ -60,6 +69,12 @@ class Chats:
             late = ends > places().start(turns[0])
             learnt = _runs_from(self._marked_by_template(messages, tools), late)
         return encoding.ids, np.where(learnt, encoding.ids, IGNORED).tolist()
+
+    def _apply(self, messages: list[Message], tools: Tools, **options: Any) -> Any:
+        template = _on_date(self._tokenizer.get_chat_template(tools=tools), self._encoder.date)
+        return self._tokenizer.apply_chat_template(
+            messages, tools=tools, chat_template=template, **options
+        )
 
     def _render(self, tools: Tools, messages: list[Message], prompt: bool) -> str:
         text: str = self._apply(messages, tools=tools, tokenize=False, add_generation_prompt=prompt)

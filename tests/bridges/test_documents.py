@@ -91,8 +91,7 @@ def test_flash_attention_is_told_the_bounds(monkeypatch, kind, recipe):
 def test_a_model_that_counts_positions_from_after_its_padding_gets_those(monkeypatch):
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "flashlike", flashlike)
     model = tiny("roberta", transformers.AutoModelForMaskedLM, pad_token_id=20)
-    with pytest.raises(ValueError, match="depends on the document before it"):
-        packed_logits(model)
+    torch.testing.assert_close(packed_logits(model).flatten(0, 1), torch.cat(alone(model)))
     model.config._attn_implementation_internal = "flashlike"
     torch.testing.assert_close(packed_logits(model).flatten(0, 1), torch.cat(alone(model)))
 

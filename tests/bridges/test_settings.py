@@ -191,6 +191,8 @@ HARMLESS = [
     "precompute_ref_batch_size",
     "router_mapping",
     "learning_rate_mapping",
+    "prediction_loss_only",
+    "save_only_model",
 ]
 
 

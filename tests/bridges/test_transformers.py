@@ -149,4 +149,5 @@ def test_filler_is_found_without_reading_from_the_device(write, tmp_path):
     batches = [trainer._for_model(batch, loader) for batch in loader]
     assert [batch._all_filler for batch in batches] == [False, True]
     loader = Loader(ReadParquet(write(3, **COLUMNS)) | Batch(2, "pad") | Collate(), device="meta")
+    loader._without_filler = True
     assert [len(trainer._for_model(batch, loader).index) for batch in loader] == [2, 1]

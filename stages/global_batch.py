@@ -1,0 +1,117 @@
+"""Optimizer steps whose rows do not depend on the hardware."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import warnings
+from collections.abc import Mapping
+from typing import Literal
+
+from pipeline.epoch.updates import Updates
+from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan
+from pipeline.stage.base import Updating
+from pipeline.stage.traits import Traits
+
+_MOST_BY_DEFAULT = 8  # virtual ranks
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class GlobalBatch(Updating):
+    """Updates of `size` rows over all ranks, which are the same rows on any number of ranks.
+
+    An item is a list of this rank's micro-batches, of at most `micro` rows each. It has `targets`
+    and `loss_weight`. A size such as `{0: 256, 1000: 512}` is a ramp, by the update at which each
+    size begins. After a stage that makes batches, `size` counts those.
+
+    What precedes this stage is planned for `virtual_ranks` ranks, whatever the job has. Every size
+    is a multiple of that. For a large job, state the largest world size that the run will use.
+
+    >>> from stages import FromIterable, SplitByNode
+    >>> rows = FromIterable(lambda: ({"x": x} for x in range(8)))
+    >>> def first_update(rank, world_size):
+    ...     recipe = rows | SplitByNode(rank, world_size) | GlobalBatch(4, micro=2)
+    ...     return [batch["x"] for batch in next(iter(recipe))]
+    >>> first_update(0, 1)
+    [[0, 2], [4, 6]]
+    >>> [first_update(rank, 3) for rank in range(3)]
+    [[[0]], [[2]], [[4, 6]]]
+    """
+
+    size: int | Mapping[int, int] = dataclasses.field(hash=False)
+    micro: int | None = None
+    remainder: Literal["keep", "pad", "drop"] = "keep"
+    _: dataclasses.KW_ONLY
+    virtual_ranks: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.size, Mapping):
+            starts = all(isinstance(n, numbers.Integral) and n >= 0 for n in self.size)
+            if not starts or 0 not in self.size:
+                raise ValueError(
+                    "GlobalBatch: a ramp has each size by the update at which it begins, from 0 "
+                    f"on, as in {{0: 256, 1000: 512}}, not {self.size!r}."
+                )
+            ramp = {int(n): GlobalBatch(self.size[n])._sizes[0] for n in sorted(self.size)}
+            self._settle("size", ramp)
+        else:
+            self._require_count("size")
+        self._require_count("micro", optional=True)
+        self._require_count("virtual_ranks", optional=True)
+        self._require_choice("remainder", ("keep", "pad", "drop"))
+        for size in self._sizes.values():
+            if size % (self.virtual_ranks or 1):
+                raise ValueError(
+                    f"GlobalBatch: every size must be a multiple of virtual_ranks="
+                    f"{self.virtual_ranks}, and {size} is not."
+                )
+
+    @property
+    def _sizes(self) -> Mapping[int, int]:
+        return self.size if isinstance(self.size, Mapping) else {0: self.size}
+
+    def _virtual_ranks(self, upstream: Traits) -> int:
+        by_default = math.gcd(_MOST_BY_DEFAULT, *self._sizes.values()) if upstream.split else 1
+        return self.virtual_ranks or by_default
+
+    def _traits(self, upstream: Traits) -> Traits:
+        split = upstream.split
+        if upstream.alternating:
+            raise ValueError(
+                f"{self} cannot follow {upstream.alternating}, which mixes batches: an update's "
+                "micro-batches must have the same columns. Mix the rows, and batch after the Mix."
+            )
+        if split and not split.even:
+            raise ValueError(f"{self} keeps the ranks in step. Remove even=False from {split}.")
+        if split and split.split_batches:
+            raise ValueError(
+                f"{self} divides each update among the ranks itself. Remove split_batches from "
+                f"{split}, and the Batch before it."
+            )
+        if upstream.batched and self.micro:
+            raise ValueError(
+                f"{self} counts the batches of {upstream.batched}, and each of those is a "
+                "micro-batch. Leave micro out."
+            )
+        if not split and self._virtual_ranks(upstream) > 1:
+            raise ValueError(
+                f"{self} has nothing to divide among its virtual ranks. Put SplitByNode before "
+                "GlobalBatch, or leave virtual_ranks out."
+            )
+        return upstream.but(batched=self)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        plan = Updates(self, context)
+        if context.world_size > plan.virtual.count:
+            context.once("warned", lambda: self._warn_of_repeats(context, plan.virtual.count))
+        return plan
+
+    def _warn_of_repeats(self, context: Context, count: int) -> None:
+        warnings.warn(
+            f"{self} has {count} virtual ranks, and the job has {context.world_size} real ones. "
+            "The updates are right, but several ranks decode and tokenize the same rows. For a "
+            "new run, state virtual_ranks: the largest world size that it will use.",
+            stacklevel=1,
+        )
