@@ -28,8 +28,10 @@ bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/planning.py
 	$(BENCH_VENV)/bin/python benchmarks/scale.py
 	$(BENCH_VENV)/bin/python benchmarks/starting.py
+	$(BENCH_VENV)/bin/python benchmarks/updates.py
 	$(BENCH_VENV)/bin/python benchmarks/images.py
 	$(BENCH_VENV)/bin/python benchmarks/formats.py
+	$(BENCH_VENV)/bin/python benchmarks/architectures.py
 
 # $(call install,<environment>,<extras>)
 define install

@@ -59,6 +59,8 @@ def main() -> None:
             args.data = [write_shards(rows, Path(folder, "pairs"))]
         tokenizer = get_tokenizer(args.tokenizer, args.data, args.columns)
         batches = recipe(args.data, tokenizer, args.columns, args.batch_size)
+        if args.micro:
+            parser.error("--micro would take negatives away: each row needs its whole batch")
         train(lambda: Matcher(tokenizer.get_vocab_size(), args.columns), batches, args.epochs)
 
 

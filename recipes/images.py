@@ -13,12 +13,14 @@ from torch import nn
 from training import options, train
 
 from pipeline import Pipeline
-from stages import Batch, Collate, Map, ReadFiles, Shuffle, SplitByNode
+from stages import Collate, GlobalBatch, Map, ReadFiles, Shuffle, SplitByNode
 
 SIDE, CROP = 32, 28
 
 
-def recipe(data: Sequence[str], classes: list[str], size: int) -> Pipeline:
+def recipe(
+    data: Sequence[str], classes: list[str], size: int, micro: int | None = None
+) -> Pipeline:
     """Each epoch crops and flips anew, and a resumed run does so just as an unbroken one."""
 
     def augment(row: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def recipe(data: Sequence[str], classes: list[str], size: int) -> Pipeline:
         | Shuffle(seed=0)
         | SplitByNode()
         | Map(augment, with_rng=True, threads=2, on_error="filler")
-        | Batch(size)
+        | GlobalBatch(size, micro)
         | Collate()
     )
 
@@ -47,10 +49,9 @@ class Classifier(nn.Sequential):
         super().__init__(*features, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, classes))
 
     def forward(self, batch: Any) -> torch.Tensor:
-        """The mean loss of the real rows. Filler has the label -100, which the loss ignores."""
+        """The summed loss of the real rows. Filler has the label -100, which the loss ignores."""
         logits = super().forward(batch["pixels"] / 128 - 1)
-        loss = nn.functional.cross_entropy(logits, batch["label"], reduction="sum")
-        return loss / batch.valid.sum().clamp(min=1)
+        return nn.functional.cross_entropy(logits, batch["label"], reduction="sum")
 
 
 def draw_samples(folder: Path, count: int = 300) -> None:
@@ -76,7 +77,8 @@ def main() -> None:
             draw_samples(Path(folder))
         data = args.data or [folder]
         classes = sorted({each.name for root in data for each in Path(root).glob("*/")})
-        train(lambda: Classifier(len(classes)), recipe(data, classes, args.batch_size), args.epochs)
+        updates = recipe(data, classes, args.batch_size, args.micro)
+        train(lambda: Classifier(len(classes)), updates, args.epochs)
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from training import LanguageModel, get_tokenizer, options, train
 
 from pipeline import Pipeline
 from stages import (
-    Batch,
     Cache,
     Collate,
     Filter,
+    GlobalBatch,
     Mix,
     Pack,
     ReadParquet,
@@ -45,6 +45,7 @@ def recipe(
     size: int,
     tokens: int = 400_000,
     anneal: Sequence[float] | None = None,
+    micro: int | None = None,
 ) -> Pipeline:
     """Packed before they are mixed, so the weights are shares of tokens. It starts at once."""
 
@@ -54,7 +55,8 @@ def recipe(
 
     last = round(tokens * ANNEALING) // LENGTH
     mix = Mix(by_name(sources), by_name(weights), until=tokens // LENGTH - last)
-    return mix.then(by_name(anneal or weights), last) | Batch(size) | Collate(shift_labels=True)
+    annealed = mix.then(by_name(anneal or weights), last)
+    return annealed | GlobalBatch(size, micro) | Collate(shift_labels=True)
 
 
 def main() -> None:
@@ -78,7 +80,7 @@ def main() -> None:
         tokenizer = get_tokenizer(args.tokenizer, args.data, [args.column])
         sources = [packs(data, args.column, tokenizer, args.cache) for data in args.data]
         weights = args.weights or [1] * len(sources)
-        batches = recipe(sources, weights, args.batch_size, args.tokens, args.anneal)
+        batches = recipe(sources, weights, args.batch_size, args.tokens, args.anneal, args.micro)
         train(lambda: LanguageModel(tokenizer.get_vocab_size()), batches, args.epochs)
 
 

@@ -11,35 +11,45 @@ from tokenizers import Tokenizer
 from training import LanguageModel, get_tokenizer, options, train
 
 from pipeline import Pipeline
-from stages import Batch, Collate, ReadParquet, Shuffle, SplitByNode, Tokenize
+from stages import Collate, GlobalBatch, ReadParquet, Shuffle, SplitByNode, Tokenize
 
 CHAT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def recipe(
-    data: Sequence[str], tokenizer: Tokenizer, prompt: str, completion: str, size: int
+    data: Sequence[str],
+    tokenizer: Tokenizer,
+    prompt: str,
+    completion: str,
+    size: int,
+    micro: int | None = None,
 ) -> Pipeline:
-    """Batches whose labels cover the completions only."""
+    """Updates whose labels cover the completions only."""
     return (
         ReadParquet(data, columns=[prompt, completion])
         | Shuffle(seed=0)
         | SplitByNode()
         | Tokenize(tokenizer, prompt=prompt, completion=completion)
-        | Batch(size)
+        | GlobalBatch(size, micro)
         | Collate(max_length=96, shift_labels=True)
     )
 
 
 def chat_recipe(
-    data: Sequence[str], tokenizer: Any, messages: str, tools: str | None, size: int
+    data: Sequence[str],
+    tokenizer: Any,
+    messages: str,
+    tools: str | None,
+    size: int,
+    micro: int | None = None,
 ) -> Pipeline:
-    """Batches whose labels cover all that the assistant wrote, tool calls included."""
+    """Updates whose labels cover all that the assistant wrote, tool calls included."""
     return (
         ReadParquet(data, columns=[messages, *filter(None, [tools])])
         | Shuffle(seed=0)
         | SplitByNode()
         | Tokenize(tokenizer, messages=messages, tools=tools)
-        | Batch(size)
+        | GlobalBatch(size, micro)
         | Collate(max_length=1024, shift_labels=True)
     )
 
@@ -51,7 +61,9 @@ def from_completions(args: argparse.Namespace, folder: Path) -> tuple[Pipeline, 
         rows = [{args.prompt: f"{a}\n", args.completion: b} for a, b in pairs]
         args.data = [write_shards(rows, folder)]
     tokenizer = get_tokenizer(args.tokenizer, args.data, [args.prompt, args.completion])
-    batches = recipe(args.data, tokenizer, args.prompt, args.completion, args.batch_size)
+    batches = recipe(
+        args.data, tokenizer, args.prompt, args.completion, args.batch_size, args.micro
+    )
     return batches, tokenizer.get_vocab_size()
 
 
@@ -66,7 +78,9 @@ def from_conversations(args: argparse.Namespace, folder: Path) -> tuple[Pipeline
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer or CHAT_TOKENIZER)
     if args.chat_template:
         tokenizer.chat_template = args.chat_template.read_text(encoding="utf-8")
-    batches = chat_recipe(args.data, tokenizer, args.messages, args.tools, args.batch_size)
+    batches = chat_recipe(
+        args.data, tokenizer, args.messages, args.tools, args.batch_size, args.micro
+    )
     return batches, len(tokenizer)
 
 

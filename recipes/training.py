@@ -1,6 +1,7 @@
 """What the recipes share: their options, a tiny model, and the training loop."""
 
 import argparse
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from statistics import mean
@@ -13,7 +14,6 @@ from tokenizers import Tokenizer
 from torch import nn
 
 from pipeline import Loader, Pipeline
-from pipeline.planning.plan import row_positions
 from stages import ReadParquet, SplitByNode, Take
 
 
@@ -27,6 +27,7 @@ def options(description: str | None, text: bool = True) -> argparse.ArgumentPars
         parser.add_argument("--data", nargs="+", help="folders, with a subfolder for each class")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--micro", type=int, help="the most rows that a rank takes at a time")
     return parser
 
 
@@ -51,7 +52,7 @@ class Block(nn.Module):
     def forward(self, ids: torch.Tensor, positions: torch.Tensor, allowed: torch.Tensor) -> Any:
         """Hidden states. `allowed[row, i, j]` says whether token i may look at token j."""
         itself = torch.eye(ids.shape[1], dtype=torch.bool)
-        return self.layer(self.tokens(ids) + row_positions(self, positions), ~(allowed | itself))
+        return self.layer(self.tokens(ids) + self.positions(positions), ~(allowed | itself))
 
 
 class LanguageModel(nn.Module):
@@ -62,16 +63,30 @@ class LanguageModel(nn.Module):
         self.block, self.head = Block(vocabulary), nn.Linear(64, vocabulary)
 
     def forward(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        """The mean loss. A batch of filler alone has no labels, and gives zero."""
+        """The summed loss. A batch of filler alone has no labels, and gives zero."""
         ids, targets = batch["input_ids"], batch["shift_labels"]
         positions = batch.get("position_ids", torch.arange(ids.shape[1]).expand_as(ids))
         documents = (positions == 0).cumsum(1)
         states = self.block(ids, positions, (documents[:, :, None] == documents[:, None]).tril())
         learnt = targets != -100
-        loss = nn.functional.cross_entropy(
-            self.head(states[learnt]), targets[learnt], reduction="sum"
-        )
-        return loss / learnt.sum().clamp(min=1)
+        logits = self.head(states[learnt])
+        return nn.functional.cross_entropy(logits, targets[learnt], reduction="sum")
+
+
+def backward(model: nn.Module, step: Any) -> float:
+    """Add up the gradients of one step. Returns this rank's part of its loss.
+
+    A model gives the summed loss of a micro-batch, or the mean loss of a plain batch.
+    """
+    batches, weight = (step, step.loss_weight) if isinstance(step, list) else ([step], 1.0)
+    total = 0.0
+    for batch in batches:
+        waits = batch is not batches[-1] and hasattr(model, "no_sync")
+        with model.no_sync() if waits else contextlib.nullcontext():
+            loss = model(batch) * weight
+            loss.backward()
+        total += loss.item()
+    return total
 
 
 def train(build: Callable[[], nn.Module], recipe: Pipeline, epochs: int) -> None:
@@ -86,13 +101,10 @@ def train(build: Callable[[], nn.Module], recipe: Pipeline, epochs: int) -> None
         print(recipe.explain(), end="\n\n", flush=True)
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=3e-3), []
     for _ in range(epochs):
-        for batch in loader:
-            loss = model(batch)
-            optimizer.zero_grad()
-            loss.backward()
+        for step in loader:
+            losses.append(backward(model, step))
             optimizer.step()
-            if batch.valid.any():
-                losses.append(loss.item())
+            optimizer.zero_grad()
     if recipe.meta.rank == 0:
         few = max(len(losses) // 10, 1)
         print(

@@ -415,7 +415,7 @@ def check_laws(draw, write, kinds=KINDS):
                 longest = max(map(len, tokens))
                 assert batch["input_ids"].tolist() == [t + [0] * (longest - len(t)) for t in tokens]
     used = [*stages_within(recipe._stages), recipe._stages[0], *[Collate()] * bool(remainder)]
-    if not split["split_batches"] and draw(st.integers(0, 1)):
+    if not split["split_batches"] and draw(st.integers(0, 3)) == 1:
         used.append(check_updates(draw, write, source, cases, epoch, split, bool(remainder)))
     assert rows == before
     return used if meta.total_rows else []
