@@ -264,6 +264,7 @@ def test_sentence_transformers_routes_and_scores_as_it_does_by_itself(tmp_path, 
         | Batch(2)
         | Collate(columns=[*names, "score"])
     )
+    (tmp_path / "model/chat_template.jinja").unlink()  # which it would put each text through
     still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
     model = st.SentenceTransformer(str(tmp_path / "model"), device="cpu", config_kwargs=still)
     model.append(modules.Router.for_query_document([modules.Dense(16, 4)], [modules.Dense(16, 4)]))
