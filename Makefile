@@ -3,13 +3,18 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
 
-.PHONY: test test-frameworks test-lowest lint demo bench
+.PHONY: test test-frameworks test-tokenizers-1 test-lowest lint demo bench
 
 test: $(VENV)/has-dev
 	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks"
 
 test-frameworks: $(VENV)/has-dev
 	$(VENV)/bin/pytest -m frameworks
+
+# transformers rules version 1 out, so it stands in a folder of its own, ahead of the other.
+test-tokenizers-1: $(VENV)/has-dev
+	$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $(VENV)/tokenizers-1 "tokenizers==1.*"
+	PYTHONPATH=$(VENV)/tokenizers-1 $(VENV)/bin/pytest --noconftest tests/stages/test_any_tokenizers.py
 
 test-lowest: $(LOWEST_VENV)/has-lowest
 	$(LOWEST_VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks"
@@ -25,6 +30,7 @@ demo: $(VENV)/has-core
 
 bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/speed.py
+	$(BENCH_VENV)/bin/python benchmarks/tokenizing.py
 	$(BENCH_VENV)/bin/python benchmarks/planning.py
 	$(BENCH_VENV)/bin/python benchmarks/scale.py
 	$(BENCH_VENV)/bin/python benchmarks/starting.py

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import itertools
 import sys
 import tempfile
 import time
@@ -11,13 +10,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import contenders
 import data
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-import torch
 from harness import Result, isolated, medians, show, versus
 from simulated import Simulated
 from tokenizers import Tokenizer
@@ -73,45 +69,12 @@ def first_step(folder: str, pack: bool) -> Result:
 
 
 def long_run(folder: str, workers: int) -> Result:
-    """Tokens a second, and documents tokenized over documents delivered."""
+    """Documents tokenized over documents delivered."""
     recipe, counts, documents = pretraining(folder, STEPS), collections.Counter[str](), 0
     with counting(counts):
-        began = time.perf_counter()
         for batch in Loader(recipe, workers):
             documents += int((batch["position_ids"][:, 1:] == 0).sum())
-        seconds = time.perf_counter() - began
-    return {"rate": STEPS * SIZE * LENGTH / seconds, "tokenized": counts["texts"] / documents}
-
-
-def tokenizer_alone() -> Result:
-    """Tokens a second for shuffled text in memory."""
-    texts = pq.read_table(data.files("text"))["text"].to_pylist()
-    np.random.default_rng(0).shuffle(texts)
-    tokenizer, began = Tokenizer.from_file(str(data.TOKENIZER)), time.perf_counter()
-    chunks = (texts[at : at + 1024] for at in range(0, len(texts), 1024))
-    tokens = sum(len(each) for chunk in chunks for each in tokenizer.encode_batch_fast(chunk))
-    return {"rate": tokens / (time.perf_counter() - began)}
-
-
-def datasets_packing(folder: str) -> Result:
-    """`datasets` streaming, with a batched map that tokenizes and packs."""
-    import datasets
-
-    tokenizer = Tokenizer.from_file(str(data.TOKENIZER))
-
-    def packs(batch: dict[str, Any]) -> dict[str, Any]:
-        ids = np.concatenate([each.ids for each in tokenizer.encode_batch_fast(batch["text"])])
-        return {"input_ids": list(ids[: len(ids) // LENGTH * LENGTH].reshape(-1, LENGTH))}
-
-    files = sorted(map(str, Path(folder).iterdir()))
-    rows = datasets.load_dataset("parquet", data_files=files, split="train", streaming=True)
-    rows = rows.shuffle(0, buffer_size=contenders.BUFFER).map(
-        packs, batched=True, remove_columns="text"
-    )
-    began = time.perf_counter()
-    for _ in itertools.islice(torch.utils.data.DataLoader(rows, SIZE), STEPS):
-        pass
-    return {"rate": STEPS * SIZE * LENGTH / (time.perf_counter() - began)}
+    return {"tokenized": counts["texts"] / documents}
 
 
 def warm_length(folder: str, pack: bool) -> Result:
@@ -203,14 +166,9 @@ def cold(root: str) -> Iterator[list[str]]:
     yield _at_most(
         "The same, over the recipe without `Pack`", large["seconds"] / plain["seconds"], 3
     )
-    ours, workers, alone, theirs = _medians(
-        (long_run, corpus, 0), (long_run, corpus, 2), (tokenizer_alone,), (datasets_packing, corpus)
-    )
+    ours, workers = _medians((long_run, corpus, 0), (long_run, corpus, 2))
     yield _at_most("Documents tokenized over delivered", ours["tokenized"], 1.15)
     yield _at_most("The same with 2 workers", workers["tokenized"], 1.15)
-    label = f"Tokens a second ({ours['rate']:,.0f}) over the tokenizer alone"
-    yield [label, *versus(ours["rate"] / alone["rate"], 0.85)]
-    yield ["The same over `datasets` streaming", f"{ours['rate'] / theirs['rate']:.2f}x"]
 
 
 def warm(root: str) -> Iterator[list[str]]:

@@ -42,9 +42,10 @@ def tokenizer_of(pipeline: Pipeline, name: str | None) -> Any:
     """The tokenizer with a name or in a file, or else the recipe's own, if it has one."""
     if name:
         load = Tokenizer.from_file if os.path.isfile(name) else Tokenizer.from_pretrained
-        return load(name)
+        loaded = load(name)
+        return loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1 on
     stages = reversed(list(stages_within(pipeline._stages)))
-    return next((s._encoder.backend for s in stages if hasattr(s, "_encoder")), None)
+    return next((s._encoder.encoding for s in stages if hasattr(s, "_encoder")), None)
 
 
 def _as_batch(item: Item) -> Item:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from pipeline.data.columns import is_tensor
 from pipeline.data.rows import Item
 from pipeline.data.update import batches_of
 from pipeline.epoch.display import printable
+from pipeline.runtime.parcels import stages_within
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
 from pipeline.storage.fingerprint import digest, fingerprint_if_possible
@@ -82,7 +84,8 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
     most = options.steps or (_ENDLESS_STEPS if endless else None)
     _steps(ranks[0], 1)  # a function may set itself up on its first call
     states = list(_states(pipeline))
-    runs = [_steps(rank, most) for rank in ranks]
+    with _engines_compared(pipeline):
+        runs = [_steps(rank, most) for rank in ranks]
     for (stage, before), (_, after) in zip(states, _states(pipeline), strict=True):
         if before != after:
             raise _BrokenError(
@@ -117,6 +120,20 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
         held.append("Conserved")
     where = f"{world_size} ranks" if world_size > 1 else "1 rank"
     return f"OK on {where} and {sum(map(len, runs)):,} steps: {', '.join(held)}."
+
+
+@contextlib.contextmanager
+def _engines_compared(pipeline: Pipeline) -> Iterator[None]:
+    """A block in which each `Tokenize` checks the quick engine against `tokenizers`."""
+    stages: list[Any] = [s for s in stages_within(pipeline._stages) if hasattr(s, "_encoder")]
+    for stage in stages:
+        stage._encoder.differences = []
+    yield
+    for stage in stages:
+        texts, stage._encoder.differences = stage._encoder.differences, None
+        if texts:
+            how = f"Its engines give other ids for {texts[0]!r:.200}. Pass engine='tokenizers'."
+            raise _BrokenError("Deterministic", how, stage)
 
 
 def _check_portable(pipeline: Pipeline, runs: list[list[_Step]], most: int | None) -> None:

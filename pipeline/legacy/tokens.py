@@ -26,7 +26,7 @@ def ending_stages(content_keys: Iterable[Any]) -> list[Any]:
 
 def would_end_twice(stage: Any, rows: Rows) -> bool:
     """Whether one of some source rows has a text to which version 1 gave a second EOS."""
-    eos = re.escape(stage._encoder.backend.id_to_token(stage._encoder.eos_id) or "")
+    eos = re.escape(stage._encoder.encoding.id_to_token(stage._encoder.eos_id) or "")
     texts = rows.arrow(stage._inputs[-1], stage).cast(pa.large_string())
     return bool(pc.any(pc.match_substring_regex(texts, rf"{eos}\s+$")).as_py())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -211,6 +211,7 @@ class Mapped(Plan):
     """Changes each row on its own. `reads` and `writes` name its columns, where they are known."""
 
     rowwise = True
+    details: Callable[[], Mapping[str, str]] | None = None  # for `notes`
 
     def __init__(
         self,
@@ -233,6 +234,9 @@ class Mapped(Plan):
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         return then(self.upstream.read(positions, fetcher), self.change)
+
+    def notes(self) -> Mapping[str, int | str]:
+        return self.details() if self.details else {}
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
         if fact.columns is None or self.writes is None or fact.columns.intersection(self.writes):

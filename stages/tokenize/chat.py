@@ -7,12 +7,13 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import numpy as np
 
 from pipeline.data.fields import IGNORED
+from pipeline.util.integers import Ints
 from stages.tokenize.conversations import Message, with_parsed_arguments
 from stages.tokenize.encoder import Encoder
 from stages.tokenize.turns import Habits, Turns
@@ -42,16 +43,15 @@ class Chats:
 
     def encode(
         self, given: list[Message], tools: Tools, turns: Sequence[int]
-    ) -> tuple[list[int], list[int]]:
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The ids, with labels on these of the assistant's messages, which are its last ones."""
         render, messages = functools.partial(self._render, tools), with_parsed_arguments(given)
         try:
             text = render(messages, False)
         except TypeError:  # a few templates take a call's arguments only as text
             messages, text = given, render(given, False)
-        encoding = self._encoder.backend.encode(text, add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
-        ends = np.maximum(ends, starts + 1)
+        ids, starts, stops = self._encoder.with_offsets(text)
+        ends = np.maximum(stops, starts + 1)
         template = self._tokenizer.get_chat_template(tools=tools)
 
         def places() -> Turns:
@@ -59,33 +59,46 @@ class Chats:
                 self._habits[template] = Habits(render)
             return Turns(render, messages, text, self._habits[template], self._encoder.added_tokens)
 
-        learnt = np.zeros(len(encoding), bool)
+        learnt = np.zeros(len(ids), bool)
         if not _MARKS_TURNS.search(template):
-            for start, stop in itertools.chain.from_iterable(map(places().spans, turns)):
-                learnt |= (ends > start) & (starts < stop)
+            spans = itertools.chain.from_iterable(map(places().spans, turns))
+            learnt = _overlapping(starts, ends, spans)
         elif all(m["role"] != "assistant" for m in messages[: turns[0] if turns else None]):
-            learnt = self._marked_by_template(messages, tools)
+            learnt = _overlapping(starts, stops, self._marked_spans(messages, tools, text))
         elif turns:
-            late = ends > places().start(turns[0])
-            learnt = _runs_from(self._marked_by_template(messages, tools), late)
-        return encoding.ids, np.where(learnt, encoding.ids, IGNORED).tolist()
+            marked = _overlapping(starts, stops, self._marked_spans(messages, tools, text))
+            learnt = _runs_from(marked, ends > places().start(turns[0]))
+        return ids, np.where(learnt, ids, IGNORED)
 
-    def _apply(self, messages: list[Message], tools: Tools, **options: Any) -> Any:
-        template = _on_date(self._tokenizer.get_chat_template(tools=tools), self._encoder.date)
-        return self._tokenizer.apply_chat_template(
-            messages, tools=tools, chat_template=template, **options
-        )
+    def _template(self, tools: Tools) -> str:
+        return _on_date(self._tokenizer.get_chat_template(tools=tools), self._encoder.date)
 
     def _render(self, tools: Tools, messages: list[Message], prompt: bool) -> str:
-        text: str = self._apply(messages, tools=tools, tokenize=False, add_generation_prompt=prompt)
-        return text
+        options = {"chat_template": self._template(tools), "add_generation_prompt": prompt}
+        return str(self._tokenizer.apply_chat_template(messages, tools, tokenize=False, **options))
 
-    def _marked_by_template(self, messages: list[Message], tools: Tools) -> np.ndarray:
-        with self._encoder.guard:
-            result = self._apply(
-                messages, tools=tools, return_dict=True, return_assistant_tokens_mask=True
-            )
-        return np.array(result["assistant_masks"], bool)
+    def _marked_spans(self, messages: list[Message], tools: Tools, text: str) -> Any:
+        """The characters that the template marks as the assistant's."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        (again,), (spans,) = render_jinja_template(
+            [messages],
+            tools,
+            chat_template=self._template(tools),
+            return_assistant_tokens_mask=True,
+            **self._tokenizer.special_tokens_map,
+        )
+        if again != text:
+            raise ValueError("its chat template gives another text each time")
+        return spans
+
+
+def _overlapping(starts: Ints, stops: Ints, spans: Iterable[tuple[int, int]]) -> np.ndarray:
+    """Which tokens have a character in one of some spans."""
+    found = np.zeros(len(starts), bool)
+    for start, stop in spans:
+        found |= (stops > start) & (starts < stop)
+    return found
 
 
 def _runs_from(mask: np.ndarray, late: np.ndarray) -> np.ndarray:

@@ -5,19 +5,24 @@ from __future__ import annotations
 import copy
 import datetime
 import importlib.util
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import Encoding, Tokenizer
+import numpy as np
+from tokenizers import Tokenizer
 
+from pipeline.data.ragged import Ragged
 from pipeline.planning.layout import Padding
-from pipeline.util.jobs import cores
+from pipeline.util.integers import Ints, span
 from pipeline.util.memo import Guard, lazy
+from stages.tokenize import quick
+from stages.tokenize.backend import Backend
+from stages.tokenize.sequences import Piece, joined, merged
 
-_TEXTS_PER_CORE = 128  # few, since an Encoding is many times the size of its ids
 _PAD_TOKENS = ("<pad>", "[PAD]", "<|pad|>", "<|padding|>")
 _EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|eos|>")
 
@@ -39,19 +44,23 @@ def settings_of(tokenizer: Any) -> list[Any]:
 class Encoder:
     """Works on a copy, since a tokenizer keeps the padding and truncation that it last used."""
 
-    def __init__(self, given: Any, eos_token: str | None, date: Any = None) -> None:
+    differences: list[str] | None = None
+    """Given a list, it notes there the texts for which the quick engine's ids are not exact."""
+
+    def __init__(
+        self, given: Any, eos_token: str | None, date: Any = None, engine: str = "auto"
+    ) -> None:
         self.settings, self.date = settings_of(given), date or datetime.date.today()
         tokenizer = _load(os.fspath(given)) if isinstance(given, (str, os.PathLike)) else given
         self.wrapper = None if isinstance(tokenizer, Tokenizer) else copy.deepcopy(tokenizer)
         self.tells_date = "strftime_now" in str(getattr(self.wrapper, "chat_template", ""))
         original = tokenizer if self.wrapper is None else tokenizer.backend_tokenizer
-        padding, ours = original.padding, tokenizer is original and tokenizer is not given
-        self.backend = original if ours else Tokenizer.from_str(original.to_str())
-        self.backend.encode_special_tokens = original.encode_special_tokens
-        self.backend.no_padding()
-        self.backend.no_truncation()
-        self._at_once = _TEXTS_PER_CORE * cores()
-        self.guard = Guard()  # for calls to the wrapper, which changes its backend's settings
+        is_ours = tokenizer is original and tokenizer is not given
+        self.backend = Backend(original, False) if is_ours else Backend.of_copy(original)
+        self.encoding, padding = self.backend.encoding, self.backend.padding
+        self._engine, self._guard = engine, Guard()
+        self._length: int | None = None
+        self._side = getattr(self.wrapper, "truncation_side", "right")
         self._blank: dict[int, bool] = {}
         side = padding["direction"] if padding else None
         self._padding_side = getattr(self.wrapper, "padding_side", side)
@@ -62,12 +71,33 @@ class Encoder:
         else:
             self.pad_id, self.eos_id = tokenizer.pad_token_id, tokenizer.eos_token_id
         if eos_token is not None:
-            self.eos_id = self.backend.token_to_id(eos_token)
+            self.eos_id = self.encoding.token_to_id(eos_token)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "encoding"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, encoding=state["backend"].encoding)
 
     def cut_to(self, length: int) -> None:
-        """Truncate from now on, on the side that the tokenizer prefers."""
-        side = getattr(self.wrapper, "truncation_side", "right")
-        self.backend.enable_truncation(length, direction=side)
+        """Have `sequences` truncate from now on, on the side that the tokenizer prefers."""
+        self._length = length
+
+    @property
+    def engine(self) -> str:
+        """The name of the library that gives the ids."""
+        return quick.NAME if self._quick else "tokenizers"
+
+    @property
+    def _quick(self) -> quick.Quick | None:
+        with self._guard:  # or each thread would load an engine of its own
+            return self._quick_if_tested
+
+    @lazy
+    def _quick_if_tested(self) -> quick.Quick | None:
+        if self._engine != "auto":
+            return None
+        return quick.Quick.of(self.backend.to_str(), self.backend.encode_special_tokens)
 
     @lazy
     def content_key(self) -> list[Any]:
@@ -76,68 +106,108 @@ class Encoder:
             self.wrapper.chat_template,
             json.dumps(self.wrapper.special_tokens_map),
         ]
-        return [self.backend.to_str(), self.backend.encode_special_tokens, self.eos_id, chat]
+        settings = self.backend.to_str(self._length, self._side)
+        return [settings, self.backend.encode_special_tokens, self.eos_id, chat]
 
     @lazy
     def frame(self) -> tuple[list[int], list[int]]:
         """The special tokens that go before and after a sequence."""
-        marker = Encoding.merge([self.backend.encode("a", add_special_tokens=False)])
-        marker.pad(1)
-        framed = self.backend.post_process(marker)
-        places = [
-            place for place, sequence in enumerate(framed.sequence_ids) if sequence is not None
-        ]
-        return (framed.ids[: places[0]], framed.ids[places[-1] + 1 :]) if places else ([], [])
+        around = self.backend.ids([""], special=True).values.tolist()
+        for text in itertools.chain("a", filter(None, map(self.encoding.id_to_token, range(999)))):
+            bare, framed = (
+                self.backend.ids([text], each).values.tolist() for each in (False, True)
+            )
+            cuts = [n for n in range(len(around) + 1) if around[:n] + bare + around[n:] == framed]
+            if len(cuts) == 1:
+                return around[: cuts[0]], around[cuts[0] :]
+        raise ValueError("Tokenize cannot tell where the tokenizer puts its special tokens.")
 
     @lazy
     def added_tokens(self) -> list[str]:
         """The tokens that are matched in a text as wholes, such as those that end a turn."""
-        return [token.content for token in self.backend.get_added_tokens_decoder().values()]
+        return list(self._added_ids)
+
+    @lazy
+    def _added_ids(self) -> dict[str, int]:
+        return {token.content: n for n, token in self.encoding.get_added_tokens_decoder().items()}
 
     @lazy
     def padding(self) -> Padding:
         """How the tokenizer would pad."""
-        zero = self.backend.id_to_token(0)
+        zero = self.encoding.id_to_token(0)
         ordinary = None if zero in self.added_tokens else zero
         return Padding(self.pad_id, self._padding_side, ordinary)
 
-    def ids(self, texts: list[str], special: bool) -> Iterator[list[int]]:
-        """Each text's token ids."""
-        return self._ids(self.backend, texts, special)
+    def ids(self, texts: list[str]) -> Ragged:
+        """Each text's ids, with no special tokens around them, and uncut."""
+        if self._quick is None:
+            return self.backend.ids(texts)
+        ids, places = self._quickly(self._quick, texts)
+        if len(places) == len(texts):
+            return ids
+        others = np.setdiff1d(span(0, len(texts)), places)
+        return merged([ids, self.backend.ids([texts[n] for n in others])], [places, others])
 
-    def continuations(self, prompts: list[str], texts: list[str]) -> Iterator[list[int]]:
+    def _quickly(self, engine: quick.Quick, texts: list[str]) -> tuple[Ragged, Ints]:
+        ids, places = engine.ids(texts)
+        if self.differences is not None:
+            taken = [texts[place] for place in places]
+            rows = (
+                np.split(each.values, each.bounds[1:-1]) for each in (ids, self.backend.ids(taken))
+            )
+            pairs = zip(taken, *rows, strict=False)
+            self.differences += [text for text, a, b in pairs if not np.array_equal(a, b)]
+        return ids, places
+
+    def with_offsets(self, text: str) -> tuple[np.ndarray, Ints, Ints]:
+        """A text's ids, and the characters at which each token starts and stops."""
+        if self._quick and self._quick.has_plain_offsets:
+            ids = self._quickly(self._quick, [text])[0].values
+            if places := self._quick.offsets(text, ids):
+                return ids, *places
+        encoding = self.encoding.encode(text, add_special_tokens=False)
+        starts, stops = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        return np.array(encoding.ids, np.int32), starts, stops
+
+    def sequences(self, texts: list[str], special: bool) -> Ragged:
+        """Each text's ids, cut, and if they are wanted with the special tokens around them."""
+        before, after = self.framing(len(texts), special)
+        most = self._length and self._length - len(before.values) - len(after.values)
+        most = most if most is None or most >= 0 else None  # as `tokenizers` does
+        return joined(before, Piece.of(self.ids(texts), most, self._side), after)
+
+    def framing(self, rows: int, special: bool) -> list[Piece]:
+        """What goes before and after each of so many sequences."""
+        frame = self.frame if special else ([], [])
+        return [Piece.constant(ids, np.full(rows, len(ids))) for ids in frame]
+
+    def endings(self, ids: Ragged) -> Piece:
+        """An EOS for each sequence that does not end in one."""
+        tokens, rows = ids.values.data, itertools.pairwise(ids.bounds.tolist())
+        lacking = [not self.has_ended(tokens[start:stop]) for start, stop in rows]
+        return Piece.constant([self.eos_id], np.array(lacking, np.int64))
+
+    def continuations(self, prompts: list[str], texts: list[str]) -> Ragged:
         """The ids of texts that go on from prompts, without the space that would begin a text."""
         unspaced = self.unspaced
         if unspaced is None:
-            yield from self.ids(texts, special=False)
-            return
+            return self.ids(texts)
         # A tokenizer that drops blank space writes it as the prefix of each word, so only a word
         # that is joined to the prompt goes without.
-        by_words = "Whitespace" in repr(unspaced.pre_tokenizer)
+        by_words = unspaced.drops_blanks
         heads = []
         for prompt, text in zip(prompts, texts, strict=True):
-            joined = prompt and not (by_words and prompt[-1].isspace())
-            heads.append("" if not joined else re.split(r"\s", text)[0] if by_words else text)
+            goes_on = prompt and not (by_words and prompt[-1].isspace())
+            heads.append("" if not goes_on else re.split(r"\s", text)[0] if by_words else text)
         tails = [text[len(head) :] for head, text in zip(heads, texts, strict=True)]
-        for head, tail in zip(
-            self._ids(unspaced, heads, False), self.ids(tails, False), strict=True
-        ):
-            yield head + tail
+        return joined(Piece.of(unspaced.ids(heads)), Piece.of(self.ids(tails)))
 
     @lazy
-    def unspaced(self) -> Tokenizer | None:
+    def unspaced(self) -> Backend | None:
         """The tokenizer without the space that it puts before a text. None if it puts none."""
-        settings = json.loads(self.backend.to_str())
-        changed = {
-            part: _without_prefix(settings[part]) for part in ("normalizer", "pre_tokenizer")
-        }
-        if all(settings[part] == changed[part] for part in changed):
-            return None
-        unspaced = Tokenizer.from_str(json.dumps(settings | changed))
-        unspaced.encode_special_tokens = self.backend.encode_special_tokens
-        return unspaced
+        return self.backend.without_leading_space()
 
-    def has_ended(self, ids: list[int]) -> bool:
+    def has_ended(self, ids: Any) -> bool:
         """Whether the last token is the EOS, not counting blank space after it."""
         for token in reversed(ids):
             if token == self.eos_id or not self.is_blank(token):
@@ -147,30 +217,13 @@ class Encoder:
     def is_blank(self, token: int) -> bool:
         """Whether a token is nothing but spaces and line breaks."""
         if token not in self._blank:
-            self._blank[token] = not self.backend.decode([token], skip_special_tokens=False).strip()
+            self._blank[token] = not self.encoding.decode(
+                [token], skip_special_tokens=False
+            ).strip()
         return self._blank[token]
 
-    def _ids(self, backend: Tokenizer, texts: list[str], special: bool) -> Iterator[list[int]]:
-        for at in range(0, len(texts), self._at_once):
-            some = texts[at : at + self._at_once]
-            for encoding in backend.encode_batch_fast(some, add_special_tokens=special):
-                yield encoding.ids
-
     def _special(self, candidates: Sequence[str]) -> int | None:
-        added = {token.content: n for n, token in self.backend.get_added_tokens_decoder().items()}
-        return next((added[token] for token in candidates if token in added), None)
-
-
-def _without_prefix(step: Any) -> Any:
-    """The settings of a normalizer or pre-tokenizer, changed so that it adds no leading space."""
-    if isinstance(step, list):
-        return list(map(_without_prefix, step))
-    if not isinstance(step, dict):
-        return step
-    if step.get("type") == "Prepend":
-        return {"type": "Sequence", "normalizers": []}
-    off = {"prepend_scheme": "never", "add_prefix_space": False}
-    return {key: off.get(key, _without_prefix(value)) for key, value in step.items()}
+        return next((self._added_ids[name] for name in candidates if name in self._added_ids), None)
 
 
 def _load(name: str) -> Any:

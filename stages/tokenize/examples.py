@@ -12,16 +12,18 @@ import pyarrow as pa
 from pipeline.data.columns import Column
 from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IGNORED
+from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows, require_columns
 from pipeline.stage.functions import warn_of_unknown
 from stages.tokenize.chat import Chats
 from stages.tokenize.conversations import Message, as_written, messages_of, tools_of
+from stages.tokenize.sequences import Piece, joined, merged, stacked
 
 if TYPE_CHECKING:
     from stages.tokenize.stage import Tokenize
 
-Fields = tuple[list[int], ...]
-"""A row's ids, and perhaps its labels."""
+Fields = tuple[Ragged, Ragged]
+"""Some rows' ids and labels."""
 
 
 class Examples:
@@ -30,7 +32,7 @@ class Examples:
     def __init__(self, stage: Tokenize, inputs: list[str], struct_fields: Collection[str]) -> None:
         self._stage, self._inputs, self._struct_fields = stage, inputs, struct_fields
 
-    def of(self, rows: Rows) -> Iterator[Fields]:
+    def of(self, rows: Rows) -> Fields:
         """Each row's ids and labels. A mix may have prompts of text beside conversations."""
         require_columns(self._stage, self._inputs, rows.columns)
         chats = (
@@ -38,24 +40,31 @@ class Examples:
             if self._stage.messages
             else _are_chats(rows.columns[self._inputs[0]])
         )
-        conversations = self._conversations(rows.take(np.flatnonzero(chats)))
-        completions = self._completions(rows.take(np.flatnonzero(~chats)))
-        for is_chat in chats.tolist():
-            yield next(conversations if is_chat else completions)
+        if not chats.any():
+            return self._completions(rows)
+        places = np.flatnonzero(chats), np.flatnonzero(~chats)
+        ids, labels = map(stacked, zip(*self._conversations(rows.take(places[0])), strict=True))
+        if chats.all():
+            return ids, labels
+        more_ids, more_labels = self._completions(rows.take(places[1]))
+        return merged([ids, more_ids], places), merged([labels, more_labels], places)
 
-    def _completions(self, rows: Rows) -> Iterator[Fields]:
+    def _completions(self, rows: Rows) -> Fields:
         """The two parts are encoded apart, as they are when the model is later prompted."""
+        if not len(rows):
+            return stacked([]), stacked([])
         encoder = self._stage._encoder
-        before, after = encoder.frame if self._stage.add_special_tokens else ([], [])
+        before, after = encoder.framing(len(rows), self._stage.add_special_tokens)
         prompts, texts = (self._stage._checked(rows, name).to_pylist() for name in self._inputs)
-        parts = encoder.ids(prompts, special=False), encoder.continuations(prompts, texts)
-        for prompt, completion in zip(*parts, strict=True):
-            asked, answered = before + prompt, completion + after
-            if self._stage.add_eos and not encoder.has_ended(asked + answered):
-                answered.append(encoder.eos_id)
-            yield asked + answered, [IGNORED] * len(asked) + answered
+        asked = [before, Piece.of(encoder.ids(prompts))]
+        answered = [Piece.of(encoder.continuations(prompts, texts)), after]
+        if self._stage.add_eos:
+            answered.append(encoder.endings(joined(*asked, *answered)))
+        lengths = before.lengths + asked[1].lengths
+        unlearnt = Piece.constant(np.full(lengths.max(), IGNORED), lengths)
+        return joined(*asked, *answered), joined(unlearnt, *answered)
 
-    def _conversations(self, rows: Rows) -> Iterator[Fields]:
+    def _conversations(self, rows: Rows) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         encoder = self._stage._encoder
         self._stage._require_template(encoder)
 
@@ -87,7 +96,7 @@ class Examples:
                     f"{self._stage} cannot encode column {self._inputs[-1]!r} in "
                     f"{rows.where(at)}: {error}."
                 ) from error
-            if set(labels) <= {IGNORED}:
+            if (labels == IGNORED).all():
                 self._warn_of_no_labels(messages[first:], rows.where(at))
             if (
                 self._stage.add_eos
@@ -95,10 +104,8 @@ class Examples:
                 and encoder.eos_id not in ids[-2:]
             ):
                 answered = messages[-1]["role"] == "assistant"
-                ids, labels = (
-                    [*ids, encoder.eos_id],
-                    [*labels, encoder.eos_id if answered else IGNORED],
-                )
+                ids = np.append(ids, encoder.eos_id)
+                labels = np.append(labels, encoder.eos_id if answered else IGNORED)
             yield ids, labels
 
     def _warn_of_no_labels(self, messages: list[Message], where: str) -> None:

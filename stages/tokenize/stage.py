@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import array
 import dataclasses
 import datetime
 import functools
 import os
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
@@ -26,7 +24,8 @@ from pipeline.stage.traits import Traits
 from pipeline.util.integers import span
 from pipeline.util.memo import lazy
 from stages.tokenize.encoder import Encoder, is_tokenizer, settings_of
-from stages.tokenize.examples import Examples, Fields, holds_messages
+from stages.tokenize.examples import Examples, holds_messages
+from stages.tokenize.sequences import Piece, as_column, joined
 
 _ID_LISTS = pa.list_(pa.int32())
 
@@ -45,6 +44,9 @@ class Tokenize(Stage):
     with `labels` on the assistant's turns, or with `learn="last"` on the last of them. `tools`
     names a column of the tools that each conversation may call. `date` is the one that a template
     tells, as a `datetime.date` or as in "2025-01-31".
+
+    Tokenizers of the usual byte-level kinds run in a much quicker engine, which gives the same ids.
+    `engine="tokenizers"` turns that off.
     """
 
     tokenizer: Any
@@ -60,6 +62,9 @@ class Tokenize(Stage):
     add_special_tokens: bool = True
     max_length: int | None = None
     date: datetime.date | str | None = None
+    engine: Literal["auto", "tokenizers"] = dataclasses.field(
+        default="auto", metadata={"key": False}
+    )
 
     def __post_init__(self) -> None:
         if not is_tokenizer(self.tokenizer):
@@ -81,6 +86,7 @@ class Tokenize(Stage):
         if sum(forms) > 1 or not self.columns:
             raise ValueError("Tokenize takes one of: columns, prompt with completion, or messages.")
         self._require_choice("learn", ("all", "last"))
+        self._require_choice("engine", ("auto", "tokenizers"))
         if (self.tools or self.learn != "all") and not self._labelled:
             raise ValueError("Tokenize: tools and learn need messages, or prompt with completion.")
         if self.max_length and self._labelled:
@@ -103,11 +109,11 @@ class Tokenize(Stage):
         if self._labelled:
             made = self._with_labels((), Rows.at(span(0, len(rows)), columns_of(rows)))
             return made.to_batch(self, self._outputs)
-        ending = self._encoder if self.add_eos else None
-        texts = (rows[name].to_pylist() for name in self._inputs)
-        each = (self._encoder.ids(some, self.add_special_tokens) for some in texts)
-        lists = [_as_columns(zip(ids, strict=True), 1, ending)[0] for ids in each]
-        return pa.record_batch(lists, self._outputs)
+        return pa.record_batch([self._of_texts(rows[name]) for name in self._inputs], self._outputs)
+
+    def _of_texts(self, texts: pa.Array) -> pa.Array:
+        ids = self._encoder.sequences(texts.to_pylist(), self.add_special_tokens)
+        return as_column(joined(Piece.of(ids), self._encoder.endings(ids)) if self.add_eos else ids)
 
     def _traits(self, upstream: Traits) -> Traits:
         traits = upstream.but(tokenizing=self, labelled=self if self._labelled else None)
@@ -156,6 +162,7 @@ class Tokenize(Stage):
         plan.layout = plan.layout.but(
             padding=encoder.padding, python=plan.layout.python or bool(chats)
         )
+        plan.details = lambda: {"engine": encoder.engine}
         if self._labelled:
             plan.change_by(functools.partial(self._with_labels, upstream.layout.struct_fields))
         return plan
@@ -168,7 +175,7 @@ class Tokenize(Stage):
 
     @lazy
     def _encoder(self) -> Encoder:
-        encoder = Encoder(self.tokenizer, self.eos_token, self.date)
+        encoder = Encoder(self.tokenizer, self.eos_token, self.date, self.engine)
         if self.max_length:
             ends_itself = self.add_special_tokens and encoder.frame[1][-1:] == [encoder.eos_id]
             encoder.cut_to(max(self.max_length - (self.add_eos and not ends_itself), 1))
@@ -197,7 +204,7 @@ class Tokenize(Stage):
 
     def _with_labels(self, struct_fields: Collection[str], rows: Rows) -> Rows:
         each = (Examples(self, parts, struct_fields) for parts in self._sequences.values())
-        made = [column for examples in each for column in _as_columns(examples.of(rows), 2, None)]
+        made = [as_column(field) for examples in each for field in examples.of(rows)]
         return self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
 
     def _checked(self, rows: Rows, name: str) -> pa.Array:
@@ -232,15 +239,3 @@ class _ContentKey(NamedTuple):
         if s._labelled and s._encoder.tells_date:
             key.append(s._encoder.date.isoformat())
         return tuple, (key,)
-
-
-def _as_columns(rows: Iterable[Fields], count: int, ender: Encoder | None) -> list[pa.Array]:
-    """Each row's ids, and perhaps its labels, as columns. `ender` adds its EOS where none is."""
-    # `array` takes unsigned numbers three times as quickly, and only labels can be negative.
-    values, lengths = [array.array(code) for code in "Ii"[:count]], []
-    for fields in rows:
-        ending = [] if ender is None or ender.has_ended(fields[0]) else [ender.eos_id]
-        for column, field in zip(values, fields, strict=True):
-            column.fromlist(field + ending if ending else field)
-        lengths.append(len(fields[0]) + len(ending))
-    return [columns.as_lists(np.frombuffer(column, np.int32), lengths) for column in values]
