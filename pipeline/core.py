@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -21,10 +22,12 @@ from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
 from pipeline.stage.source import BlockSource
 from pipeline.stage.traits import Traits
+from pipeline.storage.folder import Folder
 from pipeline.util import distributed
 from pipeline.util.distributed import Team, Topology
 from pipeline.util.integers import ENDLESS
 from pipeline.util.memo import lazy
+from pipeline.writing.job import Target, Written, write
 
 if TYPE_CHECKING:
     from pipeline.torch.dataset import TorchDataset
@@ -147,6 +150,24 @@ class Pipeline:
                 )
         position = position.at(step)
         return recipe._schedule(position.epoch, position.legs), position
+
+    def write(
+        self,
+        folder: str | os.PathLike[str],
+        columns: Sequence[str] | None = None,
+        *,
+        schema: pa.Schema | Mapping[str, pa.DataType] | None = None,
+        version: str | int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Written:
+        """Write the rows as Parquet files, in the source's order, to a folder or a URL.
+
+        The recipe is a source, row-wise stages, and perhaps a split, by which ranks share the work.
+        Run again, it makes only what is missing. `schema` states the types of some columns.
+        `version` stands for all that the recipe's functions refer to, such as a model.
+        """
+        target = Target(Folder.at(folder, storage_options), columns, schema, version)
+        return write(self._stages, self._context(), target)
 
     def to_torch(self) -> TorchDataset:
         """An `IterableDataset` for `DataLoader(..., batch_size=None)`."""

@@ -1,4 +1,4 @@
-"""What decides a row: the one place that names what is stored, in the census and in a `Cache`.
+"""What decides a row: the one place that names what is stored, by a census, `Cache` or `write`.
 
 A row is decided by the source shard that it comes from, and by the stages that it passes. A source
 gives its `Shards.content_key` and each shard's `identity`. A stage gives its `Plan.content_key`,
@@ -10,14 +10,15 @@ Users' stored data is found by these names, so a change needs a subclass of `Key
 from __future__ import annotations
 
 import collections
+import dataclasses
 import itertools
 import json
 from typing import Any, NamedTuple
 
-from pipeline.planning.order import Mark
+from pipeline.planning.order import Mark, fields_of
 from pipeline.planning.plan import Fact, Plan, rowwise_chain
 from pipeline.scanning.shards import Shards
-from pipeline.storage.fingerprint import digest, fingerprint
+from pipeline.storage.fingerprint import digest, fingerprint, fingerprint_if_possible
 
 
 class Part(NamedTuple):
@@ -71,6 +72,15 @@ class Keys:
                 parts.append(Part(name, start, stop, int(shards.first_indices[shard])))
         return parts
 
+    def of_written(self, fact: Fact, shards: Shards, version: Any) -> str:
+        """What decides the rows that `write` makes of a shard, besides that shard's own.
+
+        A `version` stands for all that the functions refer to, which may differ among the ranks as
+        a model's device does. Then only the functions' own code counts.
+        """
+        content = [fact.content_key, self._content(shards)]
+        return fingerprint(content if version is None else [_outline(content), version])
+
     def _lineage(self, plan: Plan) -> list[Any]:
         """All that decides any plan's rows and their order."""
         if (shards := plan.shards) is None:
@@ -96,6 +106,18 @@ class Keys:
 
     def _hashed(self, content: Any, version: Any) -> str:
         return fingerprint(content if version is None else [content, version])
+
+
+def _outline(value: Any) -> Any:
+    """Content keys, with only the code of a function, and the type of what cannot be hashed."""
+    if type(value) in (list, tuple):
+        return list(map(_outline, value))
+    fields = fields_of(value) if dataclasses.is_dataclass(value) else {}
+    if any(map(callable, fields.values())):
+        return [type(value).__name__, {name: _outline(each) for name, each in fields.items()}]
+    if callable(value):
+        value = getattr(value, "__code__", type(value).__name__)
+    return fingerprint_if_possible(value) or type(value).__name__
 
 
 KEYS = Keys()

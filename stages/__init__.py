@@ -12,7 +12,9 @@ from stages.batch_by_tokens import BatchByTokens
 from stages.cache import Cache
 from stages.collate import Collate
 from stages.files.read_arrow import ReadArrow
+from stages.files.read_csv import ReadCsv
 from stages.files.read_files import ReadFiles
+from stages.files.read_hub import ReadHub
 from stages.files.read_json import ReadJson
 from stages.files.read_parquet import ReadParquet
 from stages.files.read_tar import ReadTar
@@ -32,6 +34,7 @@ from stages.shuffle import Shuffle
 from stages.split_by_node import SplitByNode
 from stages.take_skip import Skip, Take
 from stages.tokenize import Tokenize
+from stages.zip import Zip
 
 __all__ = [
     "Batch",
@@ -49,7 +52,9 @@ __all__ = [
     "Mix",
     "Pack",
     "ReadArrow",
+    "ReadCsv",
     "ReadFiles",
+    "ReadHub",
     "ReadJson",
     "ReadParquet",
     "ReadTar",
@@ -60,4 +65,5 @@ __all__ = [
     "SplitByNode",
     "Take",
     "Tokenize",
+    "Zip",
 ]

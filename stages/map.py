@@ -64,6 +64,7 @@ class Map(Stage):
     format: Literal["python", "numpy", "arrow"] = "python"
     remove_columns: Sequence[str] = ()
     _: dataclasses.KW_ONLY
+    batch_size: int | None = None
     with_rng: bool = False
     seed_globals: bool = False
     seed: int = 0
@@ -81,6 +82,9 @@ class Map(Stage):
         self._require_count("seed", least=0)
         self._require_count("threads", optional=True)
         self._require_choice("on_error", ("raise", "filler"))
+        self._require_count("batch_size", optional=True)
+        if self.batch_size and not self.batched:
+            raise ValueError("Map: batch_size needs batched=True.")
         if self.seed_globals and self.threads:
             raise ValueError("Map cannot seed the global generators on threads. Use with_rng=True.")
         if self.seed_globals and self.batched:
@@ -90,6 +94,8 @@ class Map(Stage):
             )
 
     def _traits(self, upstream: Traits) -> Traits:
+        if upstream.collated and self.batch_size:
+            self._refuse(upstream.collated, "there it gets each batch whole", "before")
         if upstream.collated and self.on_error == "filler":
             self._refuse(upstream.collated, "only rows can become filler", "before")
         traits = upstream.running(self, thread_safe=bool(self.threads))
@@ -128,6 +134,9 @@ class Map(Stage):
         )
 
     def _apply(self, seed: int, places: Guard, rows: Rows) -> Rows:
+        if len(rows) > (size := self.batch_size or len(rows)):
+            runs = (rows[start : start + size] for start in range(0, len(rows), size))
+            return Rows.concat([self._apply(seed, places, run) for run in runs])
         if self.batched:
             with places:
                 outcome = self._attempt(self._on_all, seed, rows, 0)

@@ -1,5 +1,6 @@
 """Writers for the formats that Evenfeed only reads."""
 
+import csv
 import io
 import json
 import struct
@@ -16,6 +17,20 @@ def write_json(path, rows):
     with pa.output_stream(path) as file:
         file.write("\n".join(map(json.dumps, rows)).encode() + b"\n")
     return path
+
+
+def write_csv(path, rows):
+    content = io.StringIO()
+    csv.writer(content).writerows([["number", "json"], *rows])
+    with pa.output_stream(path) as file:
+        file.write(content.getvalue().encode())
+
+
+def write_flat_tokens(path, documents):
+    """As datatrove lays them out."""
+    np.array([token for ids in documents for token in ids], "<u2").tofile(path)
+    np.cumsum(list(map(len, documents)), dtype="<u8").tofile(f"{path}.index")
+    path.with_suffix(".ds.metadata").write_text("any|2\n")
 
 
 def write_tar(path, members, **options):

@@ -53,9 +53,7 @@ def folder(tmp_path, tokenizer, monkeypatch):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(
-            page, id=page.stem, marks=[pytest.mark.frameworks] * (page.stem == "frameworks")
-        )
+        pytest.param(page, id=page.stem, marks=[pytest.mark.frameworks] * (page.stem != "README"))
         for page in PAGES
         if blocks(page, "python")
     ],

@@ -33,19 +33,22 @@ from stages import (
     Map,
     Mix,
     ReadArrow,
+    ReadCsv,
     ReadFiles,
+    ReadHub,
     ReadJson,
     ReadParquet,
     ReadTar,
     ReadTokens,
     SplitByNode,
+    Zip,
 )
 from tests import formats, model
 from tests.helpers import Writer, plain, plains
 from tests.model import Case, bag, count_rows
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(key|same seed|resumed run|too small|pads with|leaves out|is dropped|virtual ranks)"
+    "ignore:.*(key|same seed|resumed run|too small|pads with|leaves out|is dropped|virtual|empty)"
 )
 
 seeded = settings(
@@ -83,6 +86,7 @@ def small_world():
         "stages.mix.weaving._WINDOW": 8,
         "stages.files.json_lines._STEP_BYTES": 150,
         "stages.files.read_json.GROUP_BYTES": 400,
+        "stages.files.read_csv.GROUP_BYTES": 400,
         "stages.files.read_tar.GROUP_BYTES": 4000,
         "stages.files.read_tokens.GROUP_BYTES": 40,
         "stages.files.read_files._BLOCK_FILES": 3,
@@ -137,6 +141,13 @@ READERS = {
     "tar.gz": ReadTar,
     "files": ReadFiles,
     "tokens": ReadTokens,
+    "flat tokens": ReadTokens,
+    "json array": ReadJson,
+    "csv": ReadCsv,
+    "csv.gz": ReadCsv,
+    "hub": ReadHub,
+    "zip": Zip,
+    "written": ReadParquet,
 }
 KINDS = list(READERS)
 
@@ -150,6 +161,15 @@ def draw_source(draw, write, first=1, kinds=KINDS):
     kind = draw(st.sampled_from(kinds if rows else KINDS[:6]))  # no rows, no columns
     if kind == "parquet":
         source = ReadParquet(write.tables(*files, group=group))
+    elif kind == "hub":
+        source = ReadHub(write.tables(*files, group=group))
+    elif kind == "zip":  # the heavier side decides what counts as a file
+        name, *others = SCHEMA.names
+        files, one = (table[:5], table[5:]), write.tables(*files, group=group)
+        source = Zip(ReadParquet(one, [name]), ReadParquet(write.tables(*files), others))
+    elif kind == "written":
+        ReadParquet(write.tables(*files, group=group)).write(folder := write.tables())
+        source, files = ReadParquet(folder), [f for f in files if len(f)]
     elif kind == "own":
         source = Tables(tuple(files), draw(st.booleans()))
     elif kind == "dataset":
@@ -159,7 +179,7 @@ def draw_source(draw, write, first=1, kinds=KINDS):
             FromIterable(lambda: rows, draw(st.sampled_from([None, len(rows)]))),
             [table],
         )
-    elif kind.startswith(("json", "tar", "files", "tokens")):
+    elif kind.startswith(("json", "tar", "files", "tokens", "flat", "csv")):
         source, files = write_other_format(kind, write.tables(), files, first)
     else:
         source = ReadArrow(folder := write.tables())
@@ -181,11 +201,20 @@ def write_other_format(kind, folder, files, first):
         path, rows = folder / f"{number}.{kind}", table.to_pylist()
         if kind == "tokens":
             formats.write_tokens(folder / str(number), [row["input_ids"] for row in rows])
+        elif kind == "flat tokens":
+            formats.write_flat_tokens(folder / f"{number}.ds", [row["input_ids"] for row in rows])
+        elif kind == "json array":
+            path.write_text(json.dumps(rows, indent=1))
+        elif kind.startswith("csv"):
+            formats.write_csv(path, [[row["id"], json.dumps(row, indent=0)] for row in rows])
         elif kind.startswith("tar"):
             formats.write_tar(path, {f"{row['id']}.json": json.dumps(row).encode() for row in rows})
         else:
             formats.write_json(path, rows)
-    if kind == "tokens":
+    if kind.startswith("csv"):
+        decode = Map(lambda row: json.loads(row["json"]), remove_columns=["number", "json"])
+        return ReadCsv(folder) | decode, files
+    if kind.endswith("tokens"):
         return ReadTokens(folder) | Map(
             functools.partial(with_fields, first), with_index=True
         ), files

@@ -30,6 +30,7 @@ from stages import (
     Mix,
     Pack,
     ReadArrow,
+    ReadCsv,
     ReadFiles,
     ReadJson,
     ReadParquet,
@@ -39,15 +40,16 @@ from stages import (
     Shuffle,
     Skip,
     Take,
+    Zip,
 )
 from tests import formats
 from tests.helpers import plains, real, watching_what_is_made
 from tests.test_laws import EXAMPLES, census_in, seeded, small_world
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(key|same seed|splits|resumed run)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(key|same seed|splits|resumed run|is empty)")
 
 KINDS = ["parquet", "arrow", "json", "tar", "tokens", "files", "own", "unversioned", "subclass"]
-KINDS += ["iterable", "dataset"]
+KINDS += ["iterable", "dataset", "csv", "flat", "zip"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +95,11 @@ class Corpus:
         kind = pa.list_(pa.int64() if wide else pa.int32())
         table = pa.Table.from_pylist(rows, pa.schema({"input_ids": kind, "extra": pa.int8()}))
         path.mkdir()
-        if self.kind in ("parquet", "subclass"):
+        if self.kind == "csv":
+            formats.write_csv(path / "0.csv", [[1, json.dumps(ids)] for ids in documents])
+        elif self.kind == "flat":
+            formats.write_flat_tokens(path / "0.ds", documents)
+        elif self.kind in ("parquet", "subclass", "zip"):
             pq.write_table(table, path / "0.parquet", row_group_size=3)
         elif self.kind == "arrow":
             with pa.ipc.new_file(path / "0.arrow", table.schema) as writer:
@@ -120,7 +126,14 @@ class Corpus:
             reader, column = (ReadTar, "a") if self.kind == "tar" else (ReadFiles, "bytes")
             source = reader(self.folder, [column] if narrow else None)
             return source | Map(lambda row: {"input_ids": list(row[column])})
+        if self.kind == "csv":
+            source = ReadCsv(self.folder, ["json"] if narrow else None)
+            return source | Map(lambda row: {"input_ids": json.loads(row["json"])})
+        if self.kind == "zip":
+            sides = [ReadParquet(self.folder, [name]) for name in ("input_ids", "extra")]
+            return Zip(*sides[:: -1 if narrow else 1])
         readers = {
+            "flat": ReadTokens,
             "parquet": ReadParquet,
             "arrow": ReadArrow,
             "json": ReadJson,

@@ -18,6 +18,7 @@ import pyarrow as pa
 
 from pipeline.census.kept import KeptRows
 from pipeline.data import columns
+from pipeline.data.datatypes import is_text
 from pipeline.data.rows import Rows
 from pipeline.legacy.state import cannot_be_compared
 from pipeline.planning.context import Context
@@ -48,6 +49,7 @@ class CensusPlan(Plan):
     """Rows with a fact about each. Those that stream by are checked against it."""
 
     rowwise = True
+    keeps_text = True  # whether the stage needs a measured row's columns of text
 
     def __init__(
         self,
@@ -205,7 +207,7 @@ class CensusPlan(Plan):
         helpers = 0 if self.fact.python else max(jobs.cores() - 1, 3)
         self._scan = self._scan or Scan(partial(jobs.mapped, helpers=helpers))
         fetcher, found = self._scan.fetcher(), []
-        size = self.few if self.fact.python else max(self.few, len(positions) // 8)
+        size = self.few if self.fact.python else max(self.few, len(positions) // 4)
         runs = np.split(positions, range(size, len(positions), size))
         works = (self.upstream.read(run, fetcher) for run in runs)
         made = jobs.mapped(self._made, works, min(helpers, 1))
@@ -224,7 +226,10 @@ class CensusPlan(Plan):
 
     def _made(self, work: Work) -> tuple[Rows, pa.Array]:
         rows = work()
-        return rows, self.fact.measure(rows)
+        facts = self.fact.measure(rows)
+        arrays = {} if self.keeps_text else rows.columns
+        texts = [n for n, c in arrays.items() if isinstance(c, pa.Array) and is_text(c.type)]
+        return rows.without(texts) if texts else rows, facts
 
     def _reaching(self, source: Any, part: Plan) -> dict[int, np.ndarray]:
         """For each shard of a source, which of its rows are among those of a `Take` or `Skip`."""

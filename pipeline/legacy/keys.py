@@ -55,10 +55,13 @@ class Version2(Keys):
     def _identity(self, shards: Any, shard: int) -> Any:
         if not self.differs_for(shards):
             return shards.identity(shard)
-        fields = [pair for pair in fields_mark(shards.source).value() if pair[0] != "columns"]
+        newer = ("columns", "dtype", "length")
+        fields = [pair for pair in fields_mark(shards.source).value() if pair[0] not in newer]
         size = int(shards.shard_bounds[shard + 1] - shards.shard_bounds[shard])
         if _reader(shards) == "ReadTokens":
             tokens = shards.files.shards[shard].file
+            if not (tokens.beside and tokens.beside.path.endswith(".idx")):  # it was not readable
+                return shards.identity(shard)
             name, files = tokens.name, [tokens.beside, dataclasses.replace(tokens, beside=None)]
         else:
             name, files = shard, [found.file for found in shards.files.in_shard(shard)]

@@ -7,9 +7,9 @@ replaced as a whole, and a census is stored per shard.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +28,13 @@ Pieces = Generator[Mapping[str, Column], None, None]
 
 _WORTH_KEEPING = 0.25  # the share of a piece that is in use
 _OPEN_FILE_BYTES = 2 * 2**20  # about a page and a dictionary
+
+
+class Alignment(NamedTuple):
+    """Marks that each stand for some files in their order, wherever those are kept."""
+
+    own: frozenset[str]
+    written_from: frozenset[str]  # those that `write` has made these rows of, at any remove
 
 
 class Shards(Root):
@@ -79,6 +86,14 @@ class Shards(Root):
         """Something that changes whenever a shard's rows do; None if there is no such thing."""
         return None
 
+    def column_names(self) -> Collection[str] | None:
+        """The columns, if they are known without reading a row."""
+        return self.layout.schema and self.layout.schema.names
+
+    def alignment(self) -> Alignment:
+        """Which files these rows are known to line up with."""
+        return Alignment(frozenset(), frozenset())
+
     def labelled(self, rows: Rows) -> Rows:
         """Rows that have just been decoded, each marked with its file."""
         files_of = self.layout.files_of
@@ -119,6 +134,19 @@ class Shards(Root):
 
     def seek_points(self) -> Ints | None:
         return distinct(self.group_bounds) if self.seekable else None
+
+
+def in_runs(pieces: Iterator[Rows], sizes: Iterable[int]) -> Iterator[Rows]:
+    """The rows of some pieces, cut anew into runs of these sizes."""
+    held: list[Rows] = []
+    for size in sizes:
+        count = sum(map(len, held))
+        while count < size:
+            held.append(next(pieces))
+            count += len(held[-1])
+        cut = len(held[-1]) - (count - size)
+        run, held = [*held[:-1], held[-1][:cut]], [held[-1][cut:]] * (count > size)
+        yield Rows.concat(run)
 
 
 def _cast(fields: list[pa.Field], rows: Rows) -> Rows:

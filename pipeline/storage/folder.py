@@ -7,7 +7,7 @@ import dataclasses
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +110,12 @@ class Folder:
                 draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+    def clear_drafts(self, finished: Container[str]) -> None:
+        """Remove what killed processes have left of files that are finished by now."""
+        for draft in () if self.remote else Path(self.path).glob(".*." + "[0-9a-f]" * 32):
+            if draft.stem[1:] in finished:
+                draft.unlink(missing_ok=True)
 
     @contextlib.contextmanager
     def claim(self, name: str) -> Iterator[None]:

@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from braceexpand import UnbalancedBracesError, braceexpand
+
 from pipeline.storage.files import File, System
 from pipeline.storage.remote import Remote
 from pipeline.storage.retry import redact
@@ -60,7 +62,38 @@ def find_files(
     """
     remote = any("://" in pattern for pattern in patterns)
     find = functools.partial(_find, options, ignored, broken_links)
+    patterns = [each for pattern in patterns for each in _expanded(pattern, options)]
+    if len(patterns) > 1 and all(pattern.startswith("hf://") for pattern in patterns):
+        listed = _listed_by_folder(patterns, options)
+        return [each for one in patterns for each in listed.get(one) or find(one)]
     return [found for files in mapped(find, patterns, REQUESTS * remote) for found in files]
+
+
+def _expanded(pattern: str, options: Mapping[str, Any]) -> list[str]:
+    """The patterns that braces stand for, as in `shard-{000..127}.tar`, unless that name exists."""
+    if not (braced := re.match(r".*\{.*\}[^/]*", pattern)):
+        return [pattern]
+    try:
+        patterns = list(braceexpand(pattern, escape=False))
+    except UnbalancedBracesError:
+        return [pattern]
+    system, path = locate(braced[0], options, for_reading=True)
+    with contextlib.suppress(PermissionError):  # which is how some stores say that it is absent
+        if patterns == [pattern] or system.info(path):
+            return [pattern]
+    return patterns
+
+
+def _listed_by_folder(urls: Sequence[str], options: Mapping[str, Any]) -> dict[str, list[Found]]:
+    """The files beside those that some URLs name. The hub limits the number of requests."""
+    listed = {}
+    for folder in {url.rpartition("/")[0] for url in urls if not glob.has_magic(url)}:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            system, path = locate(folder, options, for_reading=True)
+            for file in system.children(path) if folder.count("/") > 3 else ():
+                if not file.is_folder:
+                    listed[f"{folder}/{file.path.rpartition('/')[2]}"] = [Found(file, None)]
+    return listed
 
 
 def _find(
@@ -84,7 +117,7 @@ def _find(
         return []
 
     if not (files := matching(ignored)):
-        advice = "Check the path and the pattern." + " Use * in place of {a..b}." * ("{" in pattern)
+        advice = "Check the path and the pattern."
         if exact and (others := matching(BESIDE_ANY)):
             reader = "ReadJson" if matching(BESIDE_JSON) else "ReadFiles"
             advice = f"For files such as {others[0].name}, use {reader}."
@@ -142,7 +175,8 @@ def _steps(
     listed = _saved_dataset(named)
 
     def wanted(name: str, child: File) -> bool:
-        if name.startswith(ignored.hidden) and "=" not in name and name[0] != part[0]:
+        is_partition = "=" in name and not name.startswith("._")
+        if name.startswith(ignored.hidden) and not is_partition and name[0] != part[0]:
             return False
         if child.is_folder:
             return True

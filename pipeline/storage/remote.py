@@ -140,7 +140,10 @@ class Web(Remote):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         client = {"requote_redirect_url": False, **(options.get("client_kwargs") or {})}
-        super().__init__(url, {"encoded": True, **options, "client_kwargs": client})
+        # Of a response that is compressed on the way, a range would count the compressed bytes.
+        headers = {"Accept-Encoding": "identity", **(options.get("headers") or {})}
+        own = {"client_kwargs": client, "headers": headers}
+        super().__init__(url, {"encoded": True, **options, **own})
         self._has_ranges = False
 
     def connect(self) -> tuple[Any, str]:

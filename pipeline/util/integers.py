@@ -58,6 +58,15 @@ def runs(starts: Ints | int, lengths: Ints) -> Ints:
     return np.repeat(starts - bounds[:-1], lengths) + span(0, int(bounds[-1]))
 
 
+def run_sizes(count: int, most: int) -> list[int]:
+    """The sizes of the runs that so many things are cut into.
+
+    >>> run_sizes(7, 3), run_sizes(0, 3)
+    ([3, 3, 1], [])
+    """
+    return [min(most, count - start) for start in range(0, count, most)]
+
+
 def find(bounds: Ints, positions: Ints) -> tuple[Ints, Ints]:
     """The run that holds each position, and the place in that run. Empty runs hold nothing.
 

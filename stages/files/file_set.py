@@ -208,7 +208,7 @@ class FileSet(Files):
             if column is None or (name in shard.constants and name not in stored):
                 column = pa.repeat(shard.constants.get(name), count)
             if kind is not None:
-                column = _cast(columns.to_arrow(column), kind)
+                column = self._kind.cast(name, columns.to_arrow(column), kind)
             elif not isinstance(column, list) and column.type not in columns.LOSSLESS:
                 column = columns.to_python(column)
             made[name] = column
@@ -266,13 +266,3 @@ def _types(shard: Shard, constant_types: Mapping[str, pa.DataType]) -> dict[str,
         raise ValueError(f"{shard.file.name} has two columns of one name, among {schema.names}.")
     stored = _stored_names(shard.footer.schema)
     return types | {key: constant_types[key] for key in shard.constants if key not in stored}
-
-
-def _cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    if column.type == kind:
-        return column
-    if pa.types.is_null(column.type):
-        return pa.nulls(len(column), kind)
-    if pa.types.is_dictionary(column.type) and not pa.types.is_dictionary(kind):
-        column = column.dictionary_decode()
-    return column.cast(kind)

@@ -49,6 +49,7 @@ class Format:
     key: Any = None  # the options that its footers depend on
     most_columns = sys.maxsize  # over all files, where any row may lack any column
     all_partition_keys = True  # whether those that `columns` does not name become columns too
+    may_have_no_bytes = False  # whether a file without any is one without rows, and no fault
     typed_when_empty = False  # writers often do not know the types when there are no rows
     indexed = False  # whether a footer takes a pass over the file, which ranks should share
     indexed_in_python = True  # whether that needs processes to use several cores
@@ -92,6 +93,16 @@ class Format:
     def unify(self, named: Any, names: Sequence[str] | None) -> pa.Schema:
         """The schema for files with these names and types."""
         return unify(named, names)
+
+    def cast(self, name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
+        """A column of one file, in the type that it has among all of them."""
+        if column.type == kind:
+            return column
+        if pa.types.is_null(column.type):
+            return pa.nulls(len(column), kind)
+        if pa.types.is_dictionary(column.type) and not pa.types.is_dictionary(kind):
+            column = column.dictionary_decode()
+        return column.cast(kind)
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -201,6 +212,8 @@ def _examine_all(files: list[File], kind: Format) -> list[Footer | BadFileError]
 
 
 def _examine(kind: Format, file: File) -> Footer | BadFileError:
+    if not file.size and kind.may_have_no_bytes:
+        return Footer([], [], encode_schema(pa.schema([])), sample_digest(file), [])
     try:
         return kind.footer(file)
     except BadFileError as error:

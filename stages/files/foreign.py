@@ -10,12 +10,10 @@ import pyarrow as pa
 from pipeline.storage.files import File
 from stages.files.streams import codec_of, head_of, opened
 
-_CSV = "FromDataset(datasets.load_dataset('csv', ...))"
-
 # How a file begins, what it then is, and what reads it.
 _KINDS = [
     (rb"version https://git-lfs", "a Git LFS pointer; run `git lfs pull`", None),
-    (rb"PK\x03\x04", "a zip archive; unpack it", None),
+    (rb"PK\x03\x04", "a zip archive, or a spreadsheet; unpack it, or save it as CSV", None),
     (rb"\xfd7zXZ\x00", "compressed with xz; unpack it", None),
     (rb"PARE", "an encrypted Parquet file", None),
     (rb"PAR1", "Parquet", "ReadParquet"),
@@ -27,9 +25,12 @@ _KINDS = [
     (rb"\xff\xfe|\xfe\xff", "text in UTF-16; save it as UTF-8", None),
     (rb"\s*<", "an HTML or XML page, perhaps the error page of a failed download", None),
     (rb"\s*[{[]", "JSON or JSON Lines", "ReadJson"),
-    (rb"[^\x00-\x08\n]*[,;\t][^\x00-\x08\n]*\n", "CSV, or other text", _CSV),
+    (rb"[^\x00-\x08\n]*[,;\t][^\x00-\x08\n]*\n", "CSV, or other text", "ReadCsv"),
 ]
-_NAMES = [(r"\.[ct]sv(\.\w+)?", "CSV", _CSV), (r"\.bin", "perhaps Megatron's tokens", "ReadTokens")]
+_NAMES = [
+    (r"\.[ct]sv(\.\w+)?", "CSV", "ReadCsv"),
+    (r"\.(bin|ds|npy)", "perhaps tokens", "ReadTokens"),
+]
 
 
 class BadFileError(ValueError):
@@ -51,7 +52,7 @@ def diagnosis(file: File, expected: str, reader: str, error: object) -> BadFileE
     what, right = found[0] if found else (f"in another format, and begins with {head[:16]!r}", None)
     if not file.size:
         what, right = "empty, as a failed download or write leaves it", None
-    elif codec and reader not in ("ReadJson", "ReadTar") and right in (reader, None):
+    elif codec and reader not in ("ReadCsv", "ReadJson", "ReadTar") and right in (reader, None):
         what, right = f"compressed with {codec}; unpack it", None
     elif codec == "zstd" and "too much memory" in str(error):
         what, right = "compressed with zstd --long above 27; compress it again without that", None

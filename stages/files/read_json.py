@@ -1,8 +1,9 @@
-"""Reading JSON Lines."""
+"""Reading JSON Lines, and files that are one array of objects."""
 
 from __future__ import annotations
 
-import json
+import re
+import warnings
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
@@ -13,15 +14,19 @@ from pipeline.data.datatypes import OBJECTS
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.listing import BESIDE_JSON
+from pipeline.util.integers import offsets
 from pipeline.util.memo import Recent
 from stages.files.footers import Footer, Format, by_group, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
+from stages.files.json_arrays import as_lines, opened_as_lines
 from stages.files.json_lines import BLANK, Lines, by_key, chunks, parse
 from stages.files.schemas import union
 from stages.files.source import FileSource
-from stages.files.streams import GROUP_BYTES, opened, part_of
+from stages.files.streams import GROUP_BYTES, part_of
 
 _MOST_KEYS = 10_000
+_PLAIN_NAME = re.compile(r"[\w .-]*", re.ASCII)
+_TABLES = [{"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}]
 
 
 class ReadJson(FileSource):
@@ -29,7 +34,7 @@ class ReadJson(FileSource):
 
     A key that a line lacks is null, and values come as they were written. Each file is indexed
     once. With `columns` that only looks for the ends of lines; without, it parses them all to find
-    every key. A line may have up to 128 MiB.
+    every key. A line may have up to 128 MiB. A file of up to 1 GiB may be one array of objects.
     """
 
     def _format(self) -> Format:
@@ -39,24 +44,26 @@ class ReadJson(FileSource):
 class _JsonLines(Format):
     """`Footer.offsets` has each block's first byte and line number, then those of the end.
 
-    A compressed file is one block, and has no offsets.
+    In an array the line numbers are 0. A compressed file is one block, and has no offsets.
     """
 
     name = "JSON Lines"
     reader = "ReadJson"
     ignored = BESIDE_JSON
     indexed = True
+    may_have_no_bytes = True
     most_columns = _MOST_KEYS
 
     def __init__(self, columns: Sequence[str] | None) -> None:
-        self.key = columns and list(columns)
+        self._columns = list(columns or ())
+        self.key = ["any spelling", self._columns]  # older footers miss keys that have escapes
         self.indexed_in_python = not columns
         self._places = Recent(2**20)
 
     def footer(self, file: File) -> Footer:
         sizes: list[int] = []
-        edges, types, last = [0, 1], dict.fromkeys(self.key or (), pa.null()), None
-        with opened(file) as stream:
+        edges, types, last = [0, 1], dict.fromkeys(self._columns, pa.null()), None
+        with opened_as_lines(file) as (stream, places):
             _require_lines(file, stream)
             for lines in chunks(file, stream, GROUP_BYTES):
                 types |= dict.fromkeys(self._keys(lines, types, first=not any(sizes)), OBJECTS)
@@ -64,15 +71,14 @@ class _JsonLines(Format):
                 edges += edges[-2] + len(lines.content), lines.following
                 last = lines.last() if sizes[-1] else last
             size = edges[-2]
-            if not stream.seekable():
+            if places is not None and sizes:
+                edges = [n for place in places[offsets(sizes)].tolist() for n in (place, 0)]
+            elif not stream.seekable():
                 sizes, edges = [sum(sizes)], []
         if last:
             (row,) = last.rows()  # a file that is cut short shows there
-            if sum(sizes) == 1 and _is_data_frame(row):
-                raise BadFileError(
-                    f"{file.name} holds a whole table in one object, as pandas writes by default. "
-                    "Save it with to_json(orient='records', lines=True)"
-                )
+            if sum(sizes) == 1:
+                _require_no_data_frame(file, row)
         if sum(sizes) and not 0 < len(types) <= _MOST_KEYS:
             raise BadFileError(f"{file.name} has {len(types)} keys. Name those to read in columns")
         weights = [-(-size // max(sum(sizes) * len(types), 1))] * len(types)
@@ -81,13 +87,18 @@ class _JsonLines(Format):
         )
 
     def _keys(self, lines: Lines, known: dict[str, Any], first: bool) -> list[str]:
-        """The keys in some lines. For given columns it is enough to see their names somewhere."""
-        if not self.key:
+        """The keys in some lines. For given columns it is enough to see their names somewhere.
+
+        Writers differ in which characters they escape, so other than plain names are parsed for.
+        """
+        if not self._columns:
             return lines.new_keys(known)
         found = [key for row in lines.rows(0, 1) for key in row if key in known] if first else []
         unseen = [name for name, kind in known.items() if kind != OBJECTS and name not in found]
         content = bytes(lines.content) if unseen else b""
-        return found + [name for name in unseen if any(way in content for way in _spellings(name))]
+        if b"\\" in content and not all(map(_PLAIN_NAME.fullmatch, unseen)):
+            return found + [key for key in lines.new_keys(()) if key in known]
+        return found + [name for name in unseen if f'"{name}"'.encode() in content]
 
     def batches(
         self, file: File, footer: Footer, group: int, names: Collection[str], rows: int
@@ -95,7 +106,7 @@ class _JsonLines(Format):
         if footer.offsets:
             yield _block(file, *footer.offsets[2 * group : 2 * group + 3]).columns(names)
             return
-        with opened(file) as stream:
+        with opened_as_lines(file) as (stream, _):
             for lines in chunks(file, stream):
                 yield lines.columns(names)
 
@@ -103,7 +114,7 @@ class _JsonLines(Format):
         return not footer.offsets
 
     def can_take(self, file: File, footer: Footer) -> bool:
-        return bool(footer.offsets)
+        return bool(footer.offsets and footer.offsets[1])
 
     def take(
         self, file: File, footer: Footer, rows: list[int], names: Collection[str]
@@ -126,7 +137,10 @@ class _JsonLines(Format):
 
 
 def _block(file: File, start: int, line: int, stop: int) -> Lines:
-    return Lines.of(file, part_of(file, start, stop), line)
+    content = part_of(file, start, stop)
+    if not line:
+        content = memoryview(as_lines(file, b"[%s]" % bytes(content).rstrip(b"," + BLANK))[0])
+    return Lines.of(file, content, line or 1)
 
 
 def _places(block: tuple[Any, ...]) -> np.ndarray:
@@ -137,23 +151,18 @@ def _places(block: tuple[Any, ...]) -> np.ndarray:
 
 def _require_lines(file: File, stream: Any) -> None:
     """Refuse, by its first bytes, what cannot be JSON Lines."""
-    head = stream.peek(1).lstrip(BLANK)
-    if head.startswith(b"["):
-        raise BadFileError(
-            f"{file.name} holds a JSON array, not an object on each line. Convert it, as with "
-            "jq -c '.[]', or use FromDataset(datasets.load_dataset('json', ...))"
-        )
-    if not file.size or head[:1] not in b"{":
+    if stream.peek(1).lstrip(BLANK)[:1] not in b"{":
         raise pa.ArrowInvalid("it does not begin with an object")
 
 
-def _spellings(name: str) -> set[bytes]:
-    """How writers put a key into a file. pandas escapes slashes."""
-    plain = {json.dumps(name, ensure_ascii=escape).encode() for escape in (True, False)}
-    return plain | {spelling.replace(b"/", b"\\/") for spelling in plain}
-
-
-def _is_data_frame(row: dict[str, Any]) -> bool:
-    """Whether each value is a dict from the same row numbers."""
+def _require_no_data_frame(file: File, row: dict[str, Any]) -> None:
+    """Refuse a file's only row if it is a whole pandas table, or warn if it may be one."""
     indexes = {tuple(value) if isinstance(value, dict) else () for value in row.values()}
-    return len(indexes) == 1 and "".join(indexes.pop()).isdigit()
+    index = indexes.pop() if len(indexes) == 1 else ()
+    advice = "Save it with to_json(orient='records', lines=True)"
+    is_numbered = "".join(index).isdigit() or (index and "".join(row).isdigit())
+    if is_numbered or (row.keys() in _TABLES and isinstance(row["data"], list)):
+        raise BadFileError(f"{file.name} holds a whole pandas table in one object. {advice}")
+    if index:
+        message = f"{file.name} is read as one row. If it is a whole pandas table: {advice}."
+        warnings.warn(message, stacklevel=1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,8 +13,10 @@ import pyarrow.parquet as pq
 from pipeline.planning.layout import piece_rows
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
+from pipeline.storage.listing import Found
 from pipeline.util import jobs
 from pipeline.util.memo import Recent
+from pipeline.writing import records, values
 from stages.files.footers import Footer, Format, decode_schema, encode_schema
 from stages.files.source import FileSource
 
@@ -45,10 +47,20 @@ class _Parquet(Format):
     def __init__(self) -> None:
         self._recent = Recent(32)
 
+    def find(self, patterns: Sequence[str], options: Mapping[str, Any]) -> list[Found]:
+        found = super().find(patterns, options)
+        records.require_finished(each.file for each in found if each.root is not None)
+        return found
+
+    def cast(self, name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
+        if isinstance(kind, pa.FixedShapeTensorType) and pa.types.is_fixed_size_list(column.type):
+            return values.as_arrays(column, kind)
+        return super().cast(name, column, kind)
+
     def footer(self, file: File) -> Footer:
         content = _footer_bytes(file)
         reader = pq.ParquetFile(pa.BufferReader(content))
-        metadata, schema = reader.metadata, reader.schema_arrow
+        metadata, schema = reader.metadata, pa.schema(map(values.as_read, reader.schema_arrow))
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         weights = [0] * len(schema)
         if metadata.num_rows:

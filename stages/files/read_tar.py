@@ -34,14 +34,15 @@ class ReadTar(FileSource):
     """
 
     def _format(self) -> Format:
-        return _Tar()
+        return Tar()
 
 
-class _Tar(Format):
+class Tar(Format):
     """`Footer.offsets` has each block's first byte, then the end. A compressed file has none."""
 
     name = "a tar archive"
     reader = "ReadTar"
+    key = "without notes"  # older footers count members such as `__meta__/a.json` as samples
     indexed = True
     most_columns = 2000  # each name with a dot before its extension makes another
 

@@ -6,19 +6,20 @@ import copy
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from pipeline.core import Source
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Fact
-from pipeline.scanning.shards import Shards
+from pipeline.scanning.shards import Alignment, Shards
 from pipeline.stage.source import BlockSource, Piece, SourceShards, is_built_in
 from pipeline.storage.listing import Found
 from pipeline.storage.retry import redact
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
 from pipeline.util.memo import lazy
+from pipeline.writing import records
 from stages.files.file_set import Files, FileSet, Shard
 from stages.files.footers import Format, with_few_columns
 from stages.files.foreign import BadFileError
@@ -120,6 +121,9 @@ class FileSource(Source):
         for found, result in zip(*self._examine(Team()), strict=True):
             if not isinstance(result, BadFileError):
                 good.append((found, result))
+                if not found.file.size and kind.may_have_no_bytes:
+                    why = "It has no rows, unless its download or its write has failed"
+                    warnings.warn(f"{found.file.name} is empty. {why}.", stacklevel=1)
             elif self.on_bad_file == "skip":
                 warnings.warn(f"{result}. It is skipped.", stacklevel=1)
                 skipped.append(found.file.name)
@@ -151,6 +155,16 @@ class FileShards(SourceShards):
     def identity(self, shard: int) -> Any:
         """A user's subclass of a reader may read the same files in another way."""
         return self.files.identity(shard) if self._is_built_in else super().identity(shard)
+
+    def column_names(self) -> Collection[str] | None:
+        known = getattr(self.files, "names", None) if self._is_built_in else None
+        return known or super().column_names()
+
+    def alignment(self) -> Alignment:
+        last = getattr(self.files, "shards", [None])[-1]
+        record = last and records.read(last.file)
+        own = (self.order_key or {})["files"].value()
+        return Alignment(frozenset([own]), frozenset(record.sources if record else ()))
 
     def is_quick_to_measure(self, fact: Fact) -> bool:
         from_paths = fact.columns and fact.columns <= self.files.constant_names

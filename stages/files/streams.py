@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,4 +57,26 @@ def opened(file: File) -> Iterator[Any]:
     raw = file.system.open(file, jobs.current_stop(), [(0, file.size or 0)])
     with contextlib.closing(raw):
         codec = codec_of(file)
-        yield io.BufferedReader(pa.CompressedInputStream(raw, codec) if codec else raw)
+        if codec == "gzip" and _ends_in_zeros(file):
+            yield io.BufferedReader(_PaddedGzip(fileobj=raw, mode="rb"))
+        else:
+            unpacked = pa.CompressedInputStream(raw, codec) if codec else raw
+            yield io.BufferedReader(unpacked)
+
+
+def _ends_in_zeros(file: File) -> bool:
+    size = file.size or 0
+    return file.system.read(file, max(size - 4096, 0), size).endswith(bytes(4))
+
+
+class _PaddedGzip(gzip.GzipFile):
+    """Arrow, which is quicker, takes the zeros that fill a tape's or a disk's block for damage."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def read(self, size: int | None = -1) -> bytes:
+        try:
+            return super().read(size)
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise pa.ArrowInvalid(str(error)) from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from stages.files.tar_members import members
 
 KEY = "__key__"
 
+_NOTES = re.compile(r"__[^/]*__(/|$)")  # as in `__meta__/`, which webdataset passes over too
 _UNPACKED_BYTES = 2**20  # of a compressed file at a time
 
 _Bytes = bytes | bytearray
@@ -41,7 +43,7 @@ def samples_in(
     for start, name, content, size, is_incomplete in members(stream, at, whole):
         folder, slash, base = name.rpartition("/")
         stem, _, extension = base.partition(".")
-        if not stem or not extension:
+        if not stem or not extension or (name[:2] == "__" and _NOTES.match(name)):
             continue
         if (own := folder + slash + stem) != key:
             if places:

@@ -1,7 +1,8 @@
 """One of Megatron's token files: a `.bin` of ids, and the `.idx` that says where they lie.
 
 The index is little-endian. After its header come each sequence's length (int32), each sequence's
-first byte in the `.bin` (int64), and each document's first sequence, then their count (int64).
+first byte in the `.bin` (int64), and each document's first sequence, then their count (int64). If
+that last list has only one entry, as in Pythia's files, each sequence counts as a document.
 """
 
 from __future__ import annotations
@@ -39,8 +40,9 @@ class TokenFile:
             raise BadFileError(
                 f"{index.name} is not of integers, or is too new: {version=}, {code=}"
             )
-        self.dtype, self.size = np.dtype(_TYPES[code]), edges - 1
-        ends = [self._read("<i8", self._documents, at, at + 1)[0] for at in (0, self.size)]
+        self.dtype, self._has_documents = np.dtype(_TYPES[code]), edges > 1
+        self.size = edges - 1 if self._has_documents else self._sequences
+        ends = [self._firsts(at, at + 1)[0] for at in (0, self.size)]
         if ends != [0, self._sequences]:
             raise BadFileError(f"{index.name} has sequences that are in no document")
         last = max(self._sequences - 1, 0), self._sequences
@@ -54,7 +56,7 @@ class TokenFile:
 
     def bounds(self, start: int, stop: int) -> Ints:
         """Where each of some neighbouring documents begins, then where the last ends, in bytes."""
-        firsts = self._read("<i8", self._documents, start, stop + 1)
+        firsts = self._firsts(start, stop + 1)
         self._require_ascending(firsts, self._sequences)
         pointers = self._read(
             "<i8", self._pointers, firsts[0], min(firsts[-1] + 1, self._sequences)
@@ -75,12 +77,12 @@ class TokenFile:
     def take(self, documents: Ints) -> tuple[np.ndarray, Ints]:
         """The same for any ascending documents of a local file."""
         self._check()  # touching the map of a file that has been cut kills the process
-        index, tokens = _maps(_mapped, self.index), _maps(_mapped, self.tokens)
-        firsts = np.frombuffer(index, "<i8", self.size + 1, self._documents)
+        index, tokens = mapped(self.index), mapped(self.tokens)
         pointers = np.frombuffer(index, "<i8", self._sequences, self._pointers)
-        edges = self._require_ascending(
-            firsts[np.add.outer(documents, [0, 1]).ravel()], self._sequences
-        )
+        edges = np.add.outer(documents, [0, 1]).ravel()
+        if self._has_documents:
+            edges = np.frombuffer(index, "<i8", self.size + 1, self._documents)[edges]
+        self._require_ascending(edges, self._sequences)
 
         def places(sequences: Ints) -> Ints:
             found, inside = np.full(len(sequences), len(tokens)), sequences < self._sequences
@@ -93,6 +95,12 @@ class TokenFile:
         bounds = self._require_ascending(places(edges), len(tokens))
         starts, stops = bounds.reshape(-1, 2).T // self.dtype.itemsize
         return take_runs(np.frombuffer(tokens, self.dtype), starts, stops - starts), stops - starts
+
+    def _firsts(self, start: int, stop: int) -> Ints:
+        """The first sequence of some documents."""
+        if self._has_documents:
+            return self._read("<i8", self._documents, start, stop)
+        return np.arange(start, stop)
 
     def _read(self, dtype: str, offset: int, start: int, stop: int) -> np.ndarray:
         first, last = (int(offset + np.dtype(dtype).itemsize * n) for n in (start, stop))
@@ -114,6 +122,11 @@ class TokenFile:
     def _check(self) -> None:
         for file in (self.index, self.tokens):
             file.system.check(file)
+
+
+def mapped(file: File) -> pa.Buffer:
+    """A local file's bytes, as a memory map that stays open for a while."""
+    return _maps(_mapped, file)
 
 
 def _mapped(file: File) -> pa.Buffer:

@@ -200,6 +200,7 @@ class Fitted(Packs):
         self._window = stage.window or lengths.layout.window(max(4096, 4 * stage.length))
         self._sums: dict[int, tuple[int, int, int]] = {}  # tokens kept and lost, empty documents
         super().__init__(Windowed(lengths, self._window, context), lengths, stage, context)
+        self._has_answers = bool(stage._upstream_traits(context).labelled)
         arrange = functools.partial(self._arrange, lengths, stage)
         self._groups = Groups(lengths, self._window, arrange, context)
         self.order_key = {**(self.order_key or {}), "window": self._window}
@@ -237,6 +238,8 @@ class Fitted(Packs):
                 f"{stage}: {where} has {lengths.max()} tokens. Raise length, or choose "
                 "overlong='split' or 'truncate'."
             )
+        if stage.overlong == "split" and self._has_answers and lengths.max() > stage.length:
+            stage._warn_of_parting()
         kept = np.minimum(lengths, stage.length) if stage.overlong == "truncate" else lengths
         self._sums[number] = int(kept.sum()), int((lengths - kept).sum()), int((lengths == 0).sum())
         return best_fit(kept, stage.length)

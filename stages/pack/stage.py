@@ -93,7 +93,17 @@ class Pack(Stage):
             content_key,
             None if MASK in reads else indexed,
         )
+        lengths.keeps_text = self.columns is not None  # then one that is named is warned of
+        if self.strategy == "concat" and self._upstream_traits(context).labelled:
+            context.once("warned", self._warn_of_parting)
         return (Concatenated if self.strategy == "concat" else Fitted)(lengths, self, context)
+
+    def _warn_of_parting(self) -> None:
+        warnings.warn(
+            f"{self} cuts conversations in two, and an answer is then learnt without its question. "
+            "Use strategy='best_fit' with overlong='truncate', or a greater length.",
+            stacklevel=1,
+        )
 
     def _lengths(self, rows: Rows) -> pa.Array:
         ids = self._unpadded(rows, {IDS: self._flat(rows, IDS)})[IDS]

@@ -48,12 +48,16 @@ class Backend:
     def to_str(self, length: int | None = None, side: str = "right") -> str:
         """The `tokenizer.json`, as it would be with truncation to some length."""
         if length is None:
-            return str(self._own.to_str())
-        cutting = Tokenizer.from_str(self._own.to_str())
+            return self._json
+        cutting = Tokenizer.from_str(self._json)
         if _COMPILES:
             return json.dumps([cutting.to_str(), length, side])
         cutting.enable_truncation(length, direction=side)
         return str(cutting.to_str())
+
+    @lazy
+    def _json(self) -> str:
+        return str(self._own.to_str())
 
     def ids(self, texts: list[str], special: bool = False) -> Ragged:
         """Each text's ids, and if they are wanted the special tokens around those."""

@@ -7,18 +7,23 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from pipeline.data.fields import IGNORED
 from pipeline.util.integers import Ints
-from stages.tokenize.conversations import Message, with_parsed_arguments
+from stages.tokenize.conversations import (
+    Message,
+    is_in_parts,
+    unshown,
+    with_joined_texts,
+    with_parsed_arguments,
+    with_tool_calls,
+)
 from stages.tokenize.encoder import Encoder
 from stages.tokenize.turns import Habits, Turns
-
-Tools = list[dict[str, Any]] | None
 
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _TELLS_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -33,60 +38,78 @@ def _on_date(template: str, date: datetime.date) -> str:
     return _TELLS_DATE.sub(lambda call: json.dumps(date.strftime(call[2])), template)
 
 
+class Chat(NamedTuple):
+    """A conversation, and all else that its template is given."""
+
+    messages: list[Message]
+    first: int  # the messages before this one are the prompt, whose own answers are not learnt
+    tools: list[dict[str, Any]] | None
+    arguments: Mapping[str, Any]
+
+
 class Chats:
-    """Encodes conversations by a tokenizer's chat template."""
+    """Encodes conversations by a tokenizer's chat template. `unshown` notes what it leaves out."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self._encoder = encoder
+        self._encoder, self.unshown = encoder, set[str]()
         self._tokenizer = cast(Any, encoder.wrapper)
-        self._habits: dict[str, Habits] = {}  # a tokenizer may have another template for tools
+        self._known: dict[tuple[str, str], Habits] = {}  # by template and arguments
 
-    def encode(
-        self, given: list[Message], tools: Tools, turns: Sequence[int]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, with labels on these of the assistant's messages, which are its last ones."""
-        render, messages = functools.partial(self._render, tools), with_parsed_arguments(given)
+    def encode(self, chat: Chat, turns: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, with labels on these of the assistant's messages."""
+        # A tokenizer may have another template for tools.
+        template = _on_date(self._tokenizer.get_chat_template(tools=chat.tools), self._encoder.date)
+        render = functools.partial(self._render, template, chat)
+
+        def habits() -> Habits:
+            if (key := (template, repr(chat.arguments))) not in self._known:
+                self._known[key] = Habits(render)
+            return self._known[key]
+
+        given = chat.messages if "function_call" in template else with_tool_calls(chat.messages)
+        shown = given
+        if any(map(is_in_parts, given)) and not habits().takes_parts:
+            shown = with_joined_texts(given)
         try:
-            text = render(messages, False)
+            text = render(messages := with_parsed_arguments(shown), False)
         except TypeError:  # a few templates take a call's arguments only as text
-            messages, text = given, render(given, False)
+            text = render(messages := shown, False)
+        self.unshown.update(unshown(given, text, template))
+        self.unshown.update(["the tools"] * bool(chat.tools and "tools" not in template))
         ids, starts, stops = self._encoder.with_offsets(text)
         ends = np.maximum(stops, starts + 1)
-        template = self._tokenizer.get_chat_template(tools=tools)
 
         def places() -> Turns:
-            if template not in self._habits:
-                self._habits[template] = Habits(render)
-            return Turns(render, messages, text, self._habits[template], self._encoder.added_tokens)
+            return Turns(render, messages, text, habits(), self._encoder.added_tokens)
 
-        learnt = np.zeros(len(ids), bool)
-        if not _MARKS_TURNS.search(template):
-            spans = itertools.chain.from_iterable(map(places().spans, turns))
-            learnt = _overlapping(starts, ends, spans)
-        elif all(m["role"] != "assistant" for m in messages[: turns[0] if turns else None]):
-            learnt = _overlapping(starts, stops, self._marked_spans(messages, tools, text))
-        elif turns:
-            marked = _overlapping(starts, stops, self._marked_spans(messages, tools, text))
-            learnt = _runs_from(marked, ends > places().start(turns[0]))
+        def in_turns() -> np.ndarray:
+            return _overlapping(starts, ends, itertools.chain(*map(places().spans, turns)))
+
+        if not turns or not _MARKS_TURNS.search(template):
+            return ids, np.where(bool(turns) and in_turns(), ids, IGNORED)
+        learnt = _overlapping(starts, stops, self._marked_spans(template, chat, messages, text))
+        answers = [n for n, message in enumerate(messages) if message["role"] == "assistant"]
+        if answers[-len(turns) :] != list(turns):
+            learnt = _runs_from(learnt, in_turns())
+        elif answers != list(turns):
+            learnt = _runs_from(learnt, ends > places().start(turns[0]))
         return ids, np.where(learnt, ids, IGNORED)
 
-    def _template(self, tools: Tools) -> str:
-        return _on_date(self._tokenizer.get_chat_template(tools=tools), self._encoder.date)
+    def _render(self, template: str, chat: Chat, messages: list[Message], prompt: bool) -> str:
+        options = {"chat_template": template, "add_generation_prompt": prompt, "tokenize": False}
+        apply = self._tokenizer.apply_chat_template
+        return str(apply(messages, tools=chat.tools, **options, **chat.arguments))
 
-    def _render(self, tools: Tools, messages: list[Message], prompt: bool) -> str:
-        options = {"chat_template": self._template(tools), "add_generation_prompt": prompt}
-        return str(self._tokenizer.apply_chat_template(messages, tools, tokenize=False, **options))
-
-    def _marked_spans(self, messages: list[Message], tools: Tools, text: str) -> Any:
+    def _marked_spans(self, template: str, chat: Chat, messages: list[Message], text: str) -> Any:
         """The characters that the template marks as the assistant's."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         (again,), (spans,) = render_jinja_template(
             [messages],
-            tools,
-            chat_template=self._template(tools),
+            chat.tools,
+            chat_template=template,
             return_assistant_tokens_mask=True,
-            **self._tokenizer.special_tokens_map,
+            **{**self._tokenizer.special_tokens_map, **chat.arguments},
         )
         if again != text:
             raise ValueError("its chat template gives another text each time")

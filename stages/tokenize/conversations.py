@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,20 @@ from pipeline.data.columns import Column
 from pipeline.data.datatypes import is_list
 
 Message = dict[str, Any]
+
+_ROLES = {
+    **dict.fromkeys(("human", "user"), "user"),
+    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function_response", "function-response"), "tool"),
+    "system": "system",
+}
+_NOT_FOR_THE_MODEL = {"role", "content", "id", "tool_call_id"}
+_REASONING = (
+    "reasoning_content",
+    "thinking",
+    "reasoning",
+)  # transformers passes each as the others
+_WORD = re.compile(r"(?<![<\w/|])[A-Za-z0-9]+")
 
 
 def as_written(column: Column, struct_fields: Collection[str]) -> list[Any]:
@@ -67,7 +83,7 @@ def dicts_of(value: Any) -> list[dict[str, Any]] | None:
 
 def messages_of(value: Any) -> list[Message]:
     """A conversation. Raises unless it is one."""
-    messages = dicts_of(value)
+    messages = [_from_sharegpt(message) for message in dicts_of(value) or ()]
     if not messages or not all(message.get("role") for message in messages):
         raise TypeError(f"it must hold lists of {{role, content}} dicts, not {value!r:.80}")
     for message in messages:
@@ -76,6 +92,94 @@ def messages_of(value: Any) -> list[Message]:
             if message["tool_calls"] is None:
                 raise TypeError("its tool_calls must be a list of dicts, or JSON text for one")
     return messages
+
+
+def _from_sharegpt(message: Message) -> Message:
+    """A message with `from` and `value` as one with `role` and `content`.
+
+    >>> _from_sharegpt({"from": "gpt", "value": "Hello", "weight": 0})
+    {'role': 'assistant', 'content': 'Hello', 'weight': 0}
+    """
+    if message.get("role") or not isinstance(who := message.get("from"), str):
+        return dict(message)
+    others = {key: value for key, value in message.items() if key not in ("from", "value")}
+    if who == "function_call":
+        calls = _parsed(message.get("value"))
+        calls = [
+            {"type": "function", "function": c}
+            for c in (calls if isinstance(calls, list) else [calls])
+        ]
+        return {"role": "assistant", "content": "", "tool_calls": calls, **others}
+    return {"role": _ROLES.get(who.lower(), who), "content": message.get("value"), **others}
+
+
+def with_tool_calls(messages: list[Message]) -> list[Message]:
+    """The messages with each `function_call`, the older form, as their one tool call."""
+
+    def newer(message: Message) -> Message:
+        call = _parsed(message.get("function_call"))
+        if not isinstance(call, dict) or message.get("tool_calls"):
+            return message
+        others = {key: value for key, value in message.items() if key != "function_call"}
+        return {**others, "tool_calls": [{"type": "function", "function": call}]}
+
+    return list(map(newer, messages))
+
+
+def with_joined_texts(messages: list[Message]) -> list[Message]:
+    """The messages with one text for a content that is in parts. Other parts are left out."""
+    return [
+        {**message, "content": "".join(map(_text_of, message["content"]))}
+        if is_in_parts(message)
+        else message
+        for message in messages
+    ]
+
+
+def is_in_parts(message: Message) -> bool:
+    """Whether a message's content is a list of parts, such as texts and images."""
+    content = message.get("content")
+    return isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
+
+
+def _text_of(part: dict[str, Any]) -> str:
+    return str(part.get("text") or "")
+
+
+def unshown(messages: list[Message], text: str, template: str) -> list[str]:
+    """What some messages hold that their text lacks, as far as a quick look tells."""
+    found = set()
+    for message in messages:
+        keys = (key for key in message.keys() - _NOT_FOR_THE_MODEL if message[key])
+        for key in (key for key in keys if isinstance(message[key], (str, list, dict))):
+            if not any(name in template for name in (_REASONING if key in _REASONING else [key])):
+                found.add(f"the key {key!r}")
+        parts = message["content"] if is_in_parts(message) else [{"text": message.get("content")}]
+        for part in parts:
+            if not isinstance(words := part.get("text"), str):
+                kind = str(part.get("type", "text"))
+                if kind != "text" and kind.partition("_")[0] not in template:
+                    found.add(f"parts of type {kind!r}")
+            elif (last := _WORD.findall(words[-40:])) and last[-1] not in text:
+                found.add(f"the content of some messages with the role {message['role']!r}")
+    return sorted(found)
+
+
+def shared_length(sides: Sequence[Sequence[Any]]) -> int:
+    """How many leading messages or characters the sides of a pair share. Each keeps its last.
+
+    >>> shared_length(["Hi. Yes", "Hi. No"]), shared_length(["abc", "abc"])
+    (4, 2)
+    """
+    firsts = zip(*(side[:-1] for side in sides), strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda each: each[1:] == each[:-1], firsts))
+
+
+def template_arguments_of(value: Any) -> dict[str, Any]:
+    """A row's arguments for the chat template. Raises unless they are a dict, or JSON for one."""
+    if not isinstance(arguments := _parsed(value) or {}, dict):
+        raise TypeError(f"it must hold dicts, or JSON text for one, not {value!r:.80}")
+    return arguments
 
 
 def tools_of(value: Any) -> list[dict[str, Any]] | None:

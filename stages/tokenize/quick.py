@@ -6,12 +6,14 @@ It gives the ids of a text alone. The special tokens around those, and truncatio
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import re
 import threading
 import unicodedata
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import msgspec
@@ -19,9 +21,12 @@ import numpy as np
 
 from pipeline.data.ragged import Ragged
 from pipeline.util.integers import Ints
+from pipeline.util.jobs import cores
 from pipeline.util.memo import Guard, lazy
 
 NAME = "fastokens"
+
+_MOST_THREADS = 8  # each may come to hold about 100 MB
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
 LLAMA_3, QWEN = (
@@ -112,10 +117,14 @@ class Quick:
         return not self._composes or unicodedata.is_normalized("NFC", text)
 
     def _encoded(self, texts: list[str], places: Ints) -> tuple[Ragged, Ints]:
-        engine = self._loaded()
+        encode = functools.partial(
+            self._loaded().encode_batch_flat, texts, False, self._splits_special
+        )
         try:
             with _between_forks():
-                ids, bounds = engine.encode_batch_flat(texts, False, self._splits_special)
+                ids, bounds = (
+                    _threads(os.getpid()).submit(encode).result() if texts[1:] else encode()
+                )
             return Ragged(np.frombuffer(ids, np.int32), np.frombuffer(bounds, np.int64)), places
         except ValueError:  # it refuses a byte that the vocabulary lacks
             if len(texts) < 2:
@@ -132,7 +141,7 @@ class Quick:
 
     @lazy
     def _engine(self) -> Any:
-        """It starts no threads of its own: a rank's threads and workers call it side by side."""
+        """The threads of its own would neither heed the rank's cores nor survive a fork."""
         import fastokens
 
         os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
@@ -154,6 +163,12 @@ def _is_tested(settings: dict[str, Any], model: dict[str, Any]) -> bool:
 def _trims_offsets(processor: Any) -> bool:
     steps: Sequence[Any] = (processor or {}).get("processors", [processor or {}])
     return any(step.get("trim_offsets") for step in steps)
+
+
+@functools.cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """The engine remembers words for each thread, so batches go to a few that last."""
+    return ThreadPoolExecutor(min(cores(), _MOST_THREADS), "evenfeed-tokenizer")
 
 
 class _Calls:

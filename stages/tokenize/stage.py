@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import datetime
 import functools
 import os
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
@@ -40,9 +41,11 @@ class Tokenize(Stage):
 
     `prompt` with `completion` name two columns of text or of conversations. They make one sequence,
     with `labels` on the completion. A list of completions, such as `["chosen", "rejected"]`, gives
-    `<column>_input_ids` and `<column>_labels` for each. `messages` names a column of conversations,
+    `<column>_input_ids` and `<column>_labels` for each, and without `prompt` what they share is
+    that. `messages` names a column of conversations,
     with `labels` on the assistant's turns, or with `learn="last"` on the last of them. `tools`
-    names a column of the tools that each conversation may call. `date` is the one that a template
+    names a column of the tools that each conversation may call. `template_kwargs` is a dict of
+    arguments for the chat template, or names a column of those. `date` is the one that a template
     tells, as a `datetime.date` or as in "2025-01-31".
 
     Tokenizers of the usual byte-level kinds run in a much quicker engine, which gives the same ids.
@@ -61,6 +64,7 @@ class Tokenize(Stage):
     eos_token: str | None = None
     add_special_tokens: bool = True
     max_length: int | None = None
+    template_kwargs: Mapping[str, Any] | str | None = None
     date: datetime.date | str | None = None
     engine: Literal["auto", "tokenizers"] = dataclasses.field(
         default="auto", metadata={"key": False}
@@ -80,15 +84,23 @@ class Tokenize(Stage):
             self._settle("date", datetime.datetime.fromisoformat(self.date))
         if not isinstance(self.date, (datetime.date, type(None))):
             raise TypeError(f"Tokenize: date must be a date or its ISO text, not {self.date!r}.")
-        if bool(self.prompt) != bool(self.completion):
-            raise ValueError("Tokenize: prompt and completion go together.")
-        forms = [self.columns != "text", bool(self.prompt), bool(self.messages)]
+        is_pair = isinstance(self.completion, tuple) and len(self.completion) > 1
+        if bool(self.prompt) != bool(self.completion) and not is_pair:
+            raise ValueError("Tokenize: prompt and completion go together, unless that is a pair.")
+        if isinstance(self.template_kwargs, Mapping):
+            self._settle("template_kwargs", copy.deepcopy(dict(self.template_kwargs)))
+        elif not isinstance(self.template_kwargs, (str, type(None))):
+            raise TypeError("Tokenize: template_kwargs must be a dict, or the name of a column.")
+        forms = [self.columns != "text", bool(self.completion), bool(self.messages)]
         if sum(forms) > 1 or not self.columns:
             raise ValueError("Tokenize takes one of: columns, prompt with completion, or messages.")
         self._require_choice("learn", ("all", "last"))
         self._require_choice("engine", ("auto", "tokenizers"))
-        if (self.tools or self.learn != "all") and not self._labelled:
-            raise ValueError("Tokenize: tools and learn need messages, or prompt with completion.")
+        if (self.tools or self.template_kwargs or self.learn != "all") and not self._labelled:
+            raise ValueError(
+                "Tokenize: tools and learn need messages, or prompt with completion, and so does "
+                "template_kwargs."
+            )
         if self.max_length and self._labelled:
             raise ValueError("Tokenize: to cut sequences with labels, use Collate(max_length=...).")
 
@@ -99,7 +111,10 @@ class Tokenize(Stage):
 
     @property
     def columns_read(self) -> list[str]:
-        return [*self._inputs, self.tools] if self.tools else self._inputs
+        return [
+            *self._inputs,
+            *(n for n in (self.tools, self.template_kwargs) if isinstance(n, str)),
+        ]
 
     @property
     def columns_written(self) -> dict[str, pa.DataType | None]:
@@ -122,24 +137,24 @@ class Tokenize(Stage):
     @property
     def _inputs(self) -> list[str]:
         if self._labelled:
-            return list(dict.fromkeys(name for parts in self._sequences.values() for name in parts))
+            return list(dict.fromkeys(filter(None, (self.prompt, *self._answers.values()))))
         return [self.columns] if isinstance(self.columns, str) else list(self.columns)
 
     @property
-    def _sequences(self) -> dict[str, list[str]]:
-        """For the prefix of each sequence with labels, the columns that it is made of."""
+    def _answers(self) -> dict[str, str]:
+        """For the prefix of each sequence with labels, the column that has what is to be learnt."""
         if isinstance(self.completion, tuple):
-            return {f"{name}_": [str(self.prompt), name] for name in self.completion}
-        return {"": [str(name) for name in (self.prompt, self.completion, self.messages) if name]}
+            return {f"{name}_": name for name in self.completion}
+        return {"": str(self.completion or self.messages)}
 
     @property
     def _labelled(self) -> bool:
-        return bool(self.prompt or self.messages)
+        return bool(self.completion or self.messages)
 
     @property
     def _outputs(self) -> list[str]:
         if self._labelled:
-            return [prefix + field for prefix in self._sequences for field in (IDS, LABELS)]
+            return [prefix + field for prefix in self._answers for field in (IDS, LABELS)]
         return [IDS] if isinstance(self.columns, str) else [f"{n}_input_ids" for n in self.columns]
 
     @property
@@ -149,12 +164,11 @@ class Tokenize(Stage):
         return [p + field for p in prefixes for field in (MASK, "token_type_ids")]
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        plan, schema = self._transforming(upstream, _ContentKey(self)), upstream.layout.schema
-        chats = [
-            n
-            for n in self._inputs
-            if self.prompt and schema and holds_messages(schema.field(n).type)
-        ]
+        schema = upstream.layout.schema
+        upstream.layout.require(self, self._inputs)
+        plan = self._transforming(upstream, _ContentKey(self, self._has_newer_forms(schema)))
+        known = schema if self.completion else None
+        chats = [name for name in self._inputs if known and holds_messages(known.field(name).type)]
         if schema is not None and not self.messages and not chats:
             for name in self._inputs:
                 self._require_text(name, schema.field(name).type)
@@ -166,6 +180,20 @@ class Tokenize(Stage):
         if self._labelled:
             plan.change_by(functools.partial(self._with_labels, upstream.layout.struct_fields))
         return plan
+
+    def _has_newer_forms(self, schema: pa.Schema | None) -> bool:
+        """Whether rows may be in a form for which version 2 of a census or `Cache` is wrong.
+
+        Those are weights, function calls, content in parts, and completions that repeat a prompt.
+        """
+        if not self._labelled or not getattr(self._encoder.wrapper, "chat_template", None):
+            return False
+        if schema is None or not self.messages:
+            return schema is None or any(holds_messages(schema.field(n).type) for n in self._inputs)
+        kind = getattr(schema.field(self.messages).type, "value_type", None)
+        fields = {f.name: f.type for f in kind} if isinstance(kind, pa.StructType) else {}
+        is_plain = "content" in fields and is_text(fields["content"])
+        return not is_plain or not fields.keys().isdisjoint(("weight", "function_call"))
 
     def _renewed(self) -> Tokenize:
         is_stale = "_encoder" in vars(self) and self._encoder.settings != settings_of(
@@ -203,8 +231,9 @@ class Tokenize(Stage):
         )
 
     def _with_labels(self, struct_fields: Collection[str], rows: Rows) -> Rows:
-        each = (Examples(self, parts, struct_fields) for parts in self._sequences.values())
-        made = [as_column(field) for examples in each for field in examples.of(rows)]
+        made = [
+            as_column(field) for side in Examples(self, struct_fields).of(rows) for field in side
+        ]
         return self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
 
     def _checked(self, rows: Rows, name: str) -> pa.Array:
@@ -228,6 +257,7 @@ class _ContentKey(NamedTuple):
     """What decides the ids. It is spelt out only when something is stored, which takes a while."""
 
     stage: Tokenize
+    has_newer_forms: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
         s = self.stage
@@ -236,6 +266,8 @@ class _ContentKey(NamedTuple):
         # Version 1 of a census or Cache holds wrong tokens for these, and must not be found.
         if s.messages or s.tools or s.learn != "all" or (s.prompt and s._encoder.unspaced):
             key.append([2, s.tools, s.learn])
+        if self.has_newer_forms or s.template_kwargs:
+            key.append([3, s.template_kwargs])
         if s._labelled and s._encoder.tells_date:
             key.append(s._encoder.date.isoformat())
         return tuple, (key,)

@@ -26,6 +26,10 @@ _WORD_OR_TAG = re.compile(r"<[^<>]*>|([^\s<>]+)")
 _TAG = re.compile(r"<[^<>\s]+>")
 _WRITTEN = ("reasoning_content", "thinking", "reasoning", "content", "text", "tool_calls")
 _ANSWER_MARK = "\ufdd2"
+_TURNS = [("user", "?"), ("assistant", _ANSWER_MARK)]
+_IN_PARTS: list[Message] = [
+    {"role": role, "content": [{"type": "text", "text": text}]} for role, text in _TURNS
+]
 
 
 class UnplacedLabelsError(ValueError):
@@ -66,6 +70,10 @@ class Habits:
             _ANSWER_MARK in answered and not answered.partition(_ANSWER_MARK)[2].strip()
         )
         self.always_prompts = answered == render([question, answer], True)
+        self.takes_parts = False  # as opposed to printing them as a list, or failing
+        with contextlib.suppress(Exception):  # a template may raise anything
+            in_parts = render(_IN_PARTS, False)
+            self.takes_parts = _ANSWER_MARK in in_parts and "'type': " not in in_parts
 
 
 class Turns:
@@ -197,12 +205,11 @@ class Turns:
 
 def _exchange(render: Render) -> list[Message]:
     """A question and an answer, with their content as text or as parts, as the template wants."""
-    turns = [("user", "?"), ("assistant", _ANSWER_MARK)]
-    plain = [{"role": role, "content": text} for role, text in turns]
+    plain = [{"role": role, "content": text} for role, text in _TURNS]
     with contextlib.suppress(Exception):  # a template may raise anything
         if _ANSWER_MARK in render(plain, False):
             return plain
-    return [{"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns]
+    return _IN_PARTS
 
 
 def _with_anchors(value: Any, numbers: Iterator[int]) -> Any:

@@ -322,7 +322,7 @@ def test_a_reader_names_the_right_one(write, read):
         (folder / "a.csv").write_text("id,text\n1,a\n")
 
     others = {right.__name__: writer for right, writer in WRITERS.items() if right is not read}
-    others["FromDataset"] = csv
+    others["ReadCsv"] = csv
     if read is not ReadParquet:
         others["ReadParquet"] = lambda folder: pq.write_table(
             pa.table({"a": np.arange(3)}), folder / "a"

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import Loader
 from stages import Batch, ReadJson, Shuffle
-from stages.files import json_lines, read_json
+from stages.files import json_arrays, json_lines, read_json
 from tests.formats import write_json
 from tests.helpers import real
 
@@ -85,13 +85,13 @@ def test_a_broken_line_is_named(folder, line, cause, pack, columns):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (json.dumps(ROWS, indent=2).encode(), "holds a JSON array"),
+        (json.dumps(ROWS, indent=2).encode()[:-9], "not one whole JSON array"),
         (json.dumps(ROWS[0], indent=2).encode(), "line 1: it is not one whole JSON object"),
         (gzip.compress(CLEAN * 50)[:-30], "cut short"),
         (CLEAN.decode().encode("utf-16"), "UTF-16"),
         (LINES[0] + b'{"text": "' + b"a" * 2000, "line 2: it is longer than"),
-        (b'{"id":{"0":1,"7":2},"text":{"0":"a","7":"b"}}', "whole table .* lines=True"),
-        (b"", "empty"),
+        (b'{"id":{"0":1,"7":2},"text":{"0":"a","7":"b"}}', "whole pandas table .* lines=True"),
+        (b"[[1, 2]]", "item 0 is no object"),
     ],
     ids=range(7),
 )
@@ -110,8 +110,8 @@ def test_a_shuffle_or_a_resume_passes_over_a_compressed_file_once(folder, monkey
     for n in range(files):
         write_json(folder / f"{n:02}.jsonl.gz", [{"id": n * 100 + k} for k in range(30 + n)])
     recipe, opened = ReadJson(folder) | Shuffle(window=8) | Batch(4), collections.Counter()
-    steps, original = len(recipe), read_json.opened
-    monkeypatch.setattr(read_json, "opened", lambda file: opened.update([file]) or original(file))
+    steps, original = len(recipe), json_arrays.opened
+    monkeypatch.setattr(json_arrays, "opened", lambda file: opened.update([file]) or original(file))
     rows = real(recipe)
     assert sorted(rows) == real(ReadJson(folder)) != rows
     assert len({n // 100 for n in rows[:16]}) >= min(files, 12)
@@ -125,7 +125,7 @@ def test_a_shuffle_or_a_resume_passes_over_a_compressed_file_once(folder, monkey
 def test_a_file_is_indexed_once(folder, monkeypatch):
     write_json(folder / "a.jsonl", ROWS)
     assert len(ReadJson(folder)) == 4
-    monkeypatch.delattr(read_json, "opened")
+    monkeypatch.delattr(json_arrays, "opened")
     assert list(ReadJson(folder)) == EXPECTED
 
 
@@ -149,8 +149,8 @@ def test_no_parser_changes_a_value(tmp_path, values):
     assert ascii([row["x"] for row in ReadJson(path)]) == ascii(values)
 
 
-def test_carriage_returns_alone_are_named(tmp_path):
-    (tmp_path / "rows.jsonl").write_bytes(b'{"x": 1}\r{"x": 2}\r')
+def test_carriage_returns_among_line_feeds_are_named(tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(b'{"x": 1}\r{"x": 2}\n')
     with pytest.raises(ValueError, match="line 1: lines end in a carriage return alone"):
         len(ReadJson(tmp_path / "rows.jsonl"))
 

@@ -14,6 +14,7 @@ class Server(http.server.ThreadingHTTPServer):
         self.fault = lambda method, path: None  # or a status, "reset", "cut", "hang" or "no ranges"
         self.headers, self.seen = {}, []  # sent with an error; each request's target
         self.api = lambda target: None  # or JSON to answer with, or the name of a file to send
+        self.extra_headers = {}  # sent with a file
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -59,6 +60,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             "Content-Type": kind,
             "Content-Length": len(content),
             "ETag": path.stat().st_mtime_ns,
+            **server.extra_headers,
         }.items():
             self.send_header(*header)
         self.end_headers()

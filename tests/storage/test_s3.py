@@ -1,5 +1,6 @@
 """A real S3 server on loopback: `rclone serve s3`."""
 
+import concurrent.futures
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ import fsspec
 import pytest
 
 from pipeline import Loader
-from stages import Batch, Cache, Filter, Map, ReadParquet, Shuffle
+from stages import Batch, Cache, Filter, Map, ReadParquet, Shuffle, SplitByNode
 from tests.helpers import Log, plains, real
 
 RCLONE = os.environ.get("EVENFEED_TEST_RCLONE") or shutil.which("rclone")
@@ -98,3 +99,17 @@ def test_failures_name_the_place_and_not_the_key(bucket, options):
     )
     with pytest.raises(RuntimeError, match="has changed"):
         list(recipe)
+
+
+def test_rows_are_written_to_a_bucket_by_two_jobs_at_once(options, write):
+    recipe, url = (
+        ReadParquet(write(1500, 900)) | Map(lambda row: {"x": -row["id"]}),
+        "s3://bucket/written",
+    )
+    assert (recipe | SplitByNode(0, 3)).write(url, storage_options=options) == (1024, 0)
+    with pytest.raises(ValueError, match="2 of its 3 parts are missing"):
+        len(ReadParquet(url, storage_options=options))
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        jobs = [pool.submit(recipe.write, url, storage_options=options) for _ in range(2)]
+        assert [sum(job.result()) for job in jobs] == [2400, 2400]
+    assert list(ReadParquet(url, storage_options=options)) == list(recipe)

@@ -1,0 +1,1 @@
+"""`Pipeline.write`: a recipe's rows as Parquet files, part by part."""

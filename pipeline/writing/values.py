@@ -1,0 +1,109 @@
+"""Columns as `write` stores them, with the same types in every file.
+
+Arrays of one shape are stored as nested lists of fixed sizes, which every tool reads. A mark on the
+field has Evenfeed give them back as arrays.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from pipeline.data import columns
+from pipeline.data.columns import Column
+from pipeline.data.datatypes import SchemaConflictError, common_type
+from pipeline.data.rows import Rows
+
+_ARRAYS = {b"evenfeed": b"arrays"}
+
+
+def table_of(rows: Rows, stated: Mapping[str, pa.DataType], settled: pa.Schema | None) -> pa.Table:
+    """Some rows as Arrow, with the `settled` schema if there is one. Failed rows are all null."""
+    names, failed, fields, arrays = list(rows.columns), rows.failed(), [], []
+    if settled is not None and sorted(names) != sorted(settled.names):
+        raise ValueError(
+            f"write has the columns {names} for {rows.where(0)}, and {settled.names} for other "
+            "rows. Name those to write in columns."
+        )
+    for name in names if settled is None else settled.names:
+        known = settled.field(name) if settled is not None else None
+        field, array = _stored(rows, name, stated.get(name), known)
+        if failed.any():
+            array = array.take(pa.array(np.arange(len(rows)), mask=failed))
+        fields.append(field)
+        arrays.append(array)
+    return pa.table(arrays, pa.schema(fields))
+
+
+def _stored(rows: Rows, name: str, stated: Any, known: pa.Field | None) -> tuple[Any, pa.Array]:
+    array = rows.arrow(name, "write")
+    found = stated or _tensor_type(rows.columns[name]) or array.type
+    field = as_stored(pa.field(name, found))
+    try:
+        if known is not None and common_type(field.type, known.type) != known.type:
+            raise SchemaConflictError
+        field = known or field
+        if isinstance(array.type, pa.FixedShapeTensorType):
+            array = columns.to_arrow(columns.to_python(array))
+        if not is_told(field.type):
+            raise SchemaConflictError
+        return field, array.cast(field.type)
+    except (SchemaConflictError, pa.ArrowException) as error:
+        others = f", but {(known or field).type} for other rows" if known or stated else ""
+        raise TypeError(
+            f"write has {array.type if stated else found} in column {name!r} from {rows.where(0)} "
+            f"on{others}. State a type that holds all its values, as in "
+            f"schema={{{name!r}: pyarrow.float32()}}, and if parts are finished, a new folder."
+        ) from error
+
+
+def is_told(kind: pa.DataType) -> bool:
+    """Whether a type is known throughout, as that of values which are all None is not."""
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return kind != pa.null() and all(map(is_told, inner))
+
+
+def _tensor_type(column: Column) -> pa.DataType | None:
+    """The type of a column of arrays that all have one shape and dtype."""
+    if not isinstance(column, list):
+        return None
+    arrays = (columns.as_array(value) for value in column if value is not None)
+    forms = {(a.shape, a.dtype) if isinstance(a, np.ndarray) else None for a in arrays}
+    form = forms.pop() if len(forms) == 1 else None
+    if form is None or not form[0] or not all(form[0]) or form[1].kind not in "iuf":
+        return None
+    return pa.fixed_shape_tensor(pa.from_numpy_dtype(form[1]), form[0])
+
+
+def as_stored(field: pa.Field) -> pa.Field:
+    """A field as it is in a file."""
+    if not isinstance(field.type, pa.FixedShapeTensorType):
+        return pa.field(field.name, field.type)
+    kind = field.type.value_type
+    for size in reversed(field.type.shape):
+        kind = pa.list_(kind, size)
+    return pa.field(field.name, kind, metadata=_ARRAYS)
+
+
+def as_read(field: pa.Field) -> pa.Field:
+    """The inverse of `as_stored`."""
+    if not _ARRAYS.items() <= (field.metadata or {}).items():
+        return field
+    kind, shape = field.type, list[int]()
+    while pa.types.is_fixed_size_list(kind):
+        kind, shape = kind.value_type, [*shape, kind.list_size]
+    return pa.field(field.name, pa.fixed_shape_tensor(kind, shape))
+
+
+def as_arrays(lists: pa.Array, kind: pa.FixedShapeTensorType) -> pa.Array:
+    """Nested lists of fixed sizes as a column of arrays. The numbers are not copied."""
+    numbers = lists
+    for size in kind.shape:
+        numbers = numbers.values[numbers.offset * size :][: len(numbers) * size]
+    nulls = lists.is_null() if lists.null_count else None
+    flat = pa.FixedSizeListArray.from_arrays(numbers, math.prod(kind.shape), mask=nulls)
+    return pa.ExtensionArray.from_storage(kind, flat.cast(kind.storage_type))

@@ -1,0 +1,114 @@
+"""Finding a CSV file's separator and its header, from its first rows."""
+
+from __future__ import annotations
+
+import codecs
+import collections
+import contextlib
+import csv
+import io
+import itertools
+import re
+from typing import NamedTuple
+
+from stages.files.foreign import BadFileError
+
+SAMPLE_BYTES = 2**16
+
+_DELIMITERS = ",;\t|"
+_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+
+
+class Header(NamedTuple):
+    """How a file's rows are to be read."""
+
+    delimiter: str
+    names: list[str]
+    start: int  # the byte at which the rows begin
+
+
+class _Row(NamedTuple):
+    number: int  # of the rows above it, empty ones too
+    cells: list[str]
+    stop: int  # the character after it
+
+
+def header_of(
+    name: str, sample: bytes, delimiter: str | None, skip_rows: int | None
+) -> Header | None:
+    """The header in a file's first bytes, or None if they are blank. Raises if it is unclear."""
+    text = codecs.getincrementaldecoder("utf-8")().decode(sample)
+    start = int(text.startswith("\ufeff"))
+    if told := re.match(r'"?sep=(.)"?(\r\n?|\n)', text[start:]):  # a line that Excel heeds
+        delimiter, start = delimiter or told[1], start + told.end()
+    is_whole = len(sample) < SAMPLE_BYTES
+    tables = {each: _rows(text, start, each, is_whole) for each in delimiter or _DELIMITERS}
+    tables = {
+        d: [row for row in rows if row.number >= (skip_rows or 0)] for d, rows in tables.items()
+    }
+    tables = {each: rows for each, rows in tables.items() if rows}
+    if not tables:
+        if not is_whole:
+            raise BadFileError(f"{name} has no whole header in its first {SAMPLE_BYTES:,} bytes")
+        return None
+    places = {each: _place_of_header(rows, skip_rows is None) for each, rows in tables.items()}
+    delimiter = _delimiter(name, tables, places)
+    rows, place = tables[delimiter], places[delimiter] or 0
+    if skip_rows is None:
+        _require_clear(name, rows, place)
+    names = [cell.strip() or f"Unnamed: {n}" for n, cell in enumerate(rows[place].cells)]
+    if len(set(names)) < len(names):
+        raise BadFileError(f"{name} has two columns of one name, among {names}")
+    return Header(delimiter, names, len(text[: rows[place].stop].encode()))
+
+
+def _rows(text: str, start: int, delimiter: str, is_whole: bool) -> list[_Row]:
+    """The rows that are not empty. Of a sample, the last may be cut, and is left out."""
+    lines = list(io.StringIO(text[start:], newline=""))
+    stops, rows = list(itertools.accumulate(map(len, lines), initial=start)), []
+    reader = csv.reader(lines, delimiter=delimiter)
+    with contextlib.suppress(csv.Error):
+        for number, cells in enumerate(reader):
+            rows.append(_Row(number, cells, stops[reader.line_num]))
+    return [row for row in rows[: None if is_whole else -1] if "".join(row.cells).strip()]
+
+
+def _place_of_header(rows: list[_Row], may_have_titles: bool) -> int | None:
+    """The first row of a table of several columns, if all rows from there on are as wide."""
+    width = collections.Counter(len(row.cells) for row in rows[::-1]).most_common(1)[0][0]
+    tables = (n for n, row in enumerate(rows) if len(row.cells) >= width and any(row.cells[1:]))
+    place = next(tables, 0) if may_have_titles else 0
+    return place if width > 1 and all(len(row.cells) == width for row in rows[place:]) else None
+
+
+def _delimiter(name: str, tables: dict[str, list[_Row]], places: dict[str, int | None]) -> str:
+    numbers = {d: tables[d][place].number for d, place in places.items() if place is not None}
+    best = [each for each in numbers if numbers[each] == min(numbers.values())]
+    if "\t" in best and ".tsv" in name:
+        return "\t"
+    if best[1:]:
+        raise BadFileError(f"{name} may be separated by any of {best}. Give ReadCsv its delimiter")
+    # Otherwise it has one column, or a row that the parser will name.
+    widths = {each: [len(row.cells) for row in rows] for each, rows in tables.items()}
+    return best[0] if best else max(widths, key=lambda each: (widths[each][0], -max(widths[each])))
+
+
+def _require_clear(name: str, rows: list[_Row], place: int) -> None:
+    """Raise unless a row is plainly the header, and all above it are titles."""
+    header, above = rows[place], rows[place - 1] if place else None
+    filled = {n for row in rows[place + 1 :] for n, cell in enumerate(row.cells) if cell}
+    named = [cell for cell in header.cells if cell]
+    is_numbered = named == list(map(str, range(len(named))))  # as pandas names columns
+    if all(map(_NUMBER.fullmatch, named)) and not is_numbered:
+        why = "has only numbers"
+    elif any(n in filled and not cell for n, cell in enumerate(header.cells) if n):
+        why = "leaves a column without a name"
+    elif above and above.number + 1 == header.number and len(above.cells) == len(header.cells) - 1:
+        why = f"has one more field than the row above it, {above.cells!r:.80}"
+    else:
+        return
+    raise BadFileError(
+        f"{name} has no clear header: row {header.number + 1}, {header.cells!r:.80}, {why}. Give "
+        "ReadCsv the number of rows above the header as skip_rows, and its delimiter. A file "
+        "without a header needs one"
+    )
