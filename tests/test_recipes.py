@@ -18,7 +18,7 @@ def assert_learns(result):
     assert "100%" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["sft", "contrastive", "pretrain"])
+@pytest.mark.parametrize("name", ["sft", "contrastive", "pretrain", "vision_chat"])
 def test_with_no_arguments(name):
     assert_learns(python(f"recipes/{name}.py", HF_HUB_OFFLINE="1"))
 

@@ -186,6 +186,7 @@ def test_a_failed_row_keeps_its_place_as_nulls(write, tmp_path):
 
 def test_a_full_disk_or_a_second_job_leaves_whole_files(write, tmp_path):
     recipe, folder = ReadParquet(write(95)) | Map(score), tmp_path / "out"
+    assert len(recipe) == 95  # so that the footers are on disk already
     full = mock.patch("os.fsync", side_effect=[None, None, OSError(28, "No space left on device")])
     with full, pytest.raises(OSError, match="No space"):
         recipe.write(folder)

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from pipeline.bridges.positions import document_positions
 from pipeline.data.fields import IDS, MASK, POSITIONS
 from pipeline.torch.loader import Loader
 from pipeline.util.randomness import RandomState
@@ -107,7 +108,7 @@ def _completed(model: Any, options: Mapping[str, Any], first_position: int) -> d
     return {
         **options,
         **more,
-        POSITIONS: positions + first_position if first_position else positions,
+        POSITIONS: document_positions(model, options) + first_position,
     }
 
 

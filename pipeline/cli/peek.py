@@ -19,7 +19,7 @@ from pipeline.data.update import batches_of
 from pipeline.epoch.display import printable
 from pipeline.runtime.parcels import stages_within
 
-_BINS, _BAR, _MOST_CHARACTERS = 10, 40, 400
+_BINS, _BAR, _MOST_CHARACTERS, _LONG_RUN = 10, 40, 400, 3
 
 
 def peek(pipeline: Pipeline, options: argparse.Namespace) -> None:
@@ -87,13 +87,22 @@ def _text(ids: Any, masked: Any, tokenizer: Any, most: int | None) -> str:
     parts = []
     for hidden, run in itertools.groupby(range(len(ids)), masked.__getitem__):
         tokens = ids[list(run)].tolist()
-        if tokenizer:
-            text = tokenizer.decode(tokens, skip_special_tokens=False)
-        else:
-            text = " ".join(map(str, tokens))
+        text = _decoded(tokens, tokenizer) if tokenizer else " ".join(map(str, tokens))
         text = text if text == text[:most] else f"{text[:most]}..."
         parts.append(f"[[{text}]]" if hidden else text)
     return " ".join(parts)
+
+
+def _decoded(tokens: list[int], tokenizer: Any) -> str:
+    """A long run of one added token, such as an image's, is shown once with its count."""
+    added, parts, plain = tokenizer.get_added_tokens_decoder(), [], []
+    for token, run in itertools.groupby(tokens):
+        if (count := len(list(run))) < _LONG_RUN or token not in added:
+            plain += [token] * count
+            continue
+        parts += [tokenizer.decode(plain, False), f"{added[token].content}(x{count:,})"]
+        plain = []
+    return "".join([*parts, tokenizer.decode(plain, False)])
 
 
 def _statistics(pipeline: Pipeline, items: list[Item]) -> Iterator[str]:

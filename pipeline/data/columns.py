@@ -46,6 +46,16 @@ LOSSLESS += [pa.list_(pa.int64()), pa.list_(pa.bool_())]
 """The types in which Arrow gives back the Python values that went in."""
 
 
+class Deferred:
+    """An array that is costly to make, such as a picture's pixels, and is made when it is read."""
+
+    nbytes: int  # what it holds meanwhile
+
+    def array(self, is_last_use: bool = False) -> np.ndarray:
+        """The array, which the caller must not change. It is remembered until its last use."""
+        raise NotImplementedError
+
+
 def is_tensor(value: object) -> bool:
     """Whether this is a torch tensor, found out without importing torch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -54,7 +64,7 @@ def is_tensor(value: object) -> bool:
 def as_array(value: Any) -> Any:
     """A tensor as a numpy array, in float32 if numpy lacks its type. Other values stay."""
     if not is_tensor(value):
-        return value
+        return value.array() if isinstance(value, Deferred) else value
     return (value.float() if is_foreign(value) else value).numpy(force=True)
 
 
@@ -105,6 +115,8 @@ def detached(value: Any) -> Any:
         return {key: detached(element) for key, element in value.items()}
     if value is None or isinstance(value, (float, int, str, bytes)):
         return value
+    if isinstance(value, Deferred):
+        return value.array().copy()
     return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
 
 

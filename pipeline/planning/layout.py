@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import pyarrow as pa
 
+from pipeline.data.media import Media
 from pipeline.data.rows import Item, Rows, require_columns
 from pipeline.util.integers import Ints, span
 from pipeline.util.memo import Record
@@ -41,6 +42,7 @@ class Layout(Record):
     # The rows.
     schema: pa.Schema | None = None  # None if a function has made it unknown
     padding: Padding | None = None  # that of the tokenizer upstream
+    media: Media | None = None  # what a processor upstream gives besides tokens
     struct_fields: frozenset[str] = frozenset()  # the keys that Arrow may have added as nulls
     python: bool = False  # whether a built-in stage does slow work in Python for each row
     split: bool = False  # whether each rank has other rows

@@ -59,6 +59,8 @@ def request_size(schedule: Schedule) -> tuple[int, int]:
     """The most rows and bytes to fetch and make at a time."""
     traits, layout = schedule.traits, schedule.layout
     rows = _REQUEST_ROWS if traits.batched and not traits.tokenizing else _COSTLY_REQUEST_ROWS
+    if layout.media:  # its pixels are many times what is fetched, so one batch is enough
+        return 1, _SMALL_REQUEST_BYTES
     slow = traits.by_row or layout.python
     size = _SMALL_REQUEST_BYTES if slow or is_measuring_slowly(schedule) else _REQUEST_BYTES
     return max(min(_PYTHON_REQUEST_ROWS if slow else rows, size // layout.row_bytes), 1), size

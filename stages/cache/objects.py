@@ -43,6 +43,7 @@ def to_stored(column: Column) -> pa.Array:
     """A column as plain Arrow if that gives its values back as they are, else as `PACKED`."""
     if not isinstance(column, list):
         return column
+    column = [v.array() if isinstance(v, columns.Deferred) else v for v in column]
     if _is_plain(column):
         with contextlib.suppress(pa.ArrowException, TypeError, OverflowError):
             native = columns.to_arrow(column)

@@ -47,6 +47,7 @@ class CacheShards(FileShards):
             source_rows=upstream.source_rows,
             widest_row_bytes=upstream.widest_row_bytes,
             padding=upstream.padding,
+            media=upstream.media,
             struct_fields=upstream.struct_fields | self.layout.struct_fields,
         )
         rows = digest(self.group_bounds.astype("<i8").tobytes())

@@ -19,6 +19,7 @@ from pipeline.stage.functions import require_function
 from pipeline.stage.traits import Traits
 from stages.collate.collator import Collator
 from stages.collate.custom import collate_with
+from stages.collate.media import MediaCollator
 
 # What `columns` may name although no row has it.
 _MADE = re.compile(r".*attention_mask|(shift_)?labels|position_ids|(cu_seq_lens|max_length)_[qk]")
@@ -115,7 +116,9 @@ class Collate(Stage):
                 stacklevel=1,
             )
         pad_id = context.once("pad id", lambda: self._pad_id(upstream.layout.padding))
-        plan.layout = upstream.layout.but(collate=Collator(self, pad_id, bool(traits.packed)))
+        settings, media = (self, pad_id, bool(traits.packed)), upstream.layout.media
+        collator = MediaCollator(*settings, media) if media else Collator(*settings)
+        plan.layout = upstream.layout.but(collate=collator)
         return plan
 
     def _pad_id(self, tokenizers: Padding | None) -> int:

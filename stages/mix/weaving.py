@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.datatypes import SchemaConflictError, common_type
+from pipeline.data.media import Media
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
@@ -42,6 +43,7 @@ class Woven(Junction):
                 row_bytes=sum(layout.row_bytes for layout in layouts) // len(layouts),
                 shuffled_rows=max(layout.shuffled_rows for layout in layouts),
                 split=layouts[0].split,
+                media=Media.of_all(layout.media for layout in layouts),
                 window_parts=context.window_parts,
                 python=any(layout.python for layout in layouts),
                 remote=any(layout.remote for layout in layouts),

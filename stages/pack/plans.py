@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,8 @@ from pipeline.census.groups import Groups
 from pipeline.data import columns
 from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IDS, IGNORED, LABELS, POSITIONS
+from pipeline.data.media import Joined, Media
+from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows
 from pipeline.data.spans import take_runs
 from pipeline.planning.context import Context
@@ -48,6 +51,25 @@ class _Pieces(NamedTuple):
     starts: Ints
     lengths: Ints
     counts: Ints  # per pack
+
+
+def _join_with_media(stage: Pack, media: Media, pieces: _Pieces, documents: Rows) -> Rows:
+    documents, fields = media.apart(documents, stage)
+    if stage.columns is not None:
+        stage = dataclasses.replace(stage, columns=(*stage.columns, *media.token_fields))
+    fix = "Use strategy='best_fit' with a length that holds it"
+    lengths = Ragged.of(documents, IDS, stage).lengths[pieces.documents]  # without a separator
+    starts, stops = (
+        np.minimum(n, lengths) for n in (pieces.starts, pieces.starts + pieces.lengths)
+    )
+    shown = media.kept_by(documents, pieces.documents, starts, stops - starts, stage, fix)
+    each = np.split(np.where(shown, pieces.documents, -1), offsets(pieces.counts)[1:-1])
+    joined = {
+        name: [Joined.of(values[n] for n in numbers if n >= 0) for numbers in each]
+        for name, values in fields.items()
+    }
+    packs = _join(stage, pieces, documents)
+    return packs.holding({**packs.columns, **joined})
 
 
 def _join(stage: Pack, pieces: _Pieces, documents: Rows) -> Rows:
@@ -104,7 +126,10 @@ class Packs(Selection):
         needed, which = np.unique(pieces.documents, return_inverse=True)
         partly = np.bincount(which, pieces.lengths) < self._lengths.values(needed)
         work = fetcher.share(self._key, self.upstream, needed, partly)
-        return then(work, functools.partial(_join, self._stage, pieces._replace(documents=which)))
+        pieces, media = pieces._replace(documents=which), self.layout.media
+        if media:
+            return then(work, functools.partial(_join_with_media, self._stage, media, pieces))
+        return then(work, functools.partial(_join, self._stage, pieces))
 
     def trace(self, positions: Ints) -> Origins:
         pieces = self.pieces(positions)

@@ -55,8 +55,13 @@ class Chats:
         self._tokenizer = cast(Any, encoder.wrapper)
         self._known: dict[tuple[str, str], Habits] = {}  # by template and arguments
 
-    def encode(self, chat: Chat, turns: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The ids, with labels on these of the assistant's messages."""
+    def encode(
+        self, chat: Chat, turns: Sequence[int], tokenizing: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The ids, with labels on these of the assistant's messages.
+
+        `tokenizing` is the encoder, or an `Expansion` where there are images.
+        """
         # A tokenizer may have another template for tools.
         template = _on_date(self._tokenizer.get_chat_template(tools=chat.tools), self._encoder.date)
         render = functools.partial(self._render, template, chat)
@@ -76,7 +81,7 @@ class Chats:
             text = render(messages := shown, False)
         self.unshown.update(unshown(given, text, template))
         self.unshown.update(["the tools"] * bool(chat.tools and "tools" not in template))
-        ids, starts, stops = self._encoder.with_offsets(text)
+        ids, starts, stops = tokenizing.with_offsets(text)
         ends = np.maximum(stops, starts + 1)
 
         def places() -> Turns:

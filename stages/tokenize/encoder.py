@@ -29,16 +29,23 @@ _EOS_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<|
 
 def is_tokenizer(value: object) -> bool:
     """Whether `Encoder` takes this."""
+    value = _tokenizer_of(value)
     backend = getattr(value, "backend_tokenizer", value)
     return isinstance(backend, (Tokenizer, str, os.PathLike))
 
 
-def settings_of(tokenizer: Any) -> list[Any]:
-    """What a trainer may change in a transformers tokenizer that it is given."""
+def _tokenizer_of(given: Any) -> Any:
+    """A processor's tokenizer, or anything else as it is."""
+    return given.tokenizer if hasattr(given, "image_processor") else given
+
+
+def settings_of(given: Any) -> list[Any]:
+    """What a trainer may change in a transformers tokenizer or processor that it is given."""
+    tokenizer = _tokenizer_of(given)
     if not hasattr(tokenizer, "backend_tokenizer"):
         return []
-    names = ("chat_template", "eos_token_id", "pad_token_id", "padding_side", "truncation_side")
-    return [len(tokenizer), *(copy.copy(getattr(tokenizer, name)) for name in names)]
+    names = ("eos_token_id", "pad_token_id", "padding_side", "truncation_side")
+    return [len(tokenizer), copy.copy(given.chat_template), *(getattr(tokenizer, n) for n in names)]
 
 
 class Encoder:
@@ -51,11 +58,14 @@ class Encoder:
         self, given: Any, eos_token: str | None, date: Any = None, engine: str = "auto"
     ) -> None:
         self.settings, self.date = settings_of(given), date or datetime.date.today()
-        tokenizer = _load(os.fspath(given)) if isinstance(given, (str, os.PathLike)) else given
+        is_name = isinstance(given, (str, os.PathLike))
+        tokenizer = _load(os.fspath(given)) if is_name else _tokenizer_of(given)
         self.wrapper = None if isinstance(tokenizer, Tokenizer) else copy.deepcopy(tokenizer)
+        if self.wrapper and not is_name:  # a processor has a template of its own
+            self.wrapper.chat_template = copy.copy(given.chat_template)
         self.tells_date = "strftime_now" in str(getattr(self.wrapper, "chat_template", ""))
         original = tokenizer if self.wrapper is None else tokenizer.backend_tokenizer
-        is_ours = tokenizer is original and tokenizer is not given
+        is_ours = is_name and tokenizer is original
         self.backend = Backend(original, False) if is_ours else Backend.of_copy(original)
         self.encoding, padding = self.backend.encoding, self.backend.padding
         self._engine, self._guard = engine, Guard()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.columns import Column
 from pipeline.data.datatypes import is_list
-from pipeline.data.fields import IGNORED
+from pipeline.data.fields import IDS, IGNORED, LABELS
 from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows, require_columns
 from pipeline.stage.functions import warn_of_unknown
@@ -26,6 +27,8 @@ from stages.tokenize.conversations import (
     template_arguments_of,
     tools_of,
 )
+from stages.tokenize.pictures import pictures_in
+from stages.tokenize.processor import PixelField, Pixels
 from stages.tokenize.sequences import Piece, joined, merged, stacked
 
 if TYPE_CHECKING:
@@ -97,22 +100,41 @@ class Examples:
             )
         return prompts, sides
 
+    def with_images(self, rows: Rows) -> dict[str, Column]:
+        """All the fields of a processor, for a column of conversations."""
+        stage, processor = self._stage, self._stage._processor
+        require_columns(stage, stage._inputs, rows.columns)
+        chats, tokens, pixels = Chats(stage._encoder), [], []
+        warn_of_unknown(stage, "images", filter(None, [stage.images]), rows.columns)
+        each = zip(self._chats(rows), self._read(rows, stage.images, pictures_in), strict=True)
+        for at, ((chat,), images) in enumerate(each):
+            with self._blaming(str(stage.images or stage.messages), rows, at):
+                chat = chat._replace(messages=processor.in_parts(chat.messages, len(images or ())))
+                expansion = processor.expansion(
+                    stage._encoder, images or [], stage.add_special_tokens
+                )
+            labels = self._encoded(chats, chat, self._sides[0], rows, at, expansion)[1]
+            tokens.append(expansion.finished(labels))
+            pixels.append(images and Pixels(stage, images, expansion, rows.where(at)))
+        self._warn_of_unshown(chats)
+        names, media = (IDS, LABELS, *processor.media.token_fields), processor.media.fields
+        lengths = [len(fields[0]) for fields in tokens]
+        made: dict[str, Column] = {
+            name: columns.as_lists(np.concatenate(field), lengths)
+            for name, field in zip(names, zip(*tokens, strict=True), strict=True)
+        }
+        return made | {n: [PixelField(each, n) if each else None for each in pixels] for n in media}
+
     def _conversations(self, rows: Rows) -> list[Fields]:
-        stage = self._stage
-        stage._require_template(stage._encoder)
-        chats = Chats(stage._encoder)
-        made = [
-            [
-                self._encoded(chats, chat, name, rows, at)
-                for name, chat in zip(self._sides, sides, strict=True)
-            ]
-            for at, sides in enumerate(self._chats(rows))
-        ]
-        if chats.unshown:
-            self._warn(f"the chat template does not show {' or '.join(sorted(chats.unshown))}.")
+        stage, encoder = self._stage, self._stage._encoder
+        stage._require_template(encoder)
+        chats, made = Chats(encoder), [list[Any]() for _ in self._sides]
+        for at, sides in enumerate(self._chats(rows)):
+            for name, chat, side in zip(self._sides, sides, made, strict=True):
+                side.append(self._ended(chat, *self._encoded(chats, chat, name, rows, at, encoder)))
+        self._warn_of_unshown(chats)
         return [
-            (stacked([ids for ids, _ in side]), stacked([labels for _, labels in side]))
-            for side in zip(*made, strict=True)
+            (stacked([ids for ids, _ in s]), stacked([labels for _, labels in s])) for s in made
         ]
 
     def _chats(self, rows: Rows) -> Iterator[list[Chat]]:
@@ -149,28 +171,41 @@ class Examples:
         return self._read(rows, name, parse)
 
     def _encoded(
-        self, chats: Chats, chat: Chat, name: str, rows: Rows, at: int
+        self, chats: Chats, chat: Chat, name: str, rows: Rows, at: int, tokenizing: Any
     ) -> tuple[np.ndarray, np.ndarray]:
-        stage, encoder, messages = self._stage, self._stage._encoder, chat.messages
+        messages, is_last = chat.messages, self._stage.learn == "last"
         turns = [n for n in range(chat.first, len(messages)) if messages[n]["role"] == "assistant"]
         weights = [messages[turn].get("weight") for turn in turns]
         if any(weight not in (None, 0, 1) for weight in weights):
             self._warn("a turn's weight counts as 1 unless it is 0.")
         learnt = [turn for turn, weight in zip(turns, weights, strict=True) if weight != 0]
-        try:
-            ids, labels = chats.encode(chat, learnt[-1:] if stage.learn == "last" else learnt)
-        except Exception as error:  # a template may raise anything
-            where = rows.where(at)
-            raise ValueError(
-                f"{stage} cannot encode column {name!r} in {where}: {error}."
-            ) from error
+        with self._blaming(name, rows, at):
+            ids, labels = chats.encode(chat, learnt[-1:] if is_last else learnt, tokenizing)
         if (labels == IGNORED).all() and (learnt or not turns):
             self._warn_of_no_labels(messages[chat.first :], rows.where(at))
-        if stage.add_eos and not encoder.has_ended(ids) and encoder.eos_id not in ids[-2:]:
-            answered = messages[-1]["role"] == "assistant" and messages[-1].get("weight") != 0
-            ids = np.append(ids, encoder.eos_id)
-            labels = np.append(labels, encoder.eos_id if answered else IGNORED)
         return ids, labels
+
+    def _ended(self, chat: Chat, ids: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+        """With `add_eos`, the fields with an EOS, unless they have one."""
+        encoder, last = self._stage._encoder, chat.messages[-1]
+        if not self._stage.add_eos or encoder.has_ended(ids) or encoder.eos_id in ids[-2:]:
+            return ids, labels
+        answered = last["role"] == "assistant" and last.get("weight") != 0
+        label = encoder.eos_id if answered else IGNORED
+        return np.append(ids, encoder.eos_id), np.append(labels, label)
+
+    @contextlib.contextmanager
+    def _blaming(self, name: str, rows: Rows, at: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a template, or a picture's decoder, may raise anything
+            raise ValueError(
+                f"{self._stage} cannot encode column {name!r} in {rows.where(at)}: {error}."
+            ) from error
+
+    def _warn_of_unshown(self, chats: Chats) -> None:
+        if chats.unshown:
+            self._warn(f"the chat template does not show {' or '.join(sorted(chats.unshown))}.")
 
     def _warn_of_no_labels(self, messages: list[Message], where: str) -> None:
         roles = sorted({str(message["role"]) for message in messages})

@@ -26,6 +26,7 @@ from pipeline.util.integers import span
 from pipeline.util.memo import lazy
 from stages.tokenize.encoder import Encoder, is_tokenizer, settings_of
 from stages.tokenize.examples import Examples, holds_messages
+from stages.tokenize.processor import Processor, is_processor
 from stages.tokenize.sequences import Piece, as_column, joined
 
 _ID_LISTS = pa.list_(pa.int32())
@@ -48,6 +49,9 @@ class Tokenize(Stage):
     arguments for the chat template, or names a column of those. `date` is the one that a template
     tells, as a `datetime.date` or as in "2025-01-31".
 
+    With a transformers processor, `images` names a column of one or several pictures for each
+    conversation. The rows then have all the processor's fields, such as `pixel_values`.
+
     Tokenizers of the usual byte-level kinds run in a much quicker engine, which gives the same ids.
     `engine="tokenizers"` turns that off.
     """
@@ -58,6 +62,7 @@ class Tokenize(Stage):
     prompt: str | None = None
     completion: str | Sequence[str] | None = None
     messages: str | None = None
+    images: str | None = None
     tools: str | None = None
     learn: Literal["all", "last"] = "all"
     add_eos: bool = False
@@ -73,8 +78,8 @@ class Tokenize(Stage):
     def __post_init__(self) -> None:
         if not is_tokenizer(self.tokenizer):
             raise TypeError(
-                "Tokenize takes a tokenizers.Tokenizer, a fast transformers tokenizer, a file or a "
-                f"hub name, not a {type(self.tokenizer).__name__}."
+                "Tokenize takes a tokenizers.Tokenizer, a fast transformers tokenizer, a "
+                f"processor, a file or a hub name, not a {type(self.tokenizer).__name__}."
             )
         for name in ("columns", "completion"):
             if not isinstance(getattr(self, name), str):
@@ -101,6 +106,13 @@ class Tokenize(Stage):
                 "Tokenize: tools and learn need messages, or prompt with completion, and so does "
                 "template_kwargs."
             )
+        if (self.images or is_processor(self.tokenizer)) and (
+            not (self.messages and is_processor(self.tokenizer)) or self.add_eos
+        ):
+            raise ValueError(
+                "Tokenize: images need a transformers processor, and a processor needs messages "
+                "and no add_eos. For text, pass its tokenizer."
+            )
         if self.max_length and self._labelled:
             raise ValueError("Tokenize: to cut sequences with labels, use Collate(max_length=...).")
 
@@ -113,7 +125,7 @@ class Tokenize(Stage):
     def columns_read(self) -> list[str]:
         return [
             *self._inputs,
-            *(n for n in (self.tools, self.template_kwargs) if isinstance(n, str)),
+            *(n for n in (self.images, self.tools, self.template_kwargs) if isinstance(n, str)),
         ]
 
     @property
@@ -177,7 +189,12 @@ class Tokenize(Stage):
             padding=encoder.padding, python=plan.layout.python or bool(chats)
         )
         plan.details = lambda: {"engine": encoder.engine}
-        if self._labelled:
+        if is_processor(self.tokenizer):
+            media = self._processor.media
+            plan.writes = [*(plan.writes or ()), *media.fields, *media.token_fields]
+            plan.layout = plan.layout.but(schema=None, media=media)
+            plan.change_by(functools.partial(self._with_images, upstream.layout.struct_fields))
+        elif self._labelled:
             plan.change_by(functools.partial(self._with_labels, upstream.layout.struct_fields))
         return plan
 
@@ -215,6 +232,10 @@ class Tokenize(Stage):
             self._require_template(encoder)
         return encoder
 
+    @lazy
+    def _processor(self) -> Processor:
+        return Processor(self.tokenizer)
+
     def _require_template(self, encoder: Encoder) -> None:
         if not getattr(encoder.wrapper, "chat_template", None):
             raise ValueError(f"{self} needs a transformers tokenizer that has a chat template.")
@@ -235,6 +256,11 @@ class Tokenize(Stage):
             as_column(field) for side in Examples(self, struct_fields).of(rows) for field in side
         ]
         return self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
+
+    def _with_images(self, struct_fields: Collection[str], rows: Rows) -> Rows:
+        assert self.images is not None
+        made = Examples(self, struct_fields).with_images(rows) if len(rows) else {}
+        return rows.holding({**rows.without([self.images, *self._outdated]).columns, **made})
 
     def _checked(self, rows: Rows, name: str) -> pa.Array:
         """A column of text. Raises, with the row, if a value is anything else."""
@@ -268,6 +294,8 @@ class _ContentKey(NamedTuple):
             key.append([2, s.tools, s.learn])
         if self.has_newer_forms or s.template_kwargs:
             key.append([3, s.template_kwargs])
+        if is_processor(s.tokenizer):
+            key.append([s.images, s._processor.content_key])
         if s._labelled and s._encoder.tells_date:
             key.append(s._encoder.date.isoformat())
         return tuple, (key,)
