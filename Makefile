@@ -37,6 +37,9 @@ bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/updates.py
 	$(BENCH_VENV)/bin/python benchmarks/images.py
 	$(BENCH_VENV)/bin/python benchmarks/formats.py
+	$(BENCH_VENV)/bin/python benchmarks/published.py
+	$(BENCH_VENV)/bin/python benchmarks/writing.py
+	$(BENCH_VENV)/bin/python benchmarks/image_chats.py
 	$(BENCH_VENV)/bin/python benchmarks/architectures.py
 
 # $(call install,<environment>,<extras>)

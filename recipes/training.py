@@ -89,12 +89,18 @@ def backward(model: nn.Module, step: Any) -> float:
     return total
 
 
+def join_ranks() -> None:
+    """Start the process group, under torchrun."""
+    if "RANK" in os.environ and not dist.is_initialized():
+        dist.init_process_group("gloo")
+
+
 def train(build: Callable[[], nn.Module], recipe: Pipeline, epochs: int) -> None:
     """Train a model that turns a batch into a loss, alone or under torchrun."""
     torch.manual_seed(0)
     model = build()
-    if "RANK" in os.environ:
-        dist.init_process_group("gloo")
+    join_ranks()
+    if dist.is_initialized():
         model = nn.parallel.DistributedDataParallel(model)
     loader = Loader(recipe.prepare(), progress=True)
     if recipe.meta.rank == 0:

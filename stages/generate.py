@@ -176,4 +176,4 @@ class _Generated(Children):
         source: Any = self.upstream.upstream
         _ = self.size  # which takes the census
         every = span(0, source.size)
-        return int(source.shards.spans(every[self._counts.counts(every) == 0])[1].sum())
+        return int(source.shards.spans(every[self._census.values(every) == 0])[1].sum())

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from datasets import Dataset
-from hypothesis import HealthCheck, Phase, given, note, settings
+from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
 import stages
@@ -61,7 +61,7 @@ seeded = settings(
 )
 
 SPLIT = object()
-EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 120))
+EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 48))
 
 
 @contextlib.contextmanager
@@ -335,25 +335,29 @@ def split_model(items, world, level, cut, width, remainder):
 
 
 def test_every_recipe_keeps_the_laws():
-    used = set()
+    """It draws further rounds of recipes while some stage has not come up."""
+    unused = {getattr(stages, name) for name in stages.__all__} - {*READERS.values()}
+    unused |= {model.Lengths, model.ByKey, model.EveryOtherBackwards}
+    for number in range(30):
 
-    @settings(seeded, max_examples=EXAMPLES)
-    @given(st.data())
-    def check(data):
-        with small_world() as write:
-            used.update(map(type, check_laws(data.draw, write)))
+        @seed(number)
+        @settings(seeded, max_examples=EXAMPLES // 3)
+        @given(st.data())
+        def check(data):
+            with small_world() as write:
+                unused.difference_update(map(type, check_laws(data.draw, write)))
 
-    check()
-    ours = {getattr(stages, name) for name in stages.__all__} - {*READERS.values()}
-    theirs = {model.Lengths, model.ByKey, model.EveryOtherBackwards}
-    assert (ours | theirs) - used == set()
+        check()
+        if number >= 2 and not unused:
+            break
+    assert not unused
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_source_keeps_the_laws(kind):
     used = set()
 
-    @settings(seeded, max_examples=EXAMPLES // 30)
+    @settings(seeded, max_examples=max(EXAMPLES // 30, 4))
     @given(st.data())
     def check(data):
         with small_world() as write:

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import pyarrow.parquet as pq
 import pytest
 
 from tests.helpers import ROOT, TORCHRUN, python
@@ -18,7 +19,7 @@ def assert_learns(result):
     assert "100%" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["sft", "contrastive", "pretrain", "vision_chat"])
+@pytest.mark.parametrize("name", ["sft", "contrastive", "pretrain"])
 def test_with_no_arguments(name):
     assert_learns(python(f"recipes/{name}.py", HF_HUB_OFFLINE="1"))
 
@@ -27,6 +28,37 @@ def test_images_go_on_past_the_corrupt_one():
     result = python("recipes/images.py")
     assert_learns(result)
     assert "The row becomes filler" in result.stderr
+
+
+def test_conversations_with_images():
+    printed = python("recipes/vision_chat.py", HF_HUB_OFFLINE="1").stdout
+    first, last = map(float, re.search(r"Loss: (\S+) -> (\S+)", printed).groups())
+    assert last < 0.5 * first
+
+
+KILLED_AFTER_A_PART = """
+import os, runpy, sys, torch
+from pathlib import Path
+folder, forward = Path(sys.argv[-1], "scores"), torch.nn.EmbeddingBag.forward
+def fatal(*arguments):
+    return os.kill(os.getpid(), 9) if any(folder.glob("part-*")) else forward(*arguments)
+torch.nn.EmbeddingBag.forward = fatal
+sys.path.append("recipes")
+runpy.run_path("recipes/score.py", run_name="__main__")
+"""
+
+
+def test_scoring_is_killed_and_finished_on_two_ranks(tmp_path):
+    assert python("-c", KILLED_AFTER_A_PART, "--folder", tmp_path, check=False).returncode == -9
+    kept = len(pq.read_table(tmp_path / "scores"))
+    job = [*TORCHRUN, "--nproc-per-node=2", "recipes/score.py", "--folder", tmp_path]
+    result = python(*job, GLOO_SOCKET_IFNAME="lo")
+    assert_learns(result)
+    total = len(pq.read_table(tmp_path / "corpus"))
+    assert 0 < kept < total == len(pq.read_table(tmp_path / "scores"))
+    assert sum(map(int, re.findall(r"written=(\d+)", result.stdout))) == total - kept
+    trained = int(re.search(r"total rows: ([\d,]+)", result.stdout)[1].replace(",", ""))
+    assert trained == pytest.approx(total / 2, abs=5)
 
 
 def test_tool_calls_with_a_public_tokenizer_and_template():

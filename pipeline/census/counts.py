@@ -90,8 +90,14 @@ class RowCounts:
             return rows
 
     def counts(self, rows: Ints) -> Ints:
-        """The count of each row."""
-        return np.asarray(self._census.values(rows), dtype=np.int64)
+        """The count of each of some rows that `find` has returned."""
+        counts = np.empty_like(rows)
+        with self._guard:
+            gaps, beyond = find(self._anchors, rows)
+            for gap, at in groups(gaps):
+                bounds = self._bounds(gap)
+                counts[at] = bounds[beyond[at] + 1] - bounds[beyond[at]]
+        return counts
 
     def _start(self) -> None:
         if self._jumps is None:

@@ -153,7 +153,7 @@ def _definition(value: Any) -> list[Any]:
         return [value.__qualname__, list(value.__bases__), members]
     names = sorted(_names(value.__code__))
     used = {name: module[name] for name in names if name in module}
-    imported = _imported(value.__code__, module.get("__package__"), set())
+    imported = _imported(_imports(value.__code__), module.get("__package__"), set())
     cells = _closure(value)
     attributes = [
         {name: vars(other)[name] for name in names if name in vars(other)}
@@ -182,8 +182,8 @@ def _names(code: types.CodeType) -> set[str]:
     return {name for nested in _codes(code) for name in nested.co_names}
 
 
-def _imported(code: types.CodeType, package: str | None, seen: set[str]) -> list[Any]:
-    """The user's own modules that some code imports, directly or through others of them."""
+def _imports(code: types.CodeType) -> set[str]:
+    """The names in the import statements of some code."""
     names = set()
     for nested in _codes(code):
         parent = ""
@@ -193,7 +193,17 @@ def _imported(code: types.CodeType, package: str | None, seen: set[str]) -> list
                 names.add(parent)
             elif instruction.opname == "IMPORT_FROM":
                 names.add(f"{parent}.{instruction.argval}".lstrip("."))
-    # Any of them may be relative, to this package or to one above it.
+    return names
+
+
+@functools.lru_cache(256)
+def _imports_of_module(source: bytes, file: str) -> set[str]:
+    return _imports(compile(source if file.endswith(".py") else "", file, "exec"))
+
+
+def _imported(names: set[str], package: str | None, seen: set[str]) -> list[Any]:
+    """The user's own modules among some that are imported, and those that they import in turn."""
+    # Any name may be relative, to this package or to one above it.
     parts = package.split(".") if package else []
     names = {".".join([*parts[:n], name]) for name in names for n in range(len(parts) + 1)}
     files = {name: _file_of(name) for name in sorted(names)}
@@ -220,9 +230,8 @@ def _module(name: str, file: str | None, seen: set[str]) -> list[Any]:
         return [name]
     seen.add(file)
     source = Path(file).read_bytes()
-    code = compile(source if file.endswith(".py") else "", file, "exec")
     inside = name if file.endswith("__init__.py") else name.rpartition(".")[0]
-    return [name, digest(source), _imported(code, inside, seen)]
+    return [name, digest(source), _imported(_imports_of_module(source, file), inside, seen)]
 
 
 def _is_library(name: str, file: str | None) -> bool:

@@ -18,6 +18,7 @@ from pathlib import Path
 _EVENFEED = ("pipeline", "stages")
 _ROOT = Path(sys.modules["pipeline"].__file__ or "").parents[1]
 _SYSTEM_PACKAGES = Path("/usr/lib/python3/dist-packages")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @functools.cache
@@ -36,7 +37,7 @@ def library_version(name: str, file: str | None) -> str | None:
         return ""
     site = next((p for p in Path(file).parents if p.name.endswith("-packages")), None)
     if site is None or site == _SYSTEM_PACKAGES:
-        return stated if site or file.startswith(sysconfig.get_path("stdlib")) else None
+        return stated if site or file.startswith(_STANDARD_LIBRARY) else None
     release = _release(site, Path(file))
     if release is None:
         return None

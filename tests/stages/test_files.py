@@ -273,8 +273,9 @@ def resources():
     process = psutil.Process()
     files = [file.path for file in process.open_files() if ".parquet" in file.path]
     workers = [child for child in process.children(True) if "pt_data_worker" in child.name()]
+    threads = [thread.name for thread in threading.enumerate()]  # the tokenizer's keep its words
     return (
-        [thread.name for thread in threading.enumerate() if "evenfeed" in thread.name],
+        [name for name in threads if "evenfeed" in name and "tokenizer" not in name],
         files,
         workers,
     )

@@ -1,6 +1,7 @@
 """`GlobalBatch`. That its updates are those of the virtual ranks is tested with the laws."""
 
 import collections
+import contextlib
 import itertools
 import json
 import pickle
@@ -261,5 +262,6 @@ def test_through_any_changes_each_virtual_rank_goes_on_token_for_token(data):
             own = stream(name, SplitByNode(0, 1), 50)
             own = Mix({name: own}, {name: 1}, "never") if "mixed" in kind else own
             whole = own | GlobalBatch(count, 1, virtual_ranks=count)
-            expected = (token for update in whole for token in tokens_of([update[number]]))
-            assert tokens == list(itertools.islice(expected, len(tokens)))
+            with contextlib.closing(iter(whole)) as updates:
+                expected = (token for update in updates for token in tokens_of([update[number]]))
+                assert tokens == list(itertools.islice(expected, len(tokens)))
