@@ -31,6 +31,7 @@ demo: $(VENV)/has-core
 bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/speed.py
 	$(BENCH_VENV)/bin/python benchmarks/tokenizing.py
+	$(BENCH_VENV)/bin/python benchmarks/tables.py
 	$(BENCH_VENV)/bin/python benchmarks/planning.py
 	$(BENCH_VENV)/bin/python benchmarks/scale.py
 	$(BENCH_VENV)/bin/python benchmarks/starting.py
@@ -56,9 +57,11 @@ $(VENV)/has-dev: pyproject.toml constraints.txt
 	$(call install,$(VENV),[dev])
 
 # litdata brings torchvision, for images only, and that fails to import beside a CPU build of torch.
+# Mosaic Streaming's bounds on numpy and transformers rule out those of the other contenders.
 $(BENCH_VENV)/has-bench: pyproject.toml constraints.txt
 	$(call install,$(BENCH_VENV),[bench])
 	$(BENCH_VENV)/bin/pip uninstall --quiet --yes torchvision
+	$(BENCH_VENV)/bin/pip install --quiet --no-deps --constraint constraints.txt mosaicml-streaming
 
 # The test tools have no lower bounds, so they are added afterwards.
 $(LOWEST_VENV)/has-lowest: pyproject.toml

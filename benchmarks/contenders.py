@@ -4,10 +4,12 @@ Imports come before the clock starts. So does any conversion, which is timed apa
 """
 
 import itertools
+import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
+from unittest import mock
 
 import data
 import numpy as np
@@ -16,12 +18,11 @@ import pyarrow.dataset  # with pandas, which pyarrow would otherwise import on t
 import pyarrow.parquet as pq
 import torch
 from harness import Result, timed
-from tokenizers import Tokenizer
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from pipeline import Loader, Stage
-from stages import Batch, Collate, Map, ReadParquet, Shuffle, Take, Tokenize
+from stages import Batch, Collate, Map, ReadParquet, Shuffle, Take
 
 SIZE, LONGEST, BUFFER = 64, 512, 10_000
 pa.array(np.zeros(1))
@@ -206,23 +207,37 @@ def litdata_chunks() -> Result:
         return {**timed(lambda: sizes(loader)), "conversion": conversion}
 
 
-def evenfeed_text() -> Result:
-    """From text. As for its peer, the tokenizer is loaded before the clock starts."""
-    text = ReadParquet(data.files("text")) | Shuffle() | Tokenize(data.TOKENIZER)
-    recipe = text | Batch(SIZE) | Collate(LONGEST)
-    len(recipe)
-    return timed(lambda: sizes(Loader(recipe)))
+def mosaic_shards(workers: int) -> Result:
+    """Uncompressed MDS shards on the local disk, with the default shuffle."""
+    sys.modules["streaming.vision"] = mock.Mock()  # which needs torchvision
+    import streaming
+
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        with streaming.MDSWriter(out=folder, columns={"ids": "ndarray:int32"}) as writer:
+            for path in data.files("tokens"):
+                for ids in token_arrays(path):
+                    writer.write({"ids": ids})
+        conversion = time.perf_counter() - began
+        options = {"shuffle": True, "batch_size": SIZE, "predownload": BUFFER}
+        rows = streaming.StreamingDataset(local=folder, **options)
+        loader = streaming.StreamingDataLoader(
+            rows, SIZE, num_workers=workers, collate_fn=lambda b: pad_rows([r["ids"] for r in b])
+        )
+        return {**timed(lambda: sizes(loader)), "conversion": conversion}
 
 
-def encode_alone() -> Result:
-    """Only the tokenizer, on text that is shuffled and in memory already."""
-    texts, tokenizer = (
-        pq.read_table(data.files("text"))["text"].to_pylist(),
-        Tokenizer.from_file(str(data.TOKENIZER)),
-    )
-    np.random.default_rng(0).shuffle(texts)
-    chunks = [texts[at : at + 1024] for at in range(0, len(texts), 1024)]
-    return timed(lambda: (len(tokenizer.encode_batch_fast(chunk)) for chunk in chunks))
+def zephon_parquet() -> Result:
+    """The Parquet files in place, iterated directly, with a shuffle buffer."""
+    import zephon
+
+    def batches() -> Iterator[dict[str, Any]]:
+        files = zephon.Dataset.from_path("tokens", str(data.FOLDER / "tokens"))
+        work = zephon.StaticMixtureWorkSource([files], {"tokens": 1.0})
+        for batch in zephon.Pipeline(work).shuffle(BUFFER).batch(SIZE):
+            yield pad_rows([record.payload["input_ids"] for record in batch.records])
+
+    return timed(lambda: sizes(batches()))
 
 
 def evenfeed_dedup() -> Result:

@@ -116,6 +116,17 @@ def late_pass(number: int) -> Result:
     return {"seconds": seconds, "trace": time.perf_counter() - began}
 
 
+def wide_trace(ranks: int) -> Result:
+    """What all of many ranks get in a step, over 100 million rows with a stored census."""
+    len(Simulated(1) | Pack(LENGTH))
+    recipe = (
+        Simulated(100) | Shuffle() | SplitByNode(0, ranks) | Repeat() | Pack(LENGTH) | Batch(SIZE)
+    )
+    began = time.perf_counter()
+    recipe.trace(3)
+    return {"seconds": time.perf_counter() - began}
+
+
 def many_changes(endless: bool, changes: int = 1000) -> Result:
     """The first batch after 1,000 changes of world size."""
 
@@ -188,6 +199,9 @@ def warm(root: str) -> Iterator[list[str]]:
     early, late = _medians((late_pass, 1), (late_pass, 100), EVENFEED_CACHE=root)
     yield _at_most("Resume in pass 100, over pass 1", late["seconds"] / early["seconds"], 2)
     yield _at_most("`trace` in pass 100", late["trace"], 1, " s")
+    few, many = _medians((wide_trace, 128), (wide_trace, 1024), EVENFEED_CACHE=root)
+    label = f"`trace` on 1,024 ranks ({many['seconds']:.1f} s), over 128"
+    yield _at_most(label, many["seconds"] / few["seconds"], 8)
 
 
 def changes(root: str) -> Iterator[list[str]]:

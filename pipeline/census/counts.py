@@ -143,13 +143,10 @@ class RowCounts:
                 return
             elif not len(counts):
                 # Few at first, for a quick start. Then more, but never far ahead of their use.
-                times = (
-                    1
-                    if census.fact.python
-                    else min(max(start // (16 * census.few), 1), _MOST_MEASURED)
-                )
-                self._stride = times * census.few
-                counts = census.values(rows[: self._stride])
+                times = min(max(start // (4 * census.few), 1), _MOST_MEASURED)
+                self._stride = census.few * (1 if census.fact.python else times)
+                stop = start + min(len(rows), self._stride)
+                counts = census.counts_between(start, stop)
             stop = start + len(counts)
             totals = self._totals[-1] + [counts.sum(dtype=np.int64), np.count_nonzero(counts)]
         if totals is None or stop == start:

@@ -52,7 +52,7 @@ class KeptRows:
             rows = run.positions.searchsorted(positions[at])
             found = (run.positions[rows] == positions[at]) & absent[at]
             if found.any():
-                parts.append(done(run.rows.take(rows[found])))
+                parts.append(done(_taken(run.rows, rows[found])))
                 places.append(at[found])
                 absent[at[found]], run.waiting[rows[found]] = False, False
             # A run stays for one more request, since that may need the rest of its last document.
@@ -62,3 +62,9 @@ class KeptRows:
         self._rows = sum(len(run.rows) for run in remaining)
         self._bytes = sum(run.weight for run in remaining)
         return parts, places, np.flatnonzero(absent)
+
+
+def _taken(rows: Rows, places: Ints) -> Rows:
+    """Some of the rows, without a copy if they are neighbours."""
+    are_neighbours = (np.diff(places) == 1).all()
+    return rows[places[0] : places[-1] + 1] if are_neighbours else rows.take(places)

@@ -56,6 +56,26 @@ class Deferred:
         raise NotImplementedError
 
 
+class Stacked(list[np.ndarray]):
+    """A column of the rows of one array of numbers, which spares a look at each of them.
+
+    >>> Stacked(np.arange(6).reshape(3, 2))[1:].whole.tolist()
+    [[2, 3], [4, 5]]
+    """
+
+    def __init__(self, whole: np.ndarray) -> None:
+        super().__init__(whole)
+        self.whole = whole
+
+    def __getitem__(self, at: Any) -> Any:
+        if not isinstance(at, slice):
+            return super().__getitem__(at)
+        return self if at.indices(len(self)) == (0, len(self), 1) else Stacked(self.whole[at])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stacked, (self.whole,)
+
+
 def is_tensor(value: object) -> bool:
     """Whether this is a torch tensor, found out without importing torch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
@@ -117,6 +137,8 @@ def detached(value: Any) -> Any:
         return value
     if isinstance(value, Deferred):
         return value.array().copy()
+    if type(value) is np.ndarray and not value.dtype.hasobject:
+        return value.copy("K")
     return value.detach().clone() if is_tensor(value) else copy.deepcopy(value)
 
 
@@ -124,6 +146,8 @@ def to_arrow(column: Column) -> pa.Array:
     """The values as Arrow. Arrays and tensors become nested lists and keep their element type."""
     if not isinstance(column, list):
         return column
+    if isinstance(column, Stacked) and column:
+        return _nested(column.whole.ravel(), np.tile(column.whole.shape[1:], (len(column), 1)))
     values: list[Any] = [None if value is ABSENT else as_array(value) for value in column]
     if not all(getattr(value, "size", 1) for value in values):
         values = _with_untyped_blanks(values)
@@ -132,7 +156,12 @@ def to_arrow(column: Column) -> pa.Array:
         values = [_as_nested(value, mixed=None not in ranks) for value in values]
         return unchunked(pa.array(values))
     shapes = np.array([value.shape for value in values], dtype=np.int64)
-    nested = pa.array(np.concatenate([value.ravel() for value in values]))
+    return _nested(np.concatenate([value.ravel() for value in values]), shapes)
+
+
+def _nested(elements: np.ndarray, shapes: Ints) -> pa.Array:
+    """Arrays of these shapes as nested lists, given all their elements."""
+    nested = pa.array(elements)
     for axis in reversed(range(shapes.shape[1])):
         lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
         nested = as_lists(nested, lengths)
@@ -165,6 +194,8 @@ def to_numpy(column: Column) -> np.ndarray:
     >>> to_numpy([1, "a"]).tolist(), to_numpy(pa.array([2**60 + 1, None])).tolist()
     ([1, 'a'], [1152921504606846977, None])
     """
+    if isinstance(column, Stacked):
+        return column.whole.copy()
     if isinstance(column, list) or isinstance(column.type, pa.BaseExtensionType):
         values = list(map(as_array, column if isinstance(column, list) else to_python(column)))
         with contextlib.suppress(ValueError):  # their shapes differ

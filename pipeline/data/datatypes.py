@@ -57,6 +57,8 @@ def struct_fields(fields: Iterable[pa.Field]) -> frozenset[str]:
 
 def without_views(kind: pa.DataType) -> pa.DataType:
     """The type with string and binary views laid out plainly, which is what `take` needs."""
+    if pa.types.is_primitive(kind):  # which is much quicker to tell, and a table may have thousands
+        return kind
     plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
     return _rewritten(kind, lambda leaf: plain.get(leaf, leaf))
 

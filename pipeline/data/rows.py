@@ -302,7 +302,7 @@ class Rows:
         """The columns that some row has, with None in the rows that lack them."""
         fields: dict[str, Column] = {}
         for name, column in self.columns.items():
-            if not isinstance(column, list):
+            if not isinstance(column, list) or isinstance(column, columns.Stacked):
                 fields[name] = column
             elif any(value is not ABSENT for value in column):
                 fields[name] = [None if value is ABSENT else value for value in column]

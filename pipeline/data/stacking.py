@@ -53,8 +53,15 @@ def is_media(column: Column) -> bool:
 
 
 def stacked(rows: Rows, name: str, stage: object) -> Any:
-    """A column as one array. Raises, with the row, if there is a null or another shape."""
+    """A column as one array. Raises, with the row, if there is a null or another shape.
+
+    The array is read-only if it shares the column's memory.
+    """
     column = rows.columns[name]
+    if isinstance(column, columns.Stacked):
+        return np.broadcast_to(column.whole, column.whole.shape)
+    if isinstance(column, pa.NumericArray) and is_numeric(column.type) and not column.null_count:
+        return column.to_numpy()
     if isinstance(column, list):
         present = pa.array([None if value is None else 0 for value in column], pa.int8())
         refuse_null(present, rows, name, stage)

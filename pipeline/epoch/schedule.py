@@ -163,7 +163,11 @@ class Schedule:
         if layout.remainder not in ("keep", "ragged"):
             return np.full_like(steps, layout.width)
         heights, short = np.maximum(real, 1), real < layout.width
-        for peer in () if self._alone or layout.remainder == "ragged" else self._peers(short):
+        is_own = self._alone or layout.remainder == "ragged"
+        for rank in range(0 if is_own else self.context.world_size):
+            if not short.any():
+                break
+            peer = self.chain(rank)[-1]
             heights[short] = np.maximum(heights[short], self.real(peer, steps[short]))
             short &= heights < layout.width
         return heights
@@ -221,10 +225,6 @@ class Schedule:
         )
         vars(meta)["_counts"]["length"] = lambda: None if self.steps == ENDLESS else self.steps
         return meta
-
-    def _peers(self, short: np.ndarray) -> Any:
-        """The ranks' plans, for as long as some step is still short."""
-        return (self.chain(rank)[-1] for rank in range(self.context.world_size) if short.any())
 
     def _if_finite(self, count: Callable[[], int]) -> int | None:
         ranks = range(self.context.world_size if self.plan.endless and not self.even else 1)

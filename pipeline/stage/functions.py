@@ -73,4 +73,6 @@ def as_column(values: Any) -> Column:
             if numeric
             else columns.from_python(values.tolist())
         )
+    if type(values) is np.ndarray and values.size and values.dtype.kind in "biuf":
+        return columns.Stacked(values.astype(values.dtype.newbyteorder("="), "C"))
     return columns.from_python(list(_kept(values)))

@@ -128,7 +128,8 @@ class Converter:
             if group := self._group_of(name, prefix, kind, values):
                 return self._sequence(name, field, values, group)
         array = stacked(rows, name, self._stage)
-        return lambda run, _: array if run == slice(None) else columns.detached(array[run])
+        is_own = array.flags.writeable
+        return lambda run, _: array if is_own and run == slice(None) else array[run].copy()
 
     def _group_of(self, name: str, prefix: str | None, kind: str, values: Ragged) -> str | None:
         """The column whose lengths a column of lists goes by; None if it is to be stacked."""

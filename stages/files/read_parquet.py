@@ -24,6 +24,7 @@ _TAIL_BYTES = 8  # the footer's length, then the magic
 _BUFFER_BYTES = 2**16  # with none, pyarrow reads a whole column chunk at once
 _FIRST_PIECE_ROWS = 32
 _PAGE_ROWS = 1024  # writers end a page only after so many values
+_PAGE_BYTES = 2**17  # and few end one that is smaller than this
 _MOST_AHEAD = 64 * 2**20
 _UNBUFFERED_BYTES = 2**20
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
@@ -87,12 +88,12 @@ class _Parquet(Format):
         chunks = dict(zip(leaves, map(metadata.row_group(group).column, leaves), strict=True))
         pieces, ahead = _decoded(file, metadata, group, chunks, rows), collections.deque[Any]()
         # The reader keeps a page twice, packed and unpacked. Where that is the whole row group, as
-        # with pictures, it takes less memory to decode it all and let the reader go.
-        room = 2 * sum(chunk.total_uncompressed_size for chunk in chunks.values())
+        # with pictures or many small columns, it takes less memory to decode it all at once.
+        sizes = [chunk.total_uncompressed_size for chunk in chunks.values()]
+        is_one_page = footer.groups[group] <= _PAGE_ROWS or max(sizes) <= _PAGE_BYTES
+        room = 2 * sum(sizes)
         with contextlib.closing(pieces):
-            for piece in (
-                pieces if footer.groups[group] <= _PAGE_ROWS and room <= _MOST_AHEAD else ()
-            ):
+            for piece in pieces if is_one_page and room <= _MOST_AHEAD else ():
                 ahead.append(piece)
                 if (room := room - piece.get_total_buffer_size()) < 0:
                     break
