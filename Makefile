@@ -3,7 +3,7 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
 
-.PHONY: test test-frameworks test-tokenizers-1 test-lowest lint demo bench
+.PHONY: test test-frameworks test-tokenizers-1 test-lowest lint docs demo bench
 
 test: $(VENV)/has-dev
 	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks"
@@ -24,6 +24,9 @@ lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
+
+docs: $(VENV)/has-dev
+	$(VENV)/bin/mkdocs build --strict
 
 demo: $(VENV)/has-core
 	$(VENV)/bin/python recipes/sft.py

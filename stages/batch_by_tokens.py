@@ -24,9 +24,13 @@ from pipeline.util.integers import Ints
 class BatchByTokens(Batching):
     """Batches whose rows, padded to their longest, have at most `max_tokens` tokens.
 
-    `column` holds lists, or numbers that are the rows' lengths. Each window is sorted by it, and
-    its batches come in a random order. Give `max_length` if `Collate` will cut the rows. Ranks are
-    evened by whole steps of filler.
+    Ranks are evened by whole steps of filler.
+
+    Args:
+        column: It holds lists, or numbers that are the rows' lengths, such as a clip's frames.
+        max_length: Where `Collate` will cut the rows. Without it, a row over the budget is an
+            error.
+        window: The rows that are sorted by length together. Their batches come in a random order.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"input_ids": [1] * n} for n in (1, 6, 2, 5, 2)))

@@ -33,7 +33,7 @@ class FromDataset(Source):
     """The rows of a `datasets.Dataset`, or of a `datasets.IterableDataset`.
 
     A `Dataset` is read from its Arrow table, as `select`, `filter` and `shuffle` have left it, and
-    without its format or transform. An `IterableDataset` is read like `FromIterable`.
+    without its format, transform or decoding. An `IterableDataset` is read like `FromIterable`.
     """
 
     dataset: Any

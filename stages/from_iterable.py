@@ -30,8 +30,10 @@ _PIECE_ROWS = 256
 class FromIterable(Source):
     """The dicts that `factory()` yields, which must be the same ones every time.
 
-    It cannot seek: every rank and worker reads it from its start, and so does a resumed run. It is
-    also read once to count it, unless `length` is given. `Cache` makes it seekable.
+    It cannot seek: every rank reads it from its start, and so does a resumed run. A shuffle mixes
+    only within consecutive windows, whose default size cannot heed the rows' bytes. It is also read
+    once in each run to count it, unless `length` is given; a length that proves false is an error.
+    `Cache` ends all these costs, but with a `length` it does not notice new data.
 
     >>> list(FromIterable(lambda: ({"x": x} for x in range(2))))
     [{'x': 0}, {'x': 1}]

@@ -22,12 +22,19 @@ _MOST_BY_DEFAULT = 8  # virtual ranks
 class GlobalBatch(Updating):
     """Updates of `size` rows over all ranks, which are the same rows on any number of ranks.
 
-    An item is a list of this rank's micro-batches, of at most `micro` rows each. It has `targets`
-    and `loss_weight`. A size such as `{0: 256, 1000: 512}` is a ramp, by the update at which each
-    size begins. After a stage that makes batches, `size` counts those.
+    An item is a list of this rank's micro-batches, with the attributes `targets` and `loss_weight`.
 
-    What precedes this stage is planned for `virtual_ranks` ranks, whatever the job has. Every size
-    is a multiple of that. For a large job, state the largest world size that the run will use.
+    Args:
+        size: The rows in an update, or after a stage that makes batches, the batches. A dict such
+            as `{0: 256, 1000: 512}` is a ramp, by the update at which each size begins; later
+            epochs use the last size.
+        micro: The most rows in a micro-batch; by default a rank's whole part. That part is cut into
+            nearly equal pieces. All ranks get as many, with filler if need be.
+        remainder: The last updates of a finite recipe are short (`"keep"`), filled (`"pad"`) or
+            gone (`"drop"`). With `"pad"`, all micro-batches are equally tall.
+        virtual_ranks: What precedes this stage is planned for so many ranks, whatever the job has.
+            Every size is a multiple of it. The default is the greatest common divisor of the sizes
+            and 8, or 1 without a split. For a large job, state its largest world size.
 
     >>> from stages import FromIterable, SplitByNode
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(8)))

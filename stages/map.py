@@ -47,11 +47,22 @@ class _FailureError(Exception):
 class Map(Stage):
     """Updates each row with the columns that `fn` returns. After `Collate`, `fn` gets the batch.
 
-    A batched function gets many rows as columns, treats each on its own, and keeps their count.
-    `with_rng` also passes a numpy generator (or a list of them) seeded by `seed`, the row and the
-    epoch. `seed_globals` seeds `random`, numpy and torch in that way instead, and restores them.
-    `with_index` passes the row's `index` first. `threads` runs a function that releases the GIL on
-    that many threads. With `on_error="filler"`, a row on which `fn` raises becomes filler.
+    The values may be strings, lists, numpy arrays or tensors of any shape, or other objects. An
+    error keeps its type and traceback, and gains a note with the stage, the row and its file.
+
+    Args:
+        batched: `fn` gets many rows as columns. It must treat each on its own, and keep their
+            count.
+        batch_size: The most rows for one call. Under `write` it is exact, but for a part's last.
+        with_rng: Also passes a numpy generator, seeded by `seed`, the row and the epoch. A batched
+            function gets a list of them.
+        seed_globals: Seeds `random`, numpy and torch's CPU generator in that way instead, and
+            restores them. It is for libraries such as torchvision, and rules `threads` out.
+        with_index: Calls `fn(row, index)`, or `fn(row, index, rng)`.
+        threads: Runs `fn` on so many threads, which helps if it releases the GIL.
+        on_error: With `"filler"`, a row on which `fn` raises becomes filler, with a warning, and
+            the other rows keep their places. Before a census stage it is dropped and counted
+            instead. 100 different rows that fail one after another end the run.
 
     >>> from stages import FromIterable
     >>> words = FromIterable(lambda: [{"word": "even"}])

@@ -45,9 +45,13 @@ Seed = tuple[int | str, ...]
 class Shuffle(Stage):
     """A new order in each epoch, or with `reshuffle=False` one order for all of them.
 
-    `window` rows are in memory at a time, drawn from up to 16 distant parts of the data. The
-    default is 65,536 rows, or fewer where those would exceed 256 MB. `window="all"` gives a uniform
-    order over all rows, for sources from which single rows are cheap to read.
+    Args:
+        window: The rows that are permuted together, drawn from up to 16 distant parts of the data.
+            The default is 65,536, halved until they are within 256 MB, so it depends on the columns
+            that are read. `"all"` gives a uniform order with no window in memory, where single rows
+            are cheap to read: local Arrow files, `Cache`, token files, folders, and JSON Lines and
+            tars that are not compressed.
+        reshuffle: With `False`, the order is also the same under any name in a `Mix`.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(5))) | Shuffle()

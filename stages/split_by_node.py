@@ -24,9 +24,18 @@ from stages.batch.stage import Batch
 class SplitByNode(Split):
     """This rank's part: a contiguous run (`"shard"`), or every `world_size`-th item (`"sample"`).
 
-    After `Batch` it deals whole batches, or with `split_batches` cuts each across the ranks. Ranks
-    take equal steps, by filler if need be, unless `even` is false. The rank is by default that of
-    `group` or torch.distributed, then the launcher's, then 0 of 1.
+    After `Batch` it deals whole batches, and a short last one stays in the last step.
+
+    Args:
+        rank: By default that of `group` or torch.distributed, then the launcher's (torchrun, mpirun
+            or srun), then 0 of 1. It is looked up when the recipe is used, not when it is built.
+        level: With `"shard"`, each byte is read about once, and runs differ by at most one item.
+            With `"sample"`, global batches are the same on any world size, but every rank decodes
+            everything.
+        even: With `False`, ranks may take unequal steps. That is for jobs without collectives.
+        split_batches: Cuts each batch across the ranks, instead of dealing whole ones.
+        group: With tensor parallelism, the data-parallel group, or that dimension of a
+            `DeviceMesh`.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(5)))

@@ -5,7 +5,6 @@ import re
 import shlex
 
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
@@ -13,9 +12,14 @@ from PIL import Image
 import pipeline
 import stages
 from pipeline.cli import main
-from tests.helpers import ROOT, python, save_encoder
+from tests.helpers import ROOT, TORCHRUN, python, save_encoder
 
-PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+ENCODERS = [
+    "openai-community/gpt2",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+]
 
 
 def blocks(page, language):
@@ -30,24 +34,39 @@ def folder(tmp_path, tokenizer, monkeypatch):
     ]
     (tmp_path / "corpus").mkdir()
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "corpus/0.parquet")
-    turns = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]
-    (tmp_path / "chats").mkdir()
-    pq.write_table(
-        pa.table({"messages": [turns] * 9, "tools": ["[]"] * 9}), tmp_path / "chats/0.parquet"
-    )
+    turns = [{"from": "human", "value": "a b"}, {"from": "gpt", "value": "c"}]
+    chats = [{"id": f"chat {n}", "conversations": turns} for n in range(100)]
+    (tmp_path / "sharegpt.json").write_text(json.dumps(chats))
     pairs = [{"prompt": f"a {n} ", "chosen": f"b {n}", "rejected": f"c {n}"} for n in range(9)]
     pq.write_table(pa.Table.from_pylist(pairs), tmp_path / "preferences")
-    pyarrow.csv.write_csv(pa.Table.from_pylist(rows), tmp_path / "rows.csv")
     for number, name in enumerate(["cat", "dog"] * 5):
         (tmp_path / "pictures" / name).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (40, 30 + number)).save(tmp_path / f"pictures/{name}/{number}.jpg")
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    for name in ("openai-community/gpt2", "my-encoder"):  # a folder stands in for the hub
-        save_encoder(tmp_path / name, tokenizer)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
     return tmp_path
+
+
+def stand_in_for_the_hub(code, folder, tokenizer):
+    """A folder with a tiny model for each name of the hub that some code uses."""
+    import transformers as tf
+
+    from recipes import tiny_vlm
+
+    for name in ENCODERS:
+        if name in code:
+            save_encoder(folder / name, tokenizer)
+    if (name := "HuggingFaceTB/SmolLM2-135M-Instruct") in code:
+        save_encoder(folder / name, tokenizer)  # for its tokenizer
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+        config = tf.LlamaConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+        tf.LlamaForCausalLM(config).save_pretrained(folder / name)
+    if (name := "HuggingFaceTB/SmolVLM-256M-Instruct") in code:
+        for part in tiny_vlm.build("idefics3"):
+            part.save_pretrained(folder / name)
+        pq.write_table(pa.Table.from_pylist(tiny_vlm.questions(20)), folder / "questions")
 
 
 @pytest.mark.parametrize(
@@ -58,11 +77,27 @@ def folder(tmp_path, tokenizer, monkeypatch):
         if blocks(page, "python")
     ],
 )
-def test_the_code_runs(page, folder):
-    (folder / "job.py").write_text("\n".join(blocks(page, "python")))
+def test_the_code_runs(page, folder, tokenizer):
+    code = "\n".join(blocks(page, "python"))
+    (folder / "job.py").write_text(code)
+    stand_in_for_the_hub(code, folder, tokenizer)
     python("job.py", cwd=folder)
     for line in "".join(blocks(page, "console")).splitlines():
         assert main(shlex.split(line)[1:]) == 0, line
+
+
+@pytest.mark.frameworks
+def test_the_tutorial_shows_what_its_commands_print(tmp_path):
+    page = ROOT / "docs/tutorial.md"
+    for name, code in re.findall(r'```python title="(.*?)"\n(.*?)```', page.read_text(), re.DOTALL):
+        (tmp_path / name).write_text(code)
+    programs = {"python": [], "evenfeed": ["-m", "pipeline.cli"], "torchrun": TORCHRUN}
+    steps = "".join(blocks(page, "console")).split("$ ")[1:]
+    assert len(steps) == 6
+    for command, _, shown in (step.partition("\n") for step in steps):
+        program, *arguments = shlex.split(command)
+        result = python(*programs[program], *arguments, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
+        assert result.stdout == shown, command
 
 
 def test_links_lead_somewhere_and_every_public_name_is_described():

@@ -59,7 +59,7 @@ def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
     """Of an update, the first micro-batch is shown."""
     batches = batches_of(item)
     valid = np.concatenate([_as_batch(batch).valid for batch in batches])
-    parts = f", in {len(batches)} micro-batches. The first" if len(batches) > 1 else ""
+    parts = f", in {len(batches)} micro-batches. The first:" if len(batches) > 1 else ""
     yield f"Step {number}: {valid.sum()} real rows and {(~valid).sum()} of filler{parts}"
     yield from describe_item(batches[0], tokenizer, rows)
     yield ""

@@ -40,9 +40,17 @@ from stages.batch.dedup import arrange
 class Batch(Batching):
     """Batches of `size` rows. The last is short (`"keep"`), filled (`"pad"`) or gone (`"drop"`).
 
-    With `dedup`, no value of the named columns is in two rows of a batch. Clashing rows move to
-    other batches within `window` rows. With `by`, all rows of a batch have one value in that
-    column, and each value has a last batch of its own in each window.
+    With one `dedup` key, `n` rows whose commonest key occurs `m` times take `max(ceil(n / size),
+    m)` batches, the least possible. Where `m` wins, `"keep"` spreads the rows evenly, `"drop"`
+    yields as many full batches as there can be, and a warning names the key. With several keys the
+    arrangement is a first fit, and may take a few batches more.
+
+    Args:
+        dedup: Columns in which no value may be in two rows of a batch, in one column or across
+            them. A repeat inside one row is fine, nulls never clash, and a list is one value.
+        window: How far `dedup` and `by` may move a row. The default is that of `Shuffle`.
+        by: A column in which all rows of a batch have one value. Each value has a last batch of its
+            own in each window.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in "aabbc"))

@@ -29,10 +29,32 @@ _MADE = re.compile(r".*attention_mask|(shift_)?labels|position_ids|(cu_seq_lens|
 class Collate(Stage):
     """Cuts, pads and stacks each batch, and adds `attention_mask`.
 
-    By default it gives the token fields with `label` and `labels`, or where there are no token ids
-    every numeric column. `columns` names exactly what to give. Each `<prefix>input_ids` is a
-    sequence of its own, and with `seq2seq` so is `labels`. `fn` is a collator to use instead, which
-    gets a list of rows. The manual describes every option.
+    Where there are token ids it gives `input_ids`, `attention_mask`, `token_type_ids`,
+    `position_ids`, `label`, `labels` and a processor's media fields, with integers 64 bits wide.
+    Each `<prefix>input_ids` has fields, a width and a mask of its own. Where there are no ids it
+    gives every numeric column: lists of integers are cut and padded, arrays of one shape are
+    stacked, and arrays whose first axis differs are padded.
+
+    Args:
+        max_length: Where to cut: a number, or a dict by column for fields with lengths of their
+            own.
+        pad_id: By default that of an upstream `Tokenize`, else 0.
+        columns: Exactly what to give, the mask included. What is not numeric comes as a list.
+        padding: `"flatten"` puts all tokens in one row, with `position_ids` and the `cu_seq_lens_*`
+            and `max_length_*` of variable-length attention.
+        pad_to_multiple_of: Rounds the width up. A flattened batch's padding is a document of its
+            own.
+        padding_side: It must be stated if the tokenizer pads on the left.
+        pad_values: Pad values by field. Naming a field marks it as per-token and as wanted.
+        per_row: Lists that are never cut, such as multi-hot labels. Any other list counts as
+            per-token if it is as long as the ids in every row of a batch.
+        causal_labels: Makes `labels` from the ids, if the rows have none, heeding trl's
+            `completion_mask` and `assistant_masks`. They are not shifted, since transformers does
+            that.
+        shift_labels: Makes those, and also `shift_labels`: the target at each position.
+        seq2seq: `labels` is a sequence of its own. A column `decoder_input_ids` implies that.
+        fn: A collator to use instead, from a list of rows to a mapping. To find the labels of
+            filler, it is also called on the real rows alone.
 
     >>> from stages import Batch, FromIterable
     >>> rows = FromIterable(lambda: [{"input_ids": [5, 6, 7, 8]}, {"input_ids": [9]}])

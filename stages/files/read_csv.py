@@ -43,10 +43,15 @@ _GLIMPSE_ROWS = 16
 class ReadCsv(FileSource):
     """The rows of CSV or TSV files: plain, gzip, zstd or bzip2. Other options as `ReadParquet`.
 
-    The `delimiter` and the `skip_rows` above the header are found out where they are clear. A
-    column is integers or floats only if all its values are written as those are, so `007` and `NA`
-    stay text. `types` states other types, by column. An empty number is null. Each file is read
-    once to index it, and a row may have up to 128 MiB.
+    A column is integers or floats only if all its values are written as those are, so `007` and
+    `NA` stay text. An empty number is null. Each file is read once to index it. Files are UTF-8,
+    and a row may have up to 128 MiB.
+
+    Args:
+        delimiter: By default a comma, semicolon, tab or bar, where the first rows make that clear.
+        skip_rows: The rows above the header, such as a title. They too are found where that is
+            clear.
+        types: Arrow types by column, in place of those that are inferred.
     """
 
     _: dataclasses.KW_ONLY

@@ -63,9 +63,14 @@ _MEDIA_TYPE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
 class ReadHub(Source):
     """The rows of one split of a data set on the Hugging Face hub, or in a folder laid out so.
 
-    `name` is the config. These are the files that `datasets.load_dataset` would read, at one commit
-    for the whole run. They may be Parquet, Arrow, JSON, CSV or WebDataset. Pictures and sounds are
-    not decoded: they come as dicts of `bytes` and `path`.
+    These are the files that `datasets.load_dataset` would read, at one commit for the whole run.
+    They may be Parquet, Arrow, JSON, CSV or WebDataset. Pictures and sounds are not decoded: they
+    come as dicts of `bytes` and `path`. CSV is typed as `ReadCsv` does it, and a class that a file
+    gives by name stays a name. It needs the `datasets` extra.
+
+    Args:
+        name: The config.
+        revision: A branch, tag or commit. State a commit if the run may be resumed much later.
     """
 
     path: str | os.PathLike[str]

@@ -33,8 +33,11 @@ _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "
 class ReadParquet(FileSource):
     """The rows of Parquet files: a file, folder, glob or URL, or a list of them.
 
-    A folder or glob is read in sorted order, and a list as it is given. `storage_options` go to
-    fsspec. With `on_bad_file="skip"`, a cut or foreign file is left out with a warning.
+    Args:
+        paths: A folder or glob is read in sorted order, and a list as it is given.
+        columns: The columns to read; by default all.
+        storage_options: Options for fsspec, such as credentials.
+        on_bad_file: With `"skip"`, a cut or foreign file is left out with a warning.
     """
 
     def _format(self) -> Format:

@@ -29,13 +29,18 @@ class Phase(NamedTuple):
 class Mix(Source):
     """The rows of several pipelines, woven so that their shares hold all through the epoch.
 
-    Without weights, every row comes once. Weights count rows, and need `until`: `"first"` stops
-    when a source runs out, `"all"` when the last one has, and a number after so many rows. A source
-    that runs out starts again, with a new order if it has a `Shuffle`.
+    Without weights, every row comes once. A source that runs out starts again, in a new order if it
+    has a `Shuffle`. A column that only some sources have is null in the others, or absent where the
+    schema is unknown, as it is for JSON Lines and after a function.
 
-    Give the sources names, in a dict, for all that a long run needs: `item.source`, phases,
-    `until="never"`, sources that are batches, and changes at resume. In a list, `index` counts
-    through the sources as if they were one.
+    Args:
+        pipelines: A dict by name gives all that a long run needs: `item.source`, phases, `"never"`,
+            sources of whole batches, and changes at resume. In a list, `index` counts through the
+            sources as if they were one, and shuffles of equal size need different seeds.
+        weights: Shares of rows, in a list or a dict. They need `until`. A name left out has 0.
+        until: For sizes `n` and shares `p`, `"first"` gives `floor(min(n / p))` rows, and `"all"`
+            gives `ceil(max(n / p))`. A number counts rows over all ranks, and is rounded up to
+            equal parts if the sources are split.
 
     >>> from stages import FromIterable
     >>> a, b = FromIterable(lambda: [{"x": "a"}] * 6), FromIterable(lambda: [{"x": "b"}])

@@ -36,10 +36,18 @@ _REPLACED = (MASK, POSITIONS)
 class Pack(Stage):
     """Rows of up to `length` tokens, with `position_ids` that restart at each document.
 
-    `"concat"` joins the documents and cuts the result. `"best_fit"` keeps them whole, and will
-    `"split"` or `"truncate"` those that are `overlong`, or raise an `"error"`. `separator` is a
-    token id to put after each document. Every list of numbers, or those in `columns`, is packed
-    along with `input_ids`; other columns are left behind.
+    The label at a document's first token is -100. Padding that an `attention_mask` marks is
+    removed, and documents without tokens are dropped. A pack's `index` is its first document's.
+
+    Args:
+        strategy: `"concat"` joins the documents and cuts the result, so it loses no token and only
+            the last pack is short. `"best_fit"` keeps documents whole.
+        separator: A token id to put after each document.
+        overlong: What `"best_fit"` does with a document that is longer than a pack.
+        columns: What to pack along with `input_ids`; by default every list of numbers, and a
+            processor's media fields. Other columns are left behind.
+        window: The documents among which `"best_fit"` chooses; by default four times `length`, and
+            at least 4,096.
 
     >>> from stages import FromIterable
     >>> documents = FromIterable(lambda: [{"input_ids": [1, 2, 3]}, {"input_ids": [4, 5]}])

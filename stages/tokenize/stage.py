@@ -36,24 +36,29 @@ _ID_LISTS = pa.list_(pa.int32())
 class Tokenize(Stage):
     """Adds `input_ids`, or for a list of columns `<column>_input_ids` for each.
 
-    `tokenizer` is a `tokenizers.Tokenizer`, a fast `transformers` tokenizer, a file, a folder or a
-    hub name. `add_eos` ends each sequence with the tokenizer's EOS or `eos_token`. `max_length`
-    cuts the text and keeps the special tokens.
+    Tokenizers of the byte-level kinds of GPT-2, Llama 3, Qwen and SmolLM2 run in a much quicker
+    engine, `fastokens`, which gives the same ids. It uses up to 8 of the rank's cores, with a cache
+    of about 100 MB at most for each. All else goes through `tokenizers`. Version 1 of that works
+    for text and prompts, but its ids may differ from those of 0.23 on rare Unicode.
 
-    `prompt` with `completion` name two columns of text or of conversations. They make one sequence,
-    with `labels` on the completion. A list of completions, such as `["chosen", "rejected"]`, gives
-    `<column>_input_ids` and `<column>_labels` for each, and without `prompt` what they share is
-    that. `messages` names a column of conversations,
-    with `labels` on the assistant's turns, or with `learn="last"` on the last of them. `tools`
-    names a column of the tools that each conversation may call. `template_kwargs` is a dict of
-    arguments for the chat template, or names a column of those. `date` is the one that a template
-    tells, as a `datetime.date` or as in "2025-01-31".
-
-    With a transformers processor, `images` names a column of one or several pictures for each
-    conversation. The rows then have all the processor's fields, such as `pixel_values`.
-
-    Tokenizers of the usual byte-level kinds run in a much quicker engine, which gives the same ids.
-    `engine="tokenizers"` turns that off.
+    Args:
+        tokenizer: A `tokenizers.Tokenizer`, a fast transformers tokenizer or a processor, a file, a
+            folder or a hub name. Its own padding and truncation are not used.
+        prompt: A column of text or conversations. It is joined to `completion` with nothing
+            between, and has no labels.
+        completion: A column of the same kind. A list such as `["chosen", "rejected"]` gives
+            `<column>_input_ids` and `<column>_labels` for each; without `prompt`, what they share
+            is the prompt.
+        messages: A column of conversations, which get `labels` on the assistant's turns.
+        images: A column of one or several pictures for each conversation. It needs a processor, and
+            the rows then have all its fields, such as `pixel_values`.
+        tools: A column of the tools that each conversation may call.
+        learn: With `"last"`, only the assistant's last turn has labels.
+        add_eos: Ends each sequence that lacks it with the tokenizer's EOS, or `eos_token`.
+        max_length: Cuts plain columns, and keeps their special tokens.
+        template_kwargs: Arguments for the chat template, or the name of a column of those.
+        date: The date that a template tells, such as "2025-01-31"; else today's, with a warning.
+        engine: `"tokenizers"` turns the quick engine off.
     """
 
     tokenizer: Any

@@ -1,9 +1,7 @@
 """Conversations with images. The oracle is the processor and the model on each one alone."""
 
 import functools
-import importlib.util
 import io
-import sys
 from unittest import mock
 
 import numpy as np
@@ -21,6 +19,7 @@ from pipeline.bridges.positions import document_positions
 from pipeline.bridges.transformers import Trainer
 from pipeline.bridges.trl import SFTTrainer
 from pipeline.cli.peek import describe_item, tokenizer_of
+from recipes import tiny_vlm
 from stages import (
     Batch,
     BatchByTokens,
@@ -37,13 +36,10 @@ from stages import (
 )
 from stages.tokenize import pictures
 from tests.bridges.test_settings import QUIET, own_accelerator  # noqa: F401
-from tests.helpers import ROOT, plains, source
+from tests.helpers import plains, source
 
 pytestmark = pytest.mark.frameworks
 
-spec = importlib.util.spec_from_file_location("tiny_vlm", ROOT / "recipes/tiny_vlm.py")
-tiny_vlm = sys.modules["tiny_vlm"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(tiny_vlm)
 ROWS = tiny_vlm.questions(7, (12, 70))
 built = functools.cache(tiny_vlm.build)
 
