@@ -28,7 +28,7 @@ def _tokens(folder: str) -> Any:
 
 
 def _decoded(row: dict[str, Any]) -> dict[str, Any]:
-    return {**row, "images": [pictures.decoded(each) for each in row["images"]]}
+    return {**row, "images": [pictures.decoded(each["bytes"]) for each in row["images"]]}
 
 
 def padded(folder: str, contender: str) -> Result:

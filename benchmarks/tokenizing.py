@@ -78,10 +78,13 @@ def padded(name: str | None = None) -> Result:
 
 
 def packed() -> Result:
-    """The recipe that starts at once, with no census."""
+    """The recipe that starts at once, with no census. The time is scaled to a whole pass.
+
+    It stops short of the end, where the loader would begin to load the next pass.
+    """
     rows = ReadParquet(TEXT) | Shuffle() | SplitByNode() | Repeat() | _loaded()
-    recipe = rows | Pack(LENGTH) | Batch(8) | Collate(pad_id=0) | Take(_packs())
-    return _timed(lambda: sum(1 for _ in Loader(recipe)))
+    recipe = rows | Pack(LENGTH) | Batch(8) | Collate(pad_id=0) | Take(int(_packs() * 0.85))
+    return {"seconds": _timed(lambda: sum(1 for _ in Loader(recipe)))["seconds"] / 0.85}
 
 
 def census(engine: str) -> Result:

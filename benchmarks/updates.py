@@ -99,7 +99,7 @@ def measures(root: Path) -> Iterator[list[str]]:
     corpus, whole, by_class = (str(root / name) for name in ("corpus", "whole", "by class"))
     data.write(texts, Path(corpus), 24)
     data.write(texts, Path(whole), 24, len(texts))
-    yield ["Tokens a second", *versus(1 / _ratio("seconds", corpus, 75), 0.85)]
+    yield ["Tokens a second", *versus(1 / _ratio("seconds", corpus, 250), 0.85)]
     yield ["Peak memory", *at_most(_ratio("memory", corpus, 75), 1.3)]
     yield ["Time to the first update", *at_most(_ratio("seconds", corpus, 1), 2)]
     yield ["The same from files of one row group", f"{_ratio('seconds', whole, 1):.2f}x"]

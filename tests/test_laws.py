@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from datasets import Dataset
-from hypothesis import HealthCheck, Phase, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
 from hypothesis import strategies as st
 
 import stages
@@ -470,10 +470,14 @@ def check_updates(draw, write, source, cases, epoch, split, batched):
 
     alone = build(0, 1)
     note(repr(alone))
-    expected = [real_rows(update) for update in alone]
-    # Windows and a weighted mix may order the rows otherwise than on real ranks.
-    with mock.patch("pipeline.epoch.virtual._MOST_WINDOW_PARTS", 1):
-        undivided = [real_rows(update) for update in build(0, 1)]
+    try:
+        expected = [real_rows(update) for update in alone]
+        # Windows and a weighted mix may order the rows otherwise than on real ranks.
+        with mock.patch("pipeline.epoch.virtual._MOST_WINDOW_PARTS", 1):
+            undivided = [real_rows(update) for update in build(0, 1)]
+    except ValueError as error:  # where a real rank would get filler, a virtual one is refused
+        assume("has nothing to repeat on some" not in str(error))
+        raise
     if not getattr(source, "_follows_shares", False):
         streams = [join(source, cases, epoch, rank=r, even=False, **split) for r in range(count)]
         items = [[rows_of(i) if batched else [rows_of(i)] for i in each] for each in streams]

@@ -94,7 +94,9 @@ class CensusPlan(Plan):
 
     def known(self, positions: Ints) -> Any:
         """The facts of as many of the first of these rows as are in the census."""
-        facts = self.upstream.facts(self.fact.key, positions)
+        facts = self.upstream.facts(self.fact.key, positions[:1])
+        if not facts.null_count:  # in a cold run, one look is enough
+            facts = self.upstream.facts(self.fact.key, positions)
         if facts.null_count:
             facts = facts[: int(np.argmax(facts.is_null().to_numpy(zero_copy_only=False)))]
         return columns.to_numpy(facts) if len(facts) else np.zeros(0, np.int64)
@@ -126,8 +128,8 @@ class CensusPlan(Plan):
         has them far apart.
         """
         counts: Ints = self.values(span(start, stop))
-        if self.peer is None:
-            first, latest = self._latest
+        first, latest = self._latest
+        if self.peer is None and not first <= start < stop <= first + len(latest):
             before = latest[-_REMEMBERED_ROWS:] if first + len(latest) == start else counts[:0]
             self._latest = start - len(before), np.concatenate([before, counts])
         return counts

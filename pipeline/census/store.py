@@ -38,26 +38,33 @@ class _Partial:
     """The facts of some of a shard's rows."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.count = size, 0
+        self.size = size
         self.stored: dict[str, Ints] = {}  # the rows in each piece
         self.unsaved: list[Ints] = []
         self._blocks: dict[int, tuple[np.ndarray, pa.Array]] = {}  # each row's place, or -1
 
-    def add(self, rows: Ints, facts: pa.Array) -> None:
+    def add(self, rows: Ints, facts: pa.Array, chosen: Ints) -> None:
+        """Learn the facts of some rows, which are those at `chosen` among `facts`."""
         width = census_files.BLOCK_ROWS
         for number, at in groups(rows // width):
-            empty = np.full(min(width, self.size - number * width), -1, np.int32), facts[:0]
-            places, known = self._blocks.get(number, empty)
-            self.count -= int(np.count_nonzero(places >= 0))
-            places[rows[at] - number * width] = len(known) + span(0, len(at))
-            self.count += int(np.count_nonzero(places >= 0))
-            self._blocks[number] = places, columns.concat([known, columns.take(facts, at)])
+            if number not in self._blocks:
+                size = min(width, self.size - number * width)
+                self._blocks[number] = np.full(size, -1, np.int32), facts[:0]
+            places, known = self._blocks[number]
+            places[rows[at] - number * width] = span(len(known), len(known) + len(at))
+            self._blocks[number] = places, columns.concat([known, columns.take(facts, chosen[at])])
 
-    def at(self, number: int, within: Ints) -> pa.Array:
+    @property
+    def count(self) -> int:
+        """How many rows have a fact."""
+        return sum(int(np.count_nonzero(places >= 0)) for places, _ in self._blocks.values())
+
+    def block(self, number: int, within: Ints) -> tuple[pa.Array, Any]:
+        """The facts that are known of a block, and the place among them of some rows', or -1."""
         if number not in self._blocks:
-            return pa.nulls(len(within))
+            return pa.nulls(0), np.full(len(within), -1)
         places, known = self._blocks[number]
-        return known.take(pa.array(places[within], mask=places[within] < 0))
+        return known, places[within]
 
     def known(self) -> np.ndarray:
         mask = np.zeros(self.size, bool)
@@ -92,16 +99,23 @@ class Census:
         """The facts of these rows."""
         shards, rows = find(self._bounds, positions)
         numbers, within = np.divmod(rows, census_files.BLOCK_ROWS)
-        parts, places = [], []
+        parts, places, unknown = [], [], np.ones(len(positions), bool)
         with self._guard:
             for _, at in groups(self._first_blocks[shards] + numbers):
                 shard, number = int(shards[at[0]]), int(numbers[at[0]])
                 partial = None if self._header(shard) else self._part(shard)
                 if partial is None:
-                    parts.append(columns.take(self._block(shard, number), within[at]))
+                    facts, chosen = self._block(shard, number), within[at]
                 else:
-                    parts.append(partial.at(number, within[at]))
-                places.append(at)
+                    facts, chosen = partial.block(number, within[at])
+                    at, chosen = at[chosen >= 0], chosen[chosen >= 0]
+                if len(at):
+                    parts.append(columns.take(facts, chosen))
+                    places.append(at)
+                    unknown[at] = False
+        if unknown.any():
+            parts.append(pa.nulls(np.count_nonzero(unknown), parts[0].type if parts else None))
+            places.append(np.flatnonzero(unknown))
         return columns.merge(parts, places)
 
     def add(self, positions: Ints, facts: pa.Array) -> None:
@@ -110,7 +124,7 @@ class Census:
         with self._guard:
             for shard, at in groups(shards):
                 if not self._header(shard) and (partial := self._part(shard)):
-                    partial.add(rows[at], columns.take(facts, at))
+                    partial.add(rows[at], facts, at)
                     partial.unsaved.append(rows[at])
 
     def add_whole(self, shard: int, facts: pa.Array) -> None:
@@ -240,7 +254,7 @@ class Census:
             partial = _Partial(int(self._sizes[shard]))
             for name, piece in self._files.pieces(self._name(shard)).items():
                 partial.stored[name] = piece["row"].to_numpy()
-                partial.add(partial.stored[name], piece["fact"])
+                partial.add(partial.stored[name], piece["fact"], span(0, len(piece["fact"])))
             saved = [other for other, each in self._partial.items() if not each.unsaved]
             for other in saved[: max(len(self._partial) - _MOST_PARTIAL_SHARDS, 0)]:
                 del self._partial[other]

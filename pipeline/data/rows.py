@@ -27,6 +27,7 @@ SOURCE = "source"
 """The mark of a row of a named mix. It holds its source's name."""
 
 _FEW_RUNS = 4
+_LARGE_RUN_BYTES = 2**17  # a run of this size is quicker to copy by itself
 _UNFIT = (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError)
 
 
@@ -154,7 +155,7 @@ class Rows:
         starts = np.flatnonzero(np.diff(order, prepend=-2) != 1)
         if len(starts) <= 1:
             return cls.concat(parts)
-        if len(starts) > _FEW_RUNS:
+        if len(starts) > _FEW_RUNS + sum(part.weight() for part in parts) // _LARGE_RUN_BYTES:
             return cls.concat(parts).take(order)
         # One copy is enough. The empty slices keep the columns in the same order and types.
         slices = [

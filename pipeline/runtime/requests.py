@@ -23,7 +23,8 @@ _REQUEST_ROWS = 16_384  # enough for Python's cost per request to vanish
 _COSTLY_REQUEST_ROWS = 1024  # where each row is tokenized, or becomes a dict
 _PYTHON_REQUEST_ROWS = 128  # few enough for a slow function to deliver smoothly
 _REQUEST_BYTES = 16 * 2**20
-_SMALL_REQUEST_BYTES = 2 * 2**20  # for a slow function, or where each row is yet to be measured
+_SMALL_REQUEST_BYTES = 2 * 2**20  # for a slow function
+_MEASURED_REQUEST_BYTES = 4 * 2**20  # of each stream whose rows are yet to be measured
 
 
 class Made(NamedTuple):
@@ -62,7 +63,11 @@ def request_size(schedule: Schedule) -> tuple[int, int]:
     if layout.media:  # its pixels are many times what is fetched, so one batch is enough
         return 1, _SMALL_REQUEST_BYTES
     slow = traits.by_row or layout.python
-    size = _SMALL_REQUEST_BYTES if slow or is_measuring_slowly(schedule) else _REQUEST_BYTES
+    size = _SMALL_REQUEST_BYTES if slow else _REQUEST_BYTES
+    if not slow and is_measuring_slowly(schedule):
+        updates, rank = schedule.updates, schedule.context.rank
+        streams = len(updates.virtual.read_by(rank)) if updates else 1
+        size = min(streams * _MEASURED_REQUEST_BYTES, size)
     return max(min(_PYTHON_REQUEST_ROWS if slow else rows, size // layout.row_bytes), 1), size
 
 
