@@ -4,7 +4,7 @@ import functools
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import contenders
@@ -44,17 +44,33 @@ def ours_tokens(paths: list[str]) -> Result:
     return timed(lambda: (len(batch["input_ids"]) for batch in Loader(recipe)))
 
 
-def memmap_loop(paths: list[str]) -> Result:
-    """The same from a loop over a memory map."""
-    (path,) = paths
-    rows = np.asarray(np.memmap(path, "<u2", "r")).reshape(-1, LENGTH)
+def _from_a_map(path: str, batch: Callable[[np.ndarray, np.ndarray], torch.Tensor]) -> Result:
+    rows = np.memmap(path, "<u2", "r").reshape(-1, LENGTH)
 
     def batches() -> Iterator[int]:
         order = np.random.default_rng(0).permutation(len(rows))
         for at in range(0, len(rows) - PACKS + 1, PACKS):
-            yield len(torch.from_numpy(rows[order[at : at + PACKS]].astype(np.int64)))
+            yield len(batch(rows, order[at : at + PACKS]))
 
     return timed(batches)
+
+
+def stacking_loop(paths: list[str]) -> Result:
+    """The same from a memory map, by stacking a tensor for each row, as nanoGPT does."""
+
+    def stacked(rows: np.ndarray, chosen: np.ndarray) -> torch.Tensor:
+        return torch.stack([torch.from_numpy(rows[n].astype(np.int64)) for n in chosen])
+
+    return _from_a_map(paths[0], stacked)
+
+
+def gathering_loop(paths: list[str]) -> Result:
+    """The same with one numpy gather for each batch, which is the least that can be done."""
+
+    def gathered(rows: np.ndarray, chosen: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(np.asarray(rows)[chosen].astype(np.int64))
+
+    return _from_a_map(paths[0], gathered)
 
 
 def _write(root: Path) -> dict[str, list[str]]:
@@ -75,7 +91,8 @@ def measures(root: Path, rounds: int) -> Iterator[list[str]]:
     files = _write(root)
     for label, target, paths, *both in [
         ("CSV, over `datasets` and DataLoader", 3, files["csv"], ours_csv, datasets_csv),
-        ("Flat token files, over a memmap loop", 0.9, files["bin"][:1], ours_tokens, memmap_loop),
+        ("Flat tokens, over stacking rows", 0.9, files["bin"][:1], ours_tokens, stacking_loop),
+        ("Flat tokens, over one gather", 0.9, files["bin"][:1], ours_tokens, gathering_loop),
     ]:
         runs = {each.__name__: functools.partial(isolated, each, paths) for each in both}
         ours, peer = (result["rate"] for result in medians(runs, rounds).values())

@@ -45,10 +45,13 @@ def _timed(run: Callable[[], object]) -> Result:
     return {"seconds": time.perf_counter() - began}
 
 
-def _loaded(name: str | None = None, **options: Any) -> Tokenize:
+def _tokenizer(name: str | None) -> Tokenizer:
+    return Tokenizer.from_pretrained(name) if name else Tokenizer.from_file(str(data.TOKENIZER))
+
+
+def _loaded(tokenizer: Any = None, **options: Any) -> Tokenize:
     """A stage whose engine has been loaded, as the peers' tokenizers have."""
-    given = Tokenizer.from_pretrained(name) if name else Tokenizer.from_file(str(data.TOKENIZER))
-    stage = Tokenize(given, **options)
+    stage = Tokenize(tokenizer or _tokenizer(None), **options)
     stage._encoder.sequences(["a"], True)
     return stage
 
@@ -73,7 +76,13 @@ def loading() -> Result:
 
 def padded(name: str | None = None) -> Result:
     """Shuffled text to batches of 64, cut to 512."""
-    recipe = ReadParquet(TEXT) | Shuffle() | _loaded(name) | Batch(64) | Collate(512, pad_id=0)
+    recipe = (
+        ReadParquet(TEXT)
+        | Shuffle()
+        | _loaded(_tokenizer(name))
+        | Batch(64)
+        | Collate(512, pad_id=0)
+    )
     return _timed(lambda: sum(1 for _ in Loader(recipe)))
 
 
@@ -95,7 +104,7 @@ def census(engine: str) -> Result:
 
 def tokenizers_alone(name: str | None = None) -> Result:
     """Text in memory, on all cores."""
-    given = Tokenizer.from_pretrained(name) if name else Tokenizer.from_file(str(data.TOKENIZER))
+    given = _tokenizer(name)
     given.no_truncation()
     chunks = _chunks()
     return _timed(lambda: sum(len(given.encode_batch_fast(chunk)) for chunk in chunks))
@@ -136,7 +145,7 @@ def conversations(folder: str, ours: bool) -> Result:
         f"{answer}{{% else %}}{{{{ m.content }}}}<|im_end|>\n{{% endif %}}{{% endfor %}}"
     )
     if ours:
-        recipe = ReadParquet(folder) | Tokenize(tokenizer, messages="messages") | Batch(8)
+        recipe = ReadParquet(folder) | _loaded(tokenizer, messages="messages") | Batch(8)
         return _timed(lambda: sum(1 for _ in Loader(recipe | Collate(), cores)))
     import datasets
     import transformers

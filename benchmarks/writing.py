@@ -10,7 +10,6 @@ from pathlib import Path
 
 import contenders
 import data
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -85,7 +84,7 @@ def measures(root: Path, rounds: int) -> Iterator[list[str]]:
     """Each ratio beside its target."""
     tokens, scores = data.files("tokens"), str(root / "scores")
     count = len(ReadParquet(tokens))
-    data.write(pa.table({"score": np.random.default_rng(0).random(count)}), Path(scores), 3)
+    (ReadParquet(tokens) | Map(_lengths, batched=True, format="arrow")).write(scores, ["length"])
     for label, target, *calls in [
         ("Tokenizing and writing, over `datasets`", 4, [tokenizing], [datasets_tokenizing]),
         ("Copying, over a pyarrow loop", 0.9, [copying, tokens], [copying_by_hand, tokens]),

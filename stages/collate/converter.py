@@ -45,8 +45,9 @@ class Converter:
         self._masked = None if self._prefixes else _described_by_mask(rows, names, stage)
         for name in sorted(names, key=lambda name: name != self._masked):
             self._fields[name] = _in_its_type(self._field(name), rows.columns[name])
-            if name.endswith(IDS) and not collator.packed:
-                self._fields.setdefault(name.removesuffix(IDS) + MASK, _attention_mask(name))
+            mask = name.removesuffix(IDS) + MASK
+            if name.endswith(IDS) and not collator.packed and mask in (stage.columns or [mask]):
+                self._fields.setdefault(mask, _attention_mask(name))
         if self._masked:
             self._fields = {name: self._fields[name] for name in names}
         self._add_masks_of_signals()

@@ -27,10 +27,10 @@ class Shape(NamedTuple):
 class Frame:
     """Where one batch's tokens are. All fields of a group use one, which keeps them aligned."""
 
-    def __init__(self, starts: Ints, kept: Ints, width: int, pad_left: bool) -> None:
+    def __init__(self, starts: Ints, kept: Ints, width: int, pad_left: bool, is_full: bool) -> None:
         self.starts = starts  # of the `width` values that each row is copied from
         self.width, self._kept, self._pad_left = width, kept, pad_left
-        self.is_full = kept[0] == width and bool((kept == width).all())
+        self.is_full = is_full
 
     @lazy
     def mask(self) -> np.ndarray:
@@ -63,9 +63,10 @@ class Sequences:
     def frame(self, run: slice) -> Frame:
         """The frame of a batch of the rows."""
         kept, anchors, shape = self.kept[run], self._anchors[run], self._shape
-        longest = max(self._kept[run])
-        width = max(ceil_div(longest, shape.multiple) * shape.multiple, shape.least)
-        return Frame(anchors - width if shape.pad_left else anchors, kept, width, shape.pad_left)
+        lengths = self._kept[run]
+        width = max(ceil_div(max(lengths), shape.multiple) * shape.multiple, shape.least)
+        starts = anchors - width if shape.pad_left else anchors
+        return Frame(starts, kept, width, shape.pad_left, is_full=min(lengths) == width)
 
 
 class Padder:

@@ -21,8 +21,8 @@ from pipeline.data.spans import take_runs
 from pipeline.storage.files import File
 from pipeline.util.integers import Ints, ceil_div, span
 from stages.files.foreign import BadFileError, diagnosis
+from stages.files.maps import mapped
 from stages.files.streams import head_of
-from stages.files.token_file import mapped
 
 MOST_ROW_BYTES = 2**30
 

@@ -10,19 +10,16 @@ from __future__ import annotations
 import struct
 
 import numpy as np
-import pyarrow as pa
 
 from pipeline.data.spans import take_runs
 from pipeline.storage.files import File
 from pipeline.util.integers import Ints, runs
-from pipeline.util.memo import Recent
 from stages.files.foreign import BadFileError, diagnosis
+from stages.files.maps import mapped
 from stages.files.streams import head_of
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-
-_maps = Recent(2048)
 
 
 class TokenFile:
@@ -122,13 +119,3 @@ class TokenFile:
     def _check(self) -> None:
         for file in (self.index, self.tokens):
             file.system.check(file)
-
-
-def mapped(file: File) -> pa.Buffer:
-    """A local file's bytes, as a memory map that stays open for a while."""
-    return _maps(_mapped, file)
-
-
-def _mapped(file: File) -> pa.Buffer:
-    with pa.memory_map(file.path) as handle:
-        return handle.read_buffer()
