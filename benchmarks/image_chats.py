@@ -19,7 +19,7 @@ from pipeline import Loader
 from stages import Batch, Collate, Map, Pack, ReadParquet, Shuffle, Tokenize
 from stages.tokenize import pictures
 
-CHATS, SIZE, SIDE, LENGTH = 800, 8, 112, 1024
+CHATS, SIZE, SIDE, LENGTH = 2400, 8, 112, 1024
 
 
 def _tokens(folder: str) -> Any:

@@ -28,13 +28,14 @@ _FOREIGN = re.compile(rb'.*\x00|\s*(\{\s*"|\[\s*\{|<!DOCTYPE|<html|version https
 # How a column's values are written. A footer has the first of these types that fits all of them.
 _WHOLE, _SHORT = r"0|-?[1-9]\d*", r"-?(0|[1-9]\d{0,14})"  # a float holds any of 15 digits
 _FRACTION = r"-?((0|[1-9]\d*)(\.\d*)?[eE][-+]?\d+|(0|[1-9]\d*)?\.\d+|inf)"
-_EMPTY, _SMALL, _COMMAS = pa.int8(), pa.int32(), pa.float32()
+_EMPTY, _SMALL, _COMMAS, _SPACED = pa.int8(), pa.int32(), pa.float32(), pa.float16()
 _FORMS = {
     _EMPTY: "",
     _SMALL: _SHORT,
     pa.int64(): _WHOLE,
     pa.float64(): f"{_SHORT}|{_FRACTION}",
     _COMMAS: rf"{_SHORT}(,\d+)?",
+    _SPACED: f" *({_SHORT}|{_FRACTION}) *",
 }
 _GLIMPSE_ROWS = 16
 
@@ -106,7 +107,7 @@ class _Csv(Format):
         with opened(file) as stream:
             sample = stream.read(SAMPLE_BYTES)
         if _FOREIGN.match(sample[:512]):
-            raise diagnosis(file, self.name, self.reader, "it is not text")
+            raise diagnosis(file, self.name, self.reader, "it has a NUL byte, or is no table")
         header = header_of(file.name, sample, self._delimiter, self._skip_rows)
         if header is None:
             return Footer([], [], encode_schema(pa.schema([])), sample_digest(file), [])
@@ -219,10 +220,14 @@ def _common(name: str, kinds: set[pa.DataType]) -> pa.DataType:
     for number in (pa.int64(), pa.float64()):
         if kinds and kinds <= {_SMALL, number}:
             return number
-    if kinds and kinds <= {_SMALL, _COMMAS}:
-        warnings.warn(
-            f"ReadCsv: column {name!r} has numbers with commas, and stays text. If those are "
-            f"decimal commas, pass types={{{name!r}: float}}.",
-            stacklevel=1,
-        )
+    for form, what, meaning in [
+        (_COMMAS, "with commas", "are decimal commas"),
+        (_SPACED, "among spaces", "mean nothing"),
+    ]:
+        if form in kinds and kinds <= {_SMALL, pa.float64(), form}:
+            warnings.warn(
+                f"ReadCsv: column {name!r} has numbers {what}, and stays text. If those "
+                f"{meaning}, pass types={{{name!r}: float}}.",
+                stacklevel=1,
+            )
     return pa.string()

@@ -159,3 +159,18 @@ def test_a_notebook_shows_the_table_and_starts_no_census(write, tmp_path):
     assert log.drain() == []
     assert recipe.explain()._repr_html_() == recipe._repr_html_() != before
     assert "<b>" not in before + recipe._repr_html_() + (Filter(log) | Batch(2))._repr_html_()
+
+
+def test_every_command_takes_updates(run):
+    tokens = "rows | Shuffle() | SplitByNode() | Tokenize(tokenizer, 'c')"
+    recipe = f"{tokens} | GlobalBatch(16, micro=3) | Collate(pad_id=1)"
+    data = json.loads(run("explain", recipe, "--world-size", "3", "--json")[1])
+    assert [rank["steps"] for rank in data["ranks"]] == [3, 3, 3]
+    assert sum(rank["rows"] for rank in data["ranks"]) == 41
+    assert "Step 0: 16 real rows and 0 of filler, in 6 micro-batches" in run("peek", recipe)[1]
+    status, text = run("verify", recipe, "--world-size", "3")
+    assert status == 0 and "OK on 3 ranks" in text
+    status, text = run("profile", recipe)
+    assert status == 0 and "GlobalBatch" in text
+    status, text = run("trace", recipe, "--step", "1", "--text")
+    assert status == 0 and text.count(".parquet") == 16

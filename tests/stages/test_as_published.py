@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from stages import Pack, ReadFiles, ReadHub, ReadJson, ReadTar, ReadTokens, Shuffle
+from stages.files import maps
 from tests import formats
 from tests.helpers import python
 from tests.storage.server import Server
@@ -261,3 +262,11 @@ def test_a_repository_on_a_hub_is_pinned_to_one_commit(tmp_path):
         own |= {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
         output = python("-c", HUB_JOB, tmp_path / "moved", **own).stdout
     assert json.loads(output) == [[*range(18)], [*range(18)], [*range(1, 19)]]
+
+
+def test_only_so_many_bytes_of_token_files_stay_mapped(folder):
+    files = folder({f"{n}.bin": (TOKENS + n).astype("<u2").tobytes() for n in range(5)})
+    rows = ReadTokens(files, dtype="uint16", length=7) | Shuffle(window="all")
+    with mock.patch.object(maps, "_MOST_BYTES", 30):
+        assert sorted(row["input_ids"][0] for row in rows) == list(range(60_000, 60_005))
+    assert [len(content) for content in maps._open.values()] == [14, 14]

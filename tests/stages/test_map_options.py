@@ -2,6 +2,7 @@
 
 import threading
 
+import numpy as np
 import pytest
 
 from pipeline import Loader
@@ -91,3 +92,19 @@ def test_a_failed_pack_is_from_the_file_that_it_begins_in(write):
     fails = Map(lambda pack: 1 / 0, on_error="filler")
     with pytest.warns(UserWarning, match=r"from .*000\.parquet"), pytest.raises(RuntimeError):
         list(rows | Pack(2) | fails)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_array_for_many_rows_gives_each_its_own_part(write, workers):
+    def grids(rows):
+        return {"grid": np.arange(6, dtype=np.int16).reshape(2, 3) + rows["id"][:, None, None]}
+
+    rows = ReadParquet(write(10)) | Shuffle() | Map(grids, batched=True, format="numpy")
+    seen = []
+    for batch in Loader(rows | Batch(4, "pad") | Collate(), workers):
+        assert batch["grid"].shape == (4, 2, 3)
+        assert batch["grid"][:, 1, 2].tolist() == (batch["id"] + 5).tolist()
+        seen += batch["id"][batch.valid].tolist()
+        batch["grid"].zero_()  # which must reach no other batch
+    assert sorted(seen) == list(range(10))
+    assert all(row["grid"][1, 2] == row["id"] + 5 for row in rows)

@@ -135,3 +135,10 @@ def test_blocks_end_between_rows(tmp_path_factory, texts, size, stray):
     folder = saved(tmp_path_factory.mktemp("blocks"), "k,v\n" + content.getvalue())
     with mock.patch("stages.files.read_csv.GROUP_BYTES", size):
         assert [row["v"] for row in ReadCsv(folder)] == [f"<{text}" for text in texts]
+
+
+def test_numbers_after_a_space_are_warned_of_and_can_be_typed(tmp_path):
+    folder = saved(tmp_path, "name, depth\nebb, 1.5\nflow, 2\n")
+    with pytest.warns(UserWarning, match="'depth' has numbers among spaces"):
+        assert [row["depth"] for row in ReadCsv(folder)] == [" 1.5", " 2"]
+    assert [row["depth"] for row in ReadCsv(folder, types={"depth": float})] == [1.5, 2.0]
