@@ -137,6 +137,7 @@ class Pipeline:
     ) -> tuple[Schedule, resume.Position]:
         recipe, position = self, resume.Position(self._epoch)
         if state is not None:
+            state = resume.unwrapped(state)
             if not self._traits_so_far().updating:  # updates are the same on any ranks
                 recipe = self._variant(self._epoch, Topology(0, resume.world_size_of(state)))
             position = resume.load(state, recipe._schedule)

@@ -11,6 +11,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
+import inspect
 import itertools
 import json
 from typing import Any, NamedTuple
@@ -115,9 +117,20 @@ def _outline(value: Any) -> Any:
     fields = fields_of(value) if dataclasses.is_dataclass(value) else {}
     if any(map(callable, fields.values())):
         return [type(value).__name__, {name: _outline(each) for name, each in fields.items()}]
-    if callable(value):
-        value = getattr(value, "__code__", type(value).__name__)
-    return fingerprint_if_possible(value) or type(value).__name__
+    return fingerprint_if_possible(_code_of(value) if callable(value) else value) or (
+        type(value).__name__
+    )
+
+
+def _code_of(function: Any) -> Any:
+    """The code that a call runs: that inside a decorator or a partial, or an object's method."""
+    function = inspect.unwrap(function)
+    if isinstance(function, functools.partial):
+        return _code_of(function.func)
+    if hasattr(function, "__code__"):
+        return function.__code__
+    method = inspect.unwrap(getattr(function, "forward", function.__call__))  # as a torch module's
+    return [type(function).__name__, getattr(method, "__code__", None)]
 
 
 KEYS = Keys()

@@ -15,7 +15,7 @@ from pipeline.core import Source
 from pipeline.data.datatypes import struct_fields
 from pipeline.planning.context import Context
 from pipeline.planning.layout import piece_rows
-from pipeline.scanning.shards import Shards
+from pipeline.scanning.shards import Alignment, Shards
 from pipeline.stage.source import SourceShards
 from pipeline.stage.traits import Traits
 from pipeline.storage.fingerprint import digest
@@ -119,7 +119,13 @@ class _TableShards(SourceShards):
         self.order_key = {"length": size, "sample": self._sample[1] or None}
         files = [os.stat(file["filename"]) for file in dataset.cache_files]
         self._version = [dataset._fingerprint, [[f.st_size, f.st_mtime_ns] for f in files]]
-        self.content_key = None
+        self.content_key, self._samples = None, samples
+
+    def alignment(self) -> Alignment:
+        """By a sample of each column that varies, so that columns may be left out."""
+        each = self._samples.to_pydict().values() if self._samples else ()
+        telling = (values for values in each if values[1:] != values[:-1])
+        return Alignment.of(self.size, (digest(repr(values).encode()) for values in telling))
 
     def identity(self, shard: int) -> Any:
         return [self._version, self._sample, shard]

@@ -62,8 +62,7 @@ class Zip(Source):
         return _Zipped(sides)
 
     def _require_fitting(self, sides: list[Shards]) -> None:
-        marks = [side.alignment() for side in sides]
-        for number, (source, side) in enumerate(zip(self.sources, sides, strict=True)):
+        for source, side in zip(self.sources, sides, strict=True):
             if not side.seekable:
                 raise ValueError(f"Zip cannot seek in {source}. Write its rows to files first.")
             if side.size != sides[0].size:
@@ -71,12 +70,15 @@ class Zip(Source):
                     f"Zip joins rows by position, but {self.sources[0]} has {sides[0].size:,} rows "
                     f"and {source} has {side.size:,}."
                 )
-            others = [frozenset().union(*each) for n, each in enumerate(marks) if n != number]
-            is_tied = any(theirs & frozenset().union(*marks[number]) for theirs in others)
-            if marks[number].written_from and all(others) and not is_tied:
+        # What was written from other rows must go back to a side that was not, if there is one.
+        marks = [side.alignment() for side in sides]
+        origins = [each.all for each in marks if each.written_from <= each.own] or [marks[0].all]
+        for source, own in zip(self.sources, marks, strict=True):
+            if all(origin and not origin & own.all for origin in origins) and own.written_from:
                 raise ValueError(
                     f"Zip: {source} was written from other files than those beside it, or from "
-                    "another order of them, so its rows do not line up with theirs."
+                    "another order of them, or its parts are out of order. So its rows do not line "
+                    "up with theirs."
                 )
         _require_apart([side.column_names() or () for side in sides])
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
+from safetensors.numpy import load_file
 
 import pipeline
 import stages
@@ -84,6 +85,20 @@ def test_the_code_runs(page, folder, tokenizer):
     python("job.py", cwd=folder)
     for line in "".join(blocks(page, "console")).splitlines():
         assert main(shlex.split(line)[1:]) == 0, line
+
+
+@pytest.mark.frameworks
+def test_the_pretraining_recipe_resumes_on_two_ranks_and_its_state_can_be_traced(folder, tokenizer):
+    code = blocks(ROOT / "docs/guides/pretraining.md", "python")[0]
+    (folder / "job.py").write_text(code)
+    stand_in_for_the_hub(code, folder, tokenizer)
+    python("job.py", cwd=folder)
+    unbroken = load_file((folder / "run/checkpoint-40").rename("unbroken") / "model.safetensors")
+    python(*TORCHRUN, "--nproc-per-node=2", "job.py", cwd=folder, GLOO_SOCKET_IFNAME="lo")
+    for name, weights in load_file(folder / "run/checkpoint-40/model.safetensors").items():
+        assert weights == pytest.approx(unbroken[name], abs=1e-5)
+    state = "run/checkpoint-30/loader_state.json"
+    assert main(["trace", "job.py:recipe", "--step", "35", "--state", state]) == 0
 
 
 @pytest.mark.frameworks

@@ -1,6 +1,7 @@
 """`write`, and joining what it wrote back with `Zip`."""
 
 import concurrent.futures
+import functools
 import os
 import shutil
 import threading
@@ -13,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -21,6 +23,7 @@ from stages import (
     Batch,
     Filter,
     FlatMap,
+    FromDataset,
     Generate,
     Map,
     Mix,
@@ -216,12 +219,14 @@ def test_a_kill_loses_only_the_part_in_hand(write, tmp_path):
     assert polars.read_parquet(folder)["id"].to_list() == [*range(3000)]
 
 
-def test_what_version_1_wrote_is_read(tmp_path):
+def test_what_version_1_wrote_is_read(write, tmp_path):
     golden = shutil.copytree(ROOT / "tests/golden/written-v1", tmp_path / "golden")
     joined = Zip(ReadParquet(golden / "corpus"), ReadParquet(golden / "vectors"))
     assert [(row["id"], row["vector"].tolist()) for row in joined] == [
         (n, [n, n]) for n in range(3)
     ]
+    with pytest.raises(ValueError, match="written from other files"):
+        len(Zip(ReadParquet(write(3, text=str)), ReadParquet(golden / "vectors")))
     with mock.patch.object(records, "FORMAT", 0), pytest.raises(ValueError, match="Upgrade"):
         len(ReadParquet(golden / "vectors"))
 
@@ -253,6 +258,8 @@ def test_zip_refuses_sources_that_do_not_line_up(write, tmp_path):
     for sides, message in [
         ((ReadParquet(sorted(data.iterdir())[::-1]), scores), "another order of them"),
         ((ReadParquet(write(6, 6, other=str)), ranks), "written from other files"),
+        ((ReadParquet(write(6, 6, other=str)), scores, ranks), "written from other files"),
+        ((corpus, ReadParquet(sorted((tmp_path / "a").iterdir())[::-1])), "parts are out of order"),
         ((ReadParquet(write(13)), scores), "has 13 rows and .* has 12"),
         ((corpus, ReadParquet(write(12))), r"several sources have \['id'\]"),
         ((corpus, source(*[{"x": 1}] * 12)), "cannot seek"),
@@ -260,3 +267,58 @@ def test_zip_refuses_sources_that_do_not_line_up(write, tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             len(Zip(*sides))
+
+
+def test_rows_line_up_only_with_those_that_they_were_made_of_one_for_one(write, tmp_path):
+    corpus = ReadParquet(write(6, 6))
+    for name, kept in {"low": pc.field("id") < 6, "high": pc.field("id") >= 6}.items():
+        (corpus | Filter(kept)).write(tmp_path / name)
+    dataset = datasets.Dataset.from_dict({"id": range(6), "language": ["en"] * 6})
+    for name, own, other in [
+        ("a", ReadParquet(tmp_path / "low"), ReadParquet(tmp_path / "high")),
+        ("b", FromDataset(dataset), FromDataset(dataset.shuffle(0))),
+    ]:
+        (own | Map(score)).write(tmp_path / name, ["score"])
+        assert [row["score"] * 2 for row in Zip(own, ReadParquet(tmp_path / name))] == [*range(6)]
+        with pytest.raises(ValueError, match="do not line up"):
+            len(Zip(other, ReadParquet(tmp_path / name)))
+
+
+class Halving(torch.nn.Module):
+    def forward(self, row):
+        return {"score": row["id"] / 2}
+
+
+class Doubling(Halving):
+    def forward(self, row):
+        return {"score": row["id"] * 2.0}
+
+
+@pytest.mark.parametrize("wrap", [torch.no_grad(), functools.partial])
+def test_a_version_does_not_hide_an_edit_to_a_wrapped_function(write, tmp_path, wrap):
+    rows, edited = ReadParquet(write(5)), type("Halving", (Doubling,), {})()
+    for name, old, new in [("a", score, lambda row: {"score": 0.0}), ("b", Halving(), edited)]:
+        (rows | Map(wrap(old))).write(tmp_path / name, version=1)
+        assert (rows | Map(wrap(old))).write(tmp_path / name, version=1) == (0, 5)
+        with pytest.raises(ValueError, match="another recipe"):
+            (rows | Map(wrap(new))).write(tmp_path / name, version=1)
+
+
+def test_types_agree_where_a_part_has_one_row_or_parquet_lacks_a_unit(write, tmp_path):
+    def more(row):
+        return {"steps": np.arange(row["id"] % 3 + 1)}
+
+    rows = ReadParquet(write(21)) | Map(more)
+    rows.write(tmp_path / "a")
+    assert [row["steps"] for row in ReadParquet(tmp_path / "a")][19:] == [[0, 1], [0, 1, 2]]
+    times = pa.array(range(25), pa.timestamp("s"))
+    table = pa.table({"time": times})
+    FromDataset(datasets.Dataset(table)).write(tmp_path / "b")
+    assert pq.read_table(tmp_path / "b")["time"].to_pylist() == times.to_pylist()
+
+
+def test_a_rank_without_rows_takes_no_partial_schema_for_the_whole(write, tmp_path):
+    rows = ReadParquet(write(6, 6)) | SplitByNode(0, 2) | Filter(pc.field("id") > 5) | Map(score)
+    with pytest.raises(TypeError, match="Name the columns"):
+        rows.write(tmp_path / "a", schema={"score": pa.float64()})
+    assert rows.write(tmp_path / "a", ["score"], schema={"score": pa.float64()}) == (0, 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pipeline.torch.loader import Loader
-from pipeline.util.distributed import Topology
+from pipeline.util.distributed import Topology, detect
 
 
 def require_split(
@@ -22,10 +22,15 @@ def require_split(
             if split
             else "has no SplitByNode"
         )
+        fix = (
+            "It has not joined the other ranks. On CPUs it has to be told to, as by use_cpu=True"
+            if processes == 1 and detect().world_size > 1
+            else "Use SplitByNode(), or with tensor or context parallelism "
+            "SplitByNode(group=<the data-parallel group>)"
+        )
         raise ValueError(
             f"{framework} runs as data-parallel rank {expected.rank} of {expected.world_size}, but "
-            f"the recipe {has}. Use SplitByNode(), or with tensor or context parallelism "
-            "SplitByNode(group=<the data-parallel group>)."
+            f"the recipe {has}. {fix}."
         )
     if split and not split.even and expected.world_size > 1:
         raise ValueError(

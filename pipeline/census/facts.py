@@ -203,7 +203,7 @@ class CensusPlan(Plan):
         if context.activity.resuming and positions[0] < FEW_ROWS:
             warnings.warn(
                 f"To find its place, the resumed run measures the rows that {self.stage} has had "
-                "already. An EVENFEED_CACHE shared with the earlier run would have spared that.",
+                "already. A function has changed, or EVENFEED_CACHE is not the earlier run's.",
                 stacklevel=1,
             )
         helpers = 0 if self.fact.python else max(jobs.cores() - 1, 3)

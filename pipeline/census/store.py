@@ -99,7 +99,8 @@ class Census:
         """The facts of these rows."""
         shards, rows = find(self._bounds, positions)
         numbers, within = np.divmod(rows, census_files.BLOCK_ROWS)
-        parts, places, unknown = [], [], np.ones(len(positions), bool)
+        parts: list[pa.Array] = []
+        places, unknown = [], np.ones(len(positions), bool)
         with self._guard:
             for _, at in groups(self._first_blocks[shards] + numbers):
                 shard, number = int(shards[at[0]]), int(numbers[at[0]])

@@ -20,6 +20,7 @@ from pipeline.epoch.display import printable
 from pipeline.runtime.parcels import stages_within
 
 _BINS, _BAR, _MOST_CHARACTERS, _LONG_RUN = 10, 40, 400, 3
+_DOCUMENTS = 2000  # that are measured before a `Pack`
 
 
 def peek(pipeline: Pipeline, options: argparse.Namespace) -> None:
@@ -56,12 +57,15 @@ def _as_batch(item: Item) -> Item:
 
 
 def _item(number: int, item: Item, tokenizer: Any, rows: int) -> Iterator[str]:
-    """Of an update, the first micro-batch is shown."""
+    """Of an update, as many micro-batches are shown as it takes to show `rows` rows."""
     batches = batches_of(item)
     valid = np.concatenate([_as_batch(batch).valid for batch in batches])
-    parts = f", in {len(batches)} micro-batches. The first:" if len(batches) > 1 else ""
+    parts = f", in {len(batches)} micro-batches" if len(batches) > 1 else ""
     yield f"Step {number}: {valid.sum()} real rows and {(~valid).sum()} of filler{parts}"
-    yield from describe_item(batches[0], tokenizer, rows)
+    for batch in batches:
+        yield from describe_item(batch, tokenizer, rows)
+        if (rows := rows - np.size(batch.valid)) <= 0:
+            break
     yield ""
 
 
@@ -106,26 +110,47 @@ def _decoded(tokens: list[int], tokenizer: Any) -> str:
 
 
 def _statistics(pipeline: Pipeline, items: list[Item]) -> Iterator[str]:
-    collate, stages = pipeline._traits_so_far().collated, pipeline._stages
-    uncut = items
-    if collate:
-        before = pipeline._head(next(n for n, stage in enumerate(stages) if stage is collate))
-        uncut = list(itertools.islice(first_steps(before), len(items)))
+    traits = pipeline._traits_so_far()
+    pack: Any = traits.packed
+    if any(stage is pack for stage in pipeline._stages):
+        lengths = _lengths(_first_before(pack, pipeline, _DOCUMENTS), IDS)
+        yield from _histogram(lengths, f"{IDS} in the first {len(lengths):,} documents")
+        if pack.strategy == "best_fit" and pack.overlong == "truncate":
+            lost = np.maximum(lengths - pack.length, 0).sum() / max(lengths.sum(), 1)
+            yield f"  Pack cuts away {lost:.1%} of the tokens."
+    collate = traits.collated
+    uncut = _first_before(collate, pipeline, len(items)) if collate else items
     items, uncut = ([b for item in each for b in batches_of(item)] for each in (items, uncut))
     for name in [name for name in (uncut[0] if uncut else ()) if name.endswith(IDS)]:
-        lengths = [np.array([len(ids) for ids in b[name]])[b.valid] for b in map(_as_batch, uncut)]
-        every = np.concatenate(lengths)
-        if not len(every):
-            continue
-        yield f"Lengths of {name} in the first {len(every):,} rows:"
-        step = -(-(int(np.ptp(every)) + 1) // _BINS)
-        counts = np.bincount((every - every.min()) // step)
-        for low, count in zip(itertools.count(every.min(), step), counts, strict=False):
-            bar = "#" * -(-count * _BAR // counts.max())
-            yield f"  {low:>7,} to {low + step - 1:>7,} {count:>7,} {bar}"
-        if collate and name in items[0]:
+        every = _lengths(uncut, name)
+        what = "packs" if pack else "rows"
+        yield from _histogram(every, f"{name} in the first {len(every):,} {what}")
+        if len(every) and collate and name in items[0]:
             limit = getattr(collate, "max_length", None)
             limit = (limit.get(name) if isinstance(limit, dict) else limit) or every.max()
             kept, slots = np.minimum(every, limit).sum(), sum(np.size(item[name]) for item in items)
-            yield f"  Truncation loses {1 - kept / max(every.sum(), 1):.1%} of the tokens."
+            if not pack or kept < every.sum():
+                yield f"  Truncation loses {1 - kept / max(every.sum(), 1):.1%} of the tokens."
             yield f"  Padding and filler take {1 - kept / max(slots, 1):.1%} of the batches."
+
+
+def _first_before(stage: object, pipeline: Pipeline, count: int) -> list[Item]:
+    """The first items that reach one of a pipeline's stages."""
+    place = next(n for n, each in enumerate(pipeline._stages) if each is stage)
+    return list(itertools.islice(first_steps(pipeline._head(place)), count))
+
+
+def _lengths(items: list[Item], name: str) -> np.ndarray:
+    """The number of tokens in each real row."""
+    rows = (itertools.compress(batch[name], batch.valid) for batch in map(_as_batch, items))
+    return np.array(list(map(len, itertools.chain(*rows))), np.int64)
+
+
+def _histogram(lengths: np.ndarray, of_what: str) -> Iterator[str]:
+    if len(lengths):
+        yield f"Lengths of {of_what}:"
+        step = -(-(int(np.ptp(lengths)) + 1) // _BINS)
+        counts = np.bincount((lengths - lengths.min()) // step)
+        for low, count in zip(itertools.count(lengths.min(), step), counts, strict=False):
+            bar = "#" * -(-count * _BAR // counts.max())
+            yield f"  {low:>7,} to {low + step - 1:>7,} {count:>7,} {bar}"

@@ -26,7 +26,6 @@ def trace(pipeline: Pipeline, options: argparse.Namespace) -> None:
         raise ValueError(
             f"{options.state} is not JSON. Save state_dict() with json.dump."
         ) from None
-    state = state.get("loader", state) if isinstance(state, dict) else state  # as Trainer saves it
     schedule, position = on_rank(pipeline, 0, options.world_size)._at_step(options.step, state)
     table = tracing.trace(schedule, position)
     filled = {n: c for n, c in table.to_pydict().items() if any(v is not None for v in c)}

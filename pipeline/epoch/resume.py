@@ -180,6 +180,11 @@ def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = F
     return position
 
 
+def unwrapped(state: Any) -> Any:
+    """A loader's state, from itself or from the `loader_state.json` of a `Trainer` checkpoint."""
+    return state.get("loader", state) if isinstance(state, Mapping) else state
+
+
 def _parse(state: Mapping[str, Any]) -> tuple[int, list[Any], tuple[Leg, ...], tuple[Leg, ...]]:
     """A state's epoch, stages, legs with the current one, and `Position.ended`."""
     if not isinstance(state, Mapping) or "version" not in state:

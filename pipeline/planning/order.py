@@ -160,7 +160,7 @@ def code_mark(stage: Any, hashes: Callable[[], Iterable[str | None]]) -> Mark:
         warnings.warn(
             f"The code of {stage}, or of a stage before it, has changed since the state was saved, "
             "or Python or a library has. If other rows come of it now, the resumed run skips some "
-            "rows and repeats others. To leave documents out in mid-run, take away their labels.",
+            "rows and repeats others. A change to labels alone is safe, and can block documents.",
             stacklevel=1,
         )
 

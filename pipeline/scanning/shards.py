@@ -7,7 +7,15 @@ replaced as a whole, and a census is stored per shard.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -31,10 +39,24 @@ _OPEN_FILE_BYTES = 2 * 2**20  # about a page and a dictionary
 
 
 class Alignment(NamedTuple):
-    """Marks that each stand for some files in their order, wherever those are kept."""
+    """Marks that each stand for some rows in their order, wherever those are kept.
+
+    A mark begins with the number of those rows, and a space.
+    """
 
     own: frozenset[str]
-    written_from: frozenset[str]  # those that `write` has made these rows of, at any remove
+    written_from: frozenset[str]  # those that `write` has made these of, row for row, at any remove
+
+    @classmethod
+    def of(cls, size: int, own: Iterable[str], written_from: Iterable[str] = ()) -> Alignment:
+        """Given hashes of `size` rows. Rows do not line up with more or fewer that they came of."""
+        alike = (mark for mark in written_from if mark.startswith(f"{size} "))
+        return cls(frozenset(f"{size} {each}" for each in own), frozenset(alike))
+
+    @property
+    def all(self) -> frozenset[str]:
+        """The marks of all that these rows line up with."""
+        return self.own | self.written_from
 
 
 class Shards(Root):

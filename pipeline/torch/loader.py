@@ -133,7 +133,7 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved place, which may be from another world size."""
-        position = resume.load(state, self.pipeline._schedule, self.allow_changes)
+        position = resume.load(resume.unwrapped(state), self.pipeline._schedule, self.allow_changes)
         self._go_to(position, "The state is at")
 
     def __len__(self) -> int:

@@ -77,6 +77,7 @@ class _Job:
         self._names = [given] if isinstance(given, str) else given and list(given)
         self._making = making = Making(stages, context, self._names)
         self._stated = {field.name: field.type for field in pa.schema(target.schema or [])}
+        self._is_whole_schema = isinstance(target.schema, pa.Schema)
         try:
             key = KEYS.of_written(making.fact, making.shards, target.version)
         except FingerprintError as error:
@@ -92,7 +93,7 @@ class _Job:
         recipe = digest([key, {name: str(kind) for name, kind in self._stated.items()}])
         rows = self._earlier.part_rows if self._earlier else rows
         self.parts = list(self._parts(recipe, rows))
-        sources = sorted(frozenset().union(*making.shards.alignment()))
+        sources = sorted(making.shards.alignment().all)
         self._record = records.Record(recipe, rows, len(self.parts), sources)
 
     def _parts(self, recipe: str, rows: int) -> Iterator[_Part]:
@@ -126,7 +127,11 @@ class _Job:
         for name in sorted(names - {part.name for part in self.parts}):
             if records.number_of(name) is not None:
                 same = self._earlier and self._earlier.recipe == self._record.recipe
-                what = "other files, or files in another order" if same else "another recipe"
+                what = (
+                    "other files, or ones that were since moved or touched"
+                    if same
+                    else "another recipe"
+                )
                 ranks = (
                     ""
                     if same
@@ -232,8 +237,14 @@ class _Job:
             if self._schema is None and not self._adopt_finished():
                 known = self._making.layout.schema or pa.schema([])
                 types = dict(zip(known.names, known.types, strict=True)) | self._stated
-                if not types or not set(self._names or ()) <= types.keys():
-                    raise TypeError("write has no row to tell the columns' types. State schema=.")
+                # Unless they are named, the source's columns are presumably among those written.
+                is_told = self._is_whole_schema or self._making.layout.schema is not None
+                needed = self._names or (not is_told and self._making.shards.column_names()) or ()
+                if not types or not set(needed) <= types.keys():
+                    raise TypeError(
+                        "write has no row to tell the columns' types. Name the columns, and state "
+                        "the type of each with schema=."
+                    )
                 fields = (pa.field(name, types[name]) for name in self._names or types)
                 self._schema = pa.schema(map(values.as_stored, fields))
         return self._schema

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import re
 import threading
 from collections.abc import Iterable
@@ -43,6 +44,12 @@ def name_of(number: int, key: str) -> str:
 def number_of(name: str) -> int | None:
     """The number of the part with this file name, if it is one."""
     return int(found[1]) if (found := _NAME.fullmatch(name)) else None
+
+
+def are_in_order(files: Iterable[File]) -> bool:
+    """Whether the parts among some files follow one another in the order of their rows."""
+    places = (file.path.rpartition("/")[::2] for file in files)
+    return all(a[0] != b[0] or a[1] < b[1] for a, b in itertools.pairwise(places))
 
 
 def metadata_of(file: File) -> pq.FileMetaData:

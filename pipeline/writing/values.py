@@ -6,12 +6,14 @@ field has Evenfeed give them back as arrays.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from pipeline.data import columns
 from pipeline.data.columns import Column
@@ -41,7 +43,8 @@ def table_of(rows: Rows, stated: Mapping[str, pa.DataType], settled: pa.Schema |
 
 def _stored(rows: Rows, name: str, stated: Any, known: pa.Field | None) -> tuple[Any, pa.Array]:
     array = rows.arrow(name, "write")
-    found = stated or _tensor_type(rows.columns[name]) or array.type
+    are_lists = known is not None and not known.metadata  # though these may all be of one length
+    found = stated or (not are_lists and _tensor_type(rows.columns[name])) or array.type
     field = as_stored(pa.field(name, found))
     try:
         if known is not None and common_type(field.type, known.type) != known.type:
@@ -56,8 +59,8 @@ def _stored(rows: Rows, name: str, stated: Any, known: pa.Field | None) -> tuple
         others = f", but {(known or field).type} for other rows" if known or stated else ""
         raise TypeError(
             f"write has {array.type if stated else found} in column {name!r} from {rows.where(0)} "
-            f"on{others}. State a type that holds all its values, as in "
-            f"schema={{{name!r}: pyarrow.float32()}}, and if parts are finished, a new folder."
+            f"on{others}. State a pyarrow type that holds all its values, with "
+            f"schema={{{name!r}: ...}}, and if parts are finished, write to a new folder."
         ) from error
 
 
@@ -82,11 +85,19 @@ def _tensor_type(column: Column) -> pa.DataType | None:
 def as_stored(field: pa.Field) -> pa.Field:
     """A field as it is in a file."""
     if not isinstance(field.type, pa.FixedShapeTensorType):
-        return pa.field(field.name, field.type)
+        return pa.field(field.name, _after_parquet(field.type))
     kind = field.type.value_type
     for size in reversed(field.type.shape):
         kind = pa.list_(kind, size)
     return pa.field(field.name, kind, metadata=_ARRAYS)
+
+
+@functools.lru_cache(256)
+def _after_parquet(kind: pa.DataType) -> pa.DataType:
+    """The type that a file gives back. Parquet lacks a few, such as timestamps in seconds."""
+    sink = pa.BufferOutputStream()
+    pq.write_metadata(pa.schema({"": kind}), sink)
+    return pq.read_schema(pa.BufferReader(sink.getvalue())).types[0]
 
 
 def as_read(field: pa.Field) -> pa.Field:

@@ -52,10 +52,11 @@ def header_of(
             raise BadFileError(f"{name} has no whole header in its first {SAMPLE_BYTES:,} bytes")
         return None
     places = {each: _place_of_header(rows, skip_rows is None) for each, rows in tables.items()}
-    delimiter = _delimiter(name, tables, places)
+    is_sure, delimiter = bool(delimiter), _delimiter(name, tables, places)
     rows, place = tables[delimiter], places[delimiter] or 0
     if skip_rows is None:
-        _require_clear(name, rows, place)
+        # With the usual delimiter, a file of one column would have quotes around such values.
+        _require_clear(name, rows, place, is_sure or delimiter == ("\t" if ".tsv" in name else ","))
     names = [cell.strip() or f"Unnamed: {n}" for n, cell in enumerate(rows[place].cells)]
     if len(set(names)) < len(names):
         raise BadFileError(f"{name} has two columns of one name, among {names}")
@@ -93,18 +94,37 @@ def _delimiter(name: str, tables: dict[str, list[_Row]], places: dict[str, int |
     return best[0] if best else max(widths, key=lambda each: (widths[each][0], -max(widths[each])))
 
 
-def _require_clear(name: str, rows: list[_Row], place: int) -> None:
+def _heads_numbers(rows: list[_Row]) -> bool:
+    """Whether the first of some rows has a word where all the others have numbers."""
+    return len(rows) > 1 and any(
+        not _NUMBER.fullmatch(first)
+        and all(map(_NUMBER.fullmatch, filter(None, cells)))
+        and any(cells)
+        for first, *cells in zip(*(row.cells for row in rows), strict=False)
+    )
+
+
+def _require_clear(name: str, rows: list[_Row], place: int, is_delimited: bool) -> None:
     """Raise unless a row is plainly the header, and all above it are titles."""
     header, above = rows[place], rows[place - 1] if place else None
     filled = {n for row in rows[place + 1 :] for n, cell in enumerate(row.cells) if cell}
     named = [cell for cell in header.cells if cell]
     is_numbered = named == list(map(str, range(len(named))))  # as pandas names columns
+    steps = [b.number - a.number for a, b in itertools.pairwise(rows[place : place + 3])]
+    is_set_off = len(steps) == 2 and steps[0] > steps[1]  # by an empty row below it
+    is_attached = above and above.number + 1 == header.number
     if all(map(_NUMBER.fullmatch, named)) and not is_numbered:
         why = "has only numbers"
     elif any(n in filled and not cell for n, cell in enumerate(header.cells) if n):
         why = "leaves a column without a name"
-    elif above and above.number + 1 == header.number and len(above.cells) == len(header.cells) - 1:
+    elif above and is_attached and len(above.cells) == len(header.cells) - 1:
         why = f"has one more field than the row above it, {above.cells!r:.80}"
+    elif (
+        is_attached and not rows[0].cells[1:] and not (is_delimited or _heads_numbers(rows[place:]))
+    ):
+        why = f"may be a value of one column, {rows[0].cells[0]!r:.80}"
+    elif is_set_off and not above and (not header.cells[1:] or _heads_numbers(rows[place + 1 :])):
+        why = "may be a title"
     else:
         return
     raise BadFileError(

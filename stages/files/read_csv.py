@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
@@ -38,6 +39,7 @@ _FORMS = {
     _SPACED: f" *({_SHORT}|{_FRACTION}) *",
 }
 _GLIMPSE_ROWS = 16
+_NO_VALUE = pyarrow.csv.ConvertOptions().null_values  # such as NA, where a type is stated
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,7 +54,8 @@ class ReadCsv(FileSource):
         delimiter: By default a comma, semicolon, tab or bar, where the first rows make that clear.
         skip_rows: The rows above the header, such as a title. They too are found where that is
             clear.
-        types: Arrow types by column, in place of those that are inferred.
+        types: Arrow types by column, in place of those that are inferred. Unless such a type is
+            text, `NA` and the like are null.
     """
 
     _: dataclasses.KW_ONLY
@@ -172,6 +175,9 @@ class _Csv(Format):
             return super().cast(name, column, kind)
         if name in self._types:
             column = pc.utf8_trim_whitespace(column)
+            column = pc.if_else(pc.is_in(column, pa.array(_NO_VALUE)), "", column)
+        if name in self._types and pa.types.is_integer(kind):  # pandas saves 1 beside a gap as 1.0
+            column = pc.replace_substring_regex(column, r"^(-?\d+)\.0*$", r"\1")
         if name in self._types and pa.types.is_floating(kind):
             column = pc.replace_substring_regex(column, r"^(-?\d+),(\d+)$", r"\1.\2")
         return pc.if_else(pc.equal(column, ""), None, column).cast(kind)

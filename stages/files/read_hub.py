@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import tempfile
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
@@ -64,9 +65,11 @@ class ReadHub(Source):
     """The rows of one split of a data set on the Hugging Face hub, or in a folder laid out so.
 
     These are the files that `datasets.load_dataset` would read, at one commit for the whole run.
-    They may be Parquet, Arrow, JSON, CSV or WebDataset. Pictures and sounds are not decoded: they
-    come as dicts of `bytes` and `path`. CSV is typed as `ReadCsv` does it, and a class that a file
-    gives by name stays a name. It needs the `datasets` extra.
+    They may be Parquet, Arrow, JSON, CSV or WebDataset. It needs the `datasets` extra.
+
+    Values come as the files hold them. Pictures and sounds are not decoded: they are dicts of
+    `bytes` and `path`. Of a tar's other members, only text, classes and JSON are decoded. The
+    card's `features` are applied only to CSV, which is otherwise typed as `ReadCsv` does it.
 
     Args:
         name: The config.
@@ -99,7 +102,11 @@ class ReadHub(Source):
         except ImportError:
             raise ImportError("ReadHub needs datasets: pip install 'evenfeed[datasets]'.") from None
 
-        builder = datasets.load_dataset_builder(self.path, self.name, revision=self.revision)
+        # In its usual cache folder, it would take up the types that an earlier load has inferred.
+        with tempfile.TemporaryDirectory() as empty:
+            builder = datasets.load_dataset_builder(
+                self.path, self.name, revision=self.revision, cache_dir=empty
+            )
         config, splits = builder.config, {str(n): f for n, f in builder.config.data_files.items()}
         if self.split not in splits:
             raise ValueError(f"{self} has no split {self.split!r}. Its splits are {list(splits)}.")

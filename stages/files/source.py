@@ -161,10 +161,12 @@ class FileShards(SourceShards):
         return known or super().column_names()
 
     def alignment(self) -> Alignment:
-        last = getattr(self.files, "shards", [None])[-1]
-        record = last and records.read(last.file)
-        own = (self.order_key or {})["files"].value()
-        return Alignment(frozenset([own]), frozenset(record.sources if record else ()))
+        files = [shard.file for shard in getattr(self.files, "shards", ())]
+        record = records.read(files[-1]) if files else None
+        sources = record.sources if record else []
+        if sources and not records.are_in_order(files):
+            sources = [f"{self.size} rows in another order"]
+        return Alignment.of(self.size, [(self.order_key or {})["files"].value()], sources)
 
     def is_quick_to_measure(self, fact: Fact) -> bool:
         from_paths = fact.columns and fact.columns <= self.files.constant_names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -83,12 +84,25 @@ def _join(stage: Pack, pieces: _Pieces, documents: Rows) -> Rows:
     if LABELS in packed:  # or the end of one document would be taught to predict the next
         packed[LABELS] = packed[LABELS].copy()
         packed[LABELS][edges[:-1]] = IGNORED
+        if stage.strategy == "best_fit" and stage.overlong == "truncate":
+            _warn_of_lost_labels(stage, fields[LABELS], pieces)
     counting = np.arange(pieces.lengths.max(), dtype=np.int32)
     packed[POSITIONS] = take_runs(counting, starts * 0, pieces.lengths)
     lengths = np.diff(edges[firsts])
     leading = firsts[:-1]
     origin = documents.holding({}).take(pieces.documents[leading]).salted(pieces.starts[leading])
     return origin.holding({name: columns.as_lists(v, lengths) for name, v in packed.items()})
+
+
+def _warn_of_lost_labels(stage: Pack, labels: Ragged, pieces: _Pieces) -> None:
+    cut = pieces.documents[labels.lengths[pieces.documents] > pieces.lengths]
+    each = (labels.values[labels.bounds[n] : labels.bounds[n + 1]] != IGNORED for n in cut)
+    if any(learnt.any() and not learnt[: stage.length].any() for learnt in each):
+        warnings.warn(
+            f"{stage} cuts away every label of some documents. Raise length, or drop them with "
+            "Filter.",
+            stacklevel=1,
+        )
 
 
 class Packs(Selection):

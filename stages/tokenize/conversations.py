@@ -83,7 +83,9 @@ def dicts_of(value: Any) -> list[dict[str, Any]] | None:
 
 def messages_of(value: Any) -> list[Message]:
     """A conversation. Raises unless it is one."""
-    messages = [_from_sharegpt(message) for message in dicts_of(value) or ()]
+    if (turns := dicts_of(value)) == [] or value is None:
+        raise TypeError("the conversation is empty. Drop such rows with Filter, before Tokenize")
+    messages = [_from_sharegpt(message) for message in turns or ()]
     if not messages or not all(message.get("role") for message in messages):
         raise TypeError(f"it must hold lists of {{role, content}} dicts, not {value!r:.80}")
     for message in messages:
@@ -103,6 +105,12 @@ def _from_sharegpt(message: Message) -> Message:
     if message.get("role") or not isinstance(who := message.get("from"), str):
         return dict(message)
     others = {key: value for key, value in message.items() if key not in ("from", "value")}
+    if message.get("value") is None and not others.keys() & {
+        "content",
+        "tool_calls",
+        "function_call",
+    }:
+        raise TypeError(f"a turn from {who!r} has no value. Drop such rows with Filter")
     if who == "function_call":
         calls = _parsed(message.get("value"))
         calls = [

@@ -38,6 +38,7 @@ Fields = tuple[Ragged, Ragged]
 """Some rows' ids and labels."""
 
 _USUAL_COLUMNS = {"tools": "tools", "template_kwargs": "chat_template_kwargs"}
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
 _TELLING_LENGTH = 20  # a shorter prompt may begin its completions by chance
 
 
@@ -183,6 +184,11 @@ class Examples:
             ids, labels = chats.encode(chat, learnt[-1:] if is_last else learnt, tokenizing)
         if (labels == IGNORED).all() and (learnt or not turns):
             self._warn_of_no_labels(messages[chat.first :], rows.where(at))
+        elif odd := {str(message["role"]) for message in messages} - _USUAL_ROLES:
+            self._warn(
+                f"turns with the roles {sorted(odd)} have no labels. If they are the assistant's, "
+                "rename the roles with Map."
+            )
         return ids, labels
 
     def _ended(self, chat: Chat, ids: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -209,11 +215,12 @@ class Examples:
 
     def _warn_of_no_labels(self, messages: list[Message], where: str) -> None:
         roles = sorted({str(message["role"]) for message in messages})
+        fix = "Rename the roles with Map" if set(roles) - _USUAL_ROLES else "Drop those with Filter"
         self._warn(
             f"{where} has no labels, since the template shows none of its answers."
             if "assistant" in roles
             else f"a conversation with the roles {roles} has no labels, since only turns with the "
-            "role 'assistant' are learnt. Rename the roles with Map."
+            f"role 'assistant' are learnt. {fix}."
         )
 
     def _warn(self, problem: str) -> None:

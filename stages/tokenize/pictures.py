@@ -28,7 +28,8 @@ def size_of(picture: Any) -> tuple[int, int]:
     width, height = image.size
     # That of a PNG's own class would decode it, to look for a tag behind the pixels.
     is_on_its_side = Image.Image.getexif(image).get(_ORIENTATION) in (5, 6, 7, 8)
-    return (width, height) if is_on_its_side else (height, width)
+    is_turned_already = image.format == "TIFF"  # Pillow gives a TIFF's size as it is shown
+    return (width, height) if is_on_its_side and not is_turned_already else (height, width)
 
 
 def decoded(picture: Any) -> Any:

@@ -263,9 +263,8 @@ class Tokenize(Stage):
         return self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
 
     def _with_images(self, struct_fields: Collection[str], rows: Rows) -> Rows:
-        assert self.images is not None
         made = Examples(self, struct_fields).with_images(rows) if len(rows) else {}
-        return rows.holding({**rows.without([self.images, *self._outdated]).columns, **made})
+        return rows.holding({**rows.without([self.images or "", *self._outdated]).columns, **made})
 
     def _checked(self, rows: Rows, name: str) -> pa.Array:
         """A column of text. Raises, with the row, if a value is anything else."""

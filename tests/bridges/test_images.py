@@ -148,11 +148,18 @@ def test_with_a_cache_a_mix_and_a_resume(rows, tmp_path):
     assert sum(len(batch.get("image_grid_thw", ())) for batch in mixed) == 8
 
 
-def test_pictures_in_other_forms_and_on_their_side():
+def test_a_processor_takes_conversations_without_a_column_of_images():
+    text_only = source({"messages": ROWS[3]["messages"]})
+    (row,) = text_only | Tokenize(built("qwen2_vl")[0], messages="messages")
+    assert row["input_ids"] == alone("qwen2_vl", ROWS[3])["input_ids"][0].tolist()
+
+
+@pytest.mark.parametrize("form", ["JPEG", "TIFF"])
+def test_pictures_in_other_forms_and_on_their_side(form):
     image, content = Image.open(io.BytesIO(tiny_vlm.picture("red", 60, 20))), io.BytesIO()
     exif = Image.Exif()
     exif[0x0112] = 6
-    image.convert("L").save(content, "JPEG", exif=exif)
+    image.convert("L").save(content, form, exif=exif)
     expected = alone("qwen2_vl", ROWS[0] | {"images": [{"bytes": content.getvalue()}]})
     answer = ROWS[0]["messages"][1]["content"][0]["text"]
     for images, question in [

@@ -174,3 +174,11 @@ def test_every_command_takes_updates(run):
     assert status == 0 and "GlobalBatch" in text
     status, text = run("trace", recipe, "--step", "1", "--text")
     assert status == 0 and text.count(".parquet") == 16
+
+
+def test_peek_shows_what_packing_cuts_away_and_rows_of_several_micro_batches(run):
+    packs = "rows | Take(40) | Tokenize(tokenizer, 'c') | Pack(4, 'best_fit', overlong='truncate')"
+    text = run("peek", f"{packs} | GlobalBatch(4, 1) | Collate(pad_id=1)", "--batches", "1")[1]
+    assert "Lengths of input_ids in the first 40 documents" in text
+    assert "Pack cuts away 37.5% of the tokens" in text  # of 1 + 7 tokens, 1 + 4 are kept
+    assert "Truncation" not in text and text.count("input_ids of source row") == 3

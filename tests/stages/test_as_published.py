@@ -5,6 +5,7 @@ import io
 import json
 import struct
 import urllib.parse
+from pathlib import Path
 from unittest import mock
 
 import datasets
@@ -270,3 +271,13 @@ def test_only_so_many_bytes_of_token_files_stay_mapped(folder):
     with mock.patch.object(maps, "_MOST_BYTES", 30):
         assert sorted(row["input_ids"][0] for row in rows) == list(range(60_000, 60_005))
     assert [len(content) for content in maps._open.values()] == [14, 14]
+
+
+def test_a_repository_of_csv_is_typed_by_its_card_and_by_no_earlier_load(folder, tmp_path):
+    with mock.patch("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets"):
+        path = folder({"train.csv": "zip,count\n007,1.0\n010,NA\n"})
+        datasets.load_dataset(str(path))
+        assert [row["zip"] for row in ReadHub(path)] == ["007", "010"]
+        features = "[{name: zip, dtype: string}, {name: count, dtype: int64}]"
+        Path(path, "README.md").write_text(f"---\ndataset_info:\n  features: {features}\n---\n")
+        assert list(ReadHub(path)) == [{"zip": "007", "count": 1}, {"zip": "010", "count": None}]

@@ -148,3 +148,28 @@ def test_only_forms_that_were_wrong_have_new_keys(wrapper, write, tmp_path, monk
         patch.setattr(Tokenize, "_has_newer_forms", lambda *_: False)
         assert list(map(shards, sources)) == [1, 2]
     assert list(map(shards, sources)) == [2, 3]
+
+
+def sharegpt(*turns):
+    return source({"c": [{"from": who, "value": value} for who, value in turns]})
+
+
+@pytest.mark.parametrize(
+    ("turns", "message"),
+    [
+        ([("human", "Q"), ("claude", "A"), ("gpt", "B")], r"roles \['claude'\] have no labels"),
+        ([("human", "Q")], "has no labels.*Drop those with Filter"),
+    ],
+)
+def test_turns_that_are_not_learnt_are_warned_of(wrapper, turns, message):
+    with pytest.warns(UserWarning, match=message):
+        list(sharegpt(*turns) | Tokenize(wrapper, messages="c"))
+
+
+@pytest.mark.parametrize(
+    ("turns", "message"),
+    [([], "is empty"), ([("human", "Q"), ("gpt", None)], "from 'gpt' has no value")],
+)
+def test_what_a_conversation_lacks_is_named_with_the_fix(wrapper, turns, message):
+    with pytest.raises(TypeError, match=f"source row 0.*{message}. Drop such rows with Filter"):
+        list(sharegpt(*turns) | Tokenize(wrapper, messages="c"))

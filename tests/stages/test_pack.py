@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -158,3 +160,11 @@ def test_nested_lists_are_refused():
     rows = FromIterable(lambda: [{"input_ids": [1, 2], "boxes": [[1, 2], [3, 4]]}] * 99)
     with pytest.raises(TypeError, match="one flat list per row in 'boxes'"):
         list(rows | Pack(3, "best_fit", columns="boxes"))
+
+
+def test_truncating_away_every_label_is_warned_of():
+    rows = source({"input_ids": [1, 2, 3, 4], "labels": [-100, -100, -100, 4]})
+    with pytest.warns(UserWarning, match="cuts away every label"):
+        list(rows | Pack(3, "best_fit", overlong="truncate"))
+    with warnings.catch_warnings(action="error"):
+        list(rows | Pack(4, "best_fit", overlong="truncate"))
