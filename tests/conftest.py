@@ -2,9 +2,14 @@ import json
 import os
 
 import pytest
+from hypothesis.internal.conjecture import providers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.helpers import TORCHRUN, WORDS, Writer, python
+
+# Hypothesis also draws the constants of whichever modules a process has imported by then. Without
+# those, a seeded test draws the same examples in every run.
+providers._get_local_constants = providers.Constants
 
 
 @pytest.fixture(autouse=True)

@@ -88,6 +88,8 @@ class SourcePlan(Plan):
             self.record(fact.key, positions[unknown], found)
             self.census(fact.key).save()
         facts = self.facts(fact.key, positions)
+        if facts.null_count == len(facts):  # the type of their nulls depends on what else is known
+            return f"{len(facts)} dropped"
         return digest([digest_of(facts), facts.null_count])[:8]
 
     def digest_before(self, fact: Fact, stop: int) -> str:

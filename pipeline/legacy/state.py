@@ -37,9 +37,10 @@ def difference(saved: list[Any], stages: order.Ordering) -> str | None:
 
 
 def cannot_be_compared(saved: str, now: str) -> bool:
-    """Whether a hash of sample facts is version 2's, of a row's list of facts.
+    """Whether a hash of sample facts is version 2's, of lists of facts or of dropped rows alone.
 
-    It covers just those facts in each list that happened to be known, and so tells nothing.
+    Such a hash depends on which other facts happened to be known, and so tells nothing. Version 3
+    marks both cases with a word and a space.
     """
     return " " in now and " " not in saved
 

@@ -191,3 +191,18 @@ def test_a_refusal_names_the_option_or_the_file(write):
     (write(101) / "000.parquet").replace(folder / "001.parquet")
     with pytest.raises(ValueError, match=r"001\.parquet"):
         Loader(recipe()).load_state_dict(state)
+
+
+def test_a_state_loads_where_all_its_sample_rows_were_dropped(write, monkeypatch, tmp_path):
+    def loader():
+        rows = ReadParquet(data) | Filter(lambda row: row["id"] >= 70)
+        return Loader(rows | Batch(4, dedup="id", window=8))
+
+    data = write(90)
+    first = loader()
+    next(iter(first))
+    state = first.state_dict()
+    monkeypatch.setenv("EVENFEED_CACHE", str(tmp_path / "empty"))
+    with pytest.warns(UserWarning, match="resumed run measures"):
+        (resumed := loader()).load_state_dict(state)
+        assert real(resumed) == [*range(74, 90)]

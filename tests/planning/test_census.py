@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -15,6 +16,8 @@ import pytest
 import torch
 
 from pipeline import Loader
+from pipeline.census.kept import KeptRows
+from pipeline.data.rows import Rows
 from pipeline.storage import libraries
 from pipeline.storage.fingerprint import fingerprint
 from pipeline.util import jobs
@@ -354,3 +357,11 @@ def test_a_last_file_without_a_row_group_has_a_key(tmp_path):
             writer.write_table(table)
     for pattern, packs in (("*.arrow", 2), ("1.arrow", 0)):
         assert len(ReadArrow(tmp_path / pattern) | Pack(1) | Cache(tmp_path / "kept")) == packs
+
+
+def test_a_row_that_was_measured_twice_is_taken_from_the_kept_rows_once():
+    kept = KeptRows()
+    for positions in (np.array([0, 1, 2]), np.array([2, 3])):
+        kept.add(positions, Rows.at(positions, {}), pa.array(positions + 1), most_rows=99)
+    _, places, others = kept.take(np.array([2, 3, 4]))
+    assert [each.tolist() for each in places] == [[0], [1]] and others.tolist() == [2]

@@ -96,7 +96,7 @@ def test_a_resume_measures_what_was_consumed_only_if_the_census_is_lost(
     found, calls = resumed()
     assert found == expected and calls <= WINDOW
     monkeypatch.setenv("EVENFEED_CACHE", str(tmp_path / "empty"))
-    with pytest.warns(UserWarning, match="EVENFEED_CACHE shared"):
+    with pytest.warns(UserWarning, match="EVENFEED_CACHE is not"):
         found, calls = resumed()
     assert found == expected and len(consumed) <= calls <= len(consumed) + 2 * WINDOW < ROWS
 

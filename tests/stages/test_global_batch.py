@@ -265,3 +265,12 @@ def test_through_any_changes_each_virtual_rank_goes_on_token_for_token(data):
             with contextlib.closing(iter(whole)) as updates:
                 expected = (token for update in updates for token in tokens_of([update[number]]))
                 assert tokens == list(itertools.islice(expected, len(tokens)))
+
+
+def test_rows_go_on_after_each_of_several_changes_of_size():
+    state, seen = None, []
+    for size, steps in [(2, 3), (4, 2), (6, 1), (2, None)]:
+        build = lambda split: ROWS | split | GlobalBatch(size, virtual_ranks=2)  # noqa: E731
+        updates, state = updates_on(2, build, state, steps)
+        seen += real(itertools.chain(*updates), "index")
+    assert sorted(seen) == [*range(40)]
