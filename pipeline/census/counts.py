@@ -144,7 +144,7 @@ class RowCounts:
             elif not len(counts):
                 # Few at first, for a quick start. Then more, but never far ahead of their use.
                 times = min(max(start // (4 * census.few), 1), _MOST_MEASURED)
-                self._stride = census.few * (1 if census.fact.python else times)
+                self._stride = min(census.few * (1 if census.fact.python else times), _WINDOW)
                 stop = start + min(len(rows), self._stride)
                 counts = census.counts_between(start, stop)
             stop = start + len(counts)
