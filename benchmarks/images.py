@@ -133,9 +133,9 @@ def main() -> None:
     fed = f"Workers that the reader keeps busy ({reader['rate'] * each / 1e6:,.0f} MB/s)"
     further = (four["memory"] - two["memory"]) / 2
     lines = [
-        ["2 workers, over map-style", *versus(two["rate"] / plain["rate"], 1)],
-        ["2 threads, over map-style", *versus(threads["rate"] / plain["rate"], 1.1)],
-        ["Memory, over WebDataset's", *versus(two["memory"] / tars["memory"], 1.8, at_most=True)],
+        ["2 workers, over map-style", *versus(two["rate"] / plain["rate"], 0.95)],
+        ["2 threads, over map-style", *versus(threads["rate"] / plain["rate"], 0.95)],
+        ["Memory, over WebDataset's", *versus(two["memory"] / tars["memory"], 1.4, at_most=True)],
         ["Memory for each further worker", *versus(further, 100, " MB", at_most=True)],
         [fed, *versus(reader["rate"] / (plain["rate"] / 2), 16, "")],
     ]

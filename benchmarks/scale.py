@@ -5,6 +5,7 @@ import resource
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,7 @@ from simulated import Simulated
 
 from pipeline.planning.plan import row_positions
 from pipeline.scanning.shards import Cursor
-from stages import Batch, Collate, Map, ReadParquet, Shuffle, SplitByNode
+from stages import Batch, Collate, Map, Pack, ReadJson, ReadParquet, Repeat, Shuffle, SplitByNode
 
 
 def one_epoch(folder: str, collate: bool) -> Result:
@@ -31,6 +32,36 @@ def length(folder: str) -> Result:
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
     began = time.perf_counter()
     return {"rows": len(ReadParquet(folder) | Shuffle()), "seconds": time.perf_counter() - began}
+
+
+def uniform_epoch(folder: str) -> Result:
+    """The time of an epoch over JSON Lines in a uniform order, with the indexing."""
+    began = time.perf_counter()
+    rows = sum(1 for _ in ReadJson(folder) | Shuffle(window="all"))
+    return {"rows": rows, "seconds": time.perf_counter() - began}
+
+
+def tiny_source_start(folder: str) -> Result:
+    """The time to the first batch of packs from a source of a few rows that is repeated."""
+    rows = ReadParquet(folder) | Shuffle() | SplitByNode(0, 1) | Repeat()
+    began = time.perf_counter()
+    next(iter(rows | Pack(2048, "best_fit") | Batch(8) | Collate(pad_id=0)))
+    return {"seconds": time.perf_counter() - began}
+
+
+def _small_things(root: Path, tokens: pa.Table) -> Iterator[list[str]]:
+    seconds = []
+    for count in (1000, 10_000):
+        (folder := root / f"json {count}").mkdir()
+        for number in range(count):
+            lines = (f'{{"id": {number * 10 + n}}}\n' for n in range(10))
+            (folder / f"{number}.jsonl").write_text("".join(lines))
+        seconds.append(isolated(uniform_epoch, str(folder))["seconds"])
+    label = f"A uniform epoch of 10,000 JSON files ({seconds[1]:.1f} s), over 1,000"
+    yield [label, *versus(seconds[1] / seconds[0], 12, at_most=True)]
+    data.write(tokens[:13], root / "tiny", 1)
+    start = isolated(tiny_source_start, str(root / "tiny"))["seconds"]
+    yield ["First best-fit batch from 13 rows that are repeated", f"{start:.2f} s"]
 
 
 def plan_one_rank(split_first: bool) -> Result:
@@ -123,7 +154,7 @@ def main() -> None:
             rows.append(
                 ["The same, peak memory", *versus(result["memory"], 500, " MB", at_most=True)]
             )
-        show(["Measure", "Result", "Target", "Met"], rows)
+        show(["Measure", "Result", "Target", "Met"], [*rows, *_small_things(root, tokens)])
 
         data.write(tokens, root / "huge", data.FILES, whole)
         layouts = {"1,000 rows": data.FOLDER / "tokens", "a whole file": root / "huge"}

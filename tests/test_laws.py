@@ -443,7 +443,8 @@ def check_laws(draw, write, kinds=KINDS):
         if rank == 0 and draw(st.integers(0, 9)) == 7:
             assert plains(Loader(recipe, num_workers=2)) == plains(items)
         if remainder:
-            for batch, item in zip(recipe | Collate(3), items, strict=True):
+            collated = recipe | Collate(3, columns=["input_ids", "attention_mask"])
+            for batch, item in zip(collated, items, strict=True):
                 tokens = [ids[:3] for ids in item["input_ids"]]
                 longest = max(map(len, tokens))
                 assert batch["input_ids"].tolist() == [t + [0] * (longest - len(t)) for t in tokens]

@@ -118,9 +118,9 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
     [
         json.dumps(ROWS),
         "\ufeff" + json.dumps(ROWS, indent=2).replace("\n", "\r\n"),
-        gzip.compress(json.dumps(ROWS).encode()),
+        gzip.compress(json.dumps(ROWS).encode(), mtime=0),
         LINES.replace(b"\n", b"\r"),
-        gzip.compress(LINES).ljust(2048, b"\0"),
+        gzip.compress(LINES, mtime=0).ljust(2048, b"\0"),
     ],
     ids=["array", "indented", "compressed array", "carriage returns", "padded gzip"],
 )

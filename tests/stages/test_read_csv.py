@@ -44,7 +44,7 @@ def saved(folder, *contents):
         CLEAN.replace("h\n", "h\n\n"),
         "Tides, by port;;\n;;\n" + SEMICOLONS,
         'id, text, depth,,\n1,"ebb, é",1.50,,\n2,"a ""b""\nc",,,\n',
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
     ],
 )
 def test_a_file_as_it_is_saved(tmp_path, content):

@@ -87,7 +87,7 @@ def test_a_broken_line_is_named(folder, line, cause, pack, columns):
     [
         (json.dumps(ROWS, indent=2).encode()[:-9], "not one whole JSON array"),
         (json.dumps(ROWS[0], indent=2).encode(), "line 1: it is not one whole JSON object"),
-        (gzip.compress(CLEAN * 50)[:-30], "cut short"),
+        (gzip.compress(CLEAN * 50, mtime=0)[:-30], "cut short"),
         (CLEAN.decode().encode("utf-16"), "UTF-16"),
         (LINES[0] + b'{"text": "' + b"a" * 2000, "line 2: it is longer than"),
         (b'{"id":{"0":1,"7":2},"text":{"0":"a","7":"b"}}', "whole pandas table .* lines=True"),
