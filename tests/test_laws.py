@@ -443,7 +443,7 @@ def check_laws(draw, write, kinds=KINDS):
         if rank == 0 and draw(st.integers(0, 9)) == 7:
             assert plains(Loader(recipe, num_workers=2)) == plains(items)
         if remainder:
-            collated = recipe | Collate(3, columns=["input_ids", "attention_mask"])
+            collated = recipe | Collate(3, columns=["input_ids"])
             for batch, item in zip(collated, items, strict=True):
                 tokens = [ids[:3] for ids in item["input_ids"]]
                 longest = max(map(len, tokens))
