@@ -53,6 +53,7 @@ def _rate(loader: Any, field: Any) -> Result:
 
 def evenfeed(workers: int, threads: int | None = None) -> Result:
     """From Parquet, with the default window."""
+    pa.array([0])  # which imports pandas, or that would be on the clock
     decode = Map(lambda row: {"pixels": pixels(row["jpg"])}, remove_columns="jpg", threads=threads)
     recipe = ReadParquet(FOLDER / "parquet") | Shuffle() | decode | Batch(SIZE) | Collate()
     return _rate(Loader(recipe, workers), "pixels")

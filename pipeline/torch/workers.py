@@ -112,6 +112,7 @@ class Workers:
 @contextlib.contextmanager
 def _running(loader: DataLoader[Any]) -> Iterator[Iterator[Any]]:
     """A pass over a DataLoader, whose workers end with it unless they persist."""
+    pa.array([0])  # pyarrow imports pandas on first use, which each worker would do for itself
     # Forked workers would share this memory, and keep a copy of it once it is used again.
     pa.default_memory_pool().release_unused()
     results: Any = iter(loader)
