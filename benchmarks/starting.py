@@ -34,6 +34,7 @@ from stages import (
 from stages.tokenize.encoder import Encoder
 
 LENGTH, SIZE, STEPS = 2048, 8, 2400
+pa.array([0])  # which imports pandas, or that would be on the clock
 
 
 def pretraining(folder: str, steps: int | None = None, pack: bool = True) -> Pipeline:

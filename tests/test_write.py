@@ -199,6 +199,18 @@ def test_a_full_disk_or_a_second_job_leaves_whole_files(write, tmp_path):
     assert list(ReadParquet(folder)) == list(recipe) and len(contents(folder)) == 10
 
 
+@pytest.mark.parametrize("failing", range(3))
+def test_a_part_is_absent_if_any_of_its_row_groups_fails(write, tmp_path, monkeypatch, failing):
+    monkeypatch.setattr("pipeline.writing.job._GROUP_ROWS", 1)
+    monkeypatch.setattr("pipeline.writing.making._PYTHON_ROWS", 1)
+    recipe, outcomes = ReadParquet(write(3)) | Map(score), [None] * 3
+    outcomes[failing] = OSError(28, "No space left on device")
+    full = mock.patch.object(pq.ParquetWriter, "write_table", side_effect=outcomes)
+    with full, pytest.raises(OSError, match="No space"):
+        recipe.write(tmp_path / "out")
+    assert not contents(tmp_path / "out")
+
+
 KILLED = """
 import os, sys
 from pipeline.writing import job, making

@@ -6,7 +6,9 @@ import contextlib
 import itertools
 import re
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -257,9 +259,9 @@ class _Job:
         count = 0
         try:
             with self._folder.creating(part.name) as draft:
-                with pq.ParquetWriter(draft, schema, write_page_checksum=True) as writer:
+                with _parquet_file(draft, schema) as append:
                     for table in filter(len, itertools.chain([first], tables)):
-                        writer.write_table(table, 2 * _GROUP_ROWS)
+                        append(table)
                         count += len(table)
                 self._require_agreement()
         except FileNotFoundError:
@@ -274,3 +276,24 @@ class _Job:
             with self._guard:
                 self._earlier = self._adopt_finished()
             self.checked_names()
+
+
+@contextlib.contextmanager
+def _parquet_file(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
+    """Gives a function that appends a table. That is encoded while the caller makes the next."""
+    with (
+        pq.ParquetWriter(path, schema, write_page_checksum=True) as writer,
+        ThreadPoolExecutor(1, jobs.BACKGROUND) as encoder,
+    ):
+        pending: list[Future[None]] = []
+
+        def wait() -> None:
+            while pending:
+                pending.pop().result()
+
+        def append(table: pa.Table) -> None:
+            wait()
+            pending.append(encoder.submit(writer.write_table, table, 2 * _GROUP_ROWS))
+
+        yield append
+        wait()
