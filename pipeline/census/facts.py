@@ -7,6 +7,7 @@ it is delivered, so that the work of making it is done once.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable
@@ -82,7 +83,9 @@ class CensusPlan(Plan):
         self.sources = upstream.at_sources(self.fact)
         self._scan: Scan | None = None
         self._window = upstream.layout.shuffled_rows or upstream.layout.window()
-        self._kept, self._unsaved, self.is_complete = KeptRows(), 0, False
+        self._kept, self.is_complete = KeptRows(), False
+        # The rows measured since the last save, by rank: one save serves all virtual ranks.
+        self._unsaved = context.once("unsaved", collections.Counter[int])
         self._latest: tuple[int, Any] = 0, np.zeros(0, np.int8)  # a position, and facts from there
         self.few = max(min(FEW_ROWS, _FEW_ROWS_BYTES // upstream.layout.row_bytes), 1)
 
@@ -182,7 +185,7 @@ class CensusPlan(Plan):
 
     def save(self) -> None:
         """Store the facts that are only in memory."""
-        self._unsaved = 0
+        self._unsaved.clear()
         for source, _ in self.sources:
             source.census(self.fact.key).save()
 
@@ -221,8 +224,8 @@ class CensusPlan(Plan):
                 context.activity.progress.update(len(run))
         facts = columns.concat(found)
         self.upstream.record(self.fact.key, positions, facts)
-        self._unsaved += len(positions)
-        if self._unsaved >= self._window:
+        self._unsaved[context.rank] += len(positions)
+        if self._unsaved.total() >= self._window * context.streams:
             self.save()
         return facts
 

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from pipeline import Loader
+from pipeline.census.store import Census
 from pipeline.epoch.schedule import Schedule
 from pipeline.scanning.shards import Shards
 from stages import (
@@ -20,6 +22,7 @@ from stages import (
     BatchByTokens,
     Cache,
     Collate,
+    Filter,
     GlobalBatch,
     Map,
     Mix,
@@ -274,3 +277,13 @@ def test_rows_go_on_after_each_of_several_changes_of_size():
         updates, state = updates_on(2, build, state, steps)
         seen += real(itertools.chain(*updates), "index")
     assert sorted(seen) == [*range(40)]
+
+
+def test_the_census_is_saved_once_for_the_windows_of_all_virtual_ranks(write):
+    rows = ReadParquet(write(3000, 3000, 3000, 3000, group=1000)) | Shuffle(window=1024)
+    kept = rows | SplitByNode(0, 1) | Repeat() | Filter(lambda row: row["id"] % 2)
+    with contextlib.closing(iter(kept | GlobalBatch(200, virtual_ranks=4))) as updates:
+        next(updates)  # the start saves too, and so does the end
+        with mock.patch.object(Census, "save", autospec=True, side_effect=Census.save) as save:
+            assert len(list(itertools.islice(updates, 24))) == 24
+    assert save.call_count == 2  # 10,000 rows and a few more, in rounds of 4 windows
