@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.dataset  # with pandas, which pyarrow would otherwise import on the clock
 import pyarrow.parquet as pq
 import torch
-from harness import Result, timed
+from harness import Result, timed, warm_up_pyarrow
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
@@ -25,7 +25,7 @@ from pipeline import Loader, Stage
 from stages import Batch, Collate, Map, ReadParquet, Shuffle, Take
 
 SIZE, LONGEST, BUFFER = 64, 512, 10_000
-pa.array(np.zeros(1))
+warm_up_pyarrow()
 
 
 def sizes(batches: Iterable[dict[str, torch.Tensor]]) -> Iterator[int]:

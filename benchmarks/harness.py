@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import pyarrow as pa
 from tabulate import tabulate
 
 Result = dict[str, float]
@@ -67,6 +68,11 @@ def _watch(process: psutil.Popen, peak: list[int], wanted: bool) -> None:
         except psutil.Error:
             pass
         time.sleep(0.05)
+
+
+def warm_up_pyarrow() -> None:
+    """Keep pandas' import off the clock. pyarrow imports it when it makes its first array."""
+    pa.array([0])
 
 
 def timed(batches: Callable[[], Iterable[int]], least_seconds: float = LEAST_SECONDS) -> Result:

@@ -9,7 +9,7 @@ import data
 import numpy as np
 import pyarrow as pa
 import torch
-from harness import Result, isolated, medians, show, timed, versus
+from harness import Result, isolated, medians, show, timed, versus, warm_up_pyarrow
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -53,7 +53,7 @@ def _rate(loader: Any, field: Any) -> Result:
 
 def evenfeed(workers: int, threads: int | None = None) -> Result:
     """From Parquet, with the default window."""
-    pa.array([0])  # which imports pandas, or that would be on the clock
+    warm_up_pyarrow()
     decode = Map(lambda row: {"pixels": pixels(row["jpg"])}, remove_columns="jpg", threads=threads)
     recipe = ReadParquet(FOLDER / "parquet") | Shuffle() | decode | Batch(SIZE) | Collate()
     return _rate(Loader(recipe, workers), "pixels")
@@ -135,7 +135,7 @@ def main() -> None:
     further = (four["memory"] - two["memory"]) / 2
     lines = [
         ["2 workers, over map-style", *versus(two["rate"] / plain["rate"], 0.95)],
-        ["2 threads, over map-style", *versus(threads["rate"] / plain["rate"], 0.95)],
+        ["2 threads, over map-style", *versus(threads["rate"] / plain["rate"], 1.1)],
         ["Memory, over WebDataset's", *versus(two["memory"] / tars["memory"], 1.4, at_most=True)],
         ["Memory for each further worker", *versus(further, 100, " MB", at_most=True)],
         [fed, *versus(reader["rate"] / (plain["rate"] / 2), 16, "")],

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from harness import Result, isolated, medians, show, timed, versus
+from harness import Result, isolated, medians, show, timed, versus, warm_up_pyarrow
 
 from stages import Batch, Collate, Filter, FromDataset, Pack, ReadParquet, Shuffle
 
@@ -48,7 +48,7 @@ def write_facts(folder: Path, millions: int) -> None:
 
 def plan_epoch(folder: str, name: str, one_core: bool) -> Result:
     """The time that `len` takes in a new process."""
-    pa.array(np.zeros(1))  # imports pandas
+    warm_up_pyarrow()
     if one_core:
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     began = time.perf_counter()

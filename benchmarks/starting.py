@@ -14,7 +14,7 @@ import data
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from harness import Result, isolated, medians, show, versus
+from harness import Result, isolated, medians, show, versus, warm_up_pyarrow
 from simulated import Simulated
 from tokenizers import Tokenizer
 
@@ -34,7 +34,7 @@ from stages import (
 from stages.tokenize.encoder import Encoder
 
 LENGTH, SIZE, STEPS = 2048, 8, 2400
-pa.array([0])  # which imports pandas, or that would be on the clock
+warm_up_pyarrow()
 
 
 def pretraining(folder: str, steps: int | None = None, pack: bool = True) -> Pipeline:

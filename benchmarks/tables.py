@@ -13,14 +13,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from harness import Result, isolated, medians, show, versus
+from harness import Result, isolated, medians, show, versus, warm_up_pyarrow
 
 from pipeline import Loader
 from stages import Batch, Collate, Map, ReadParquet, Shuffle
 
 NAMES = [f"x{number}" for number in range(200)]
 ROWS, SIZE, WINDOW = 2**19, 8192, 65_536
-pa.array(np.zeros(1))  # which imports pandas, or that would be on the clock
+warm_up_pyarrow()
 
 
 def _cpu_time(batches: Iterable[dict[str, Any]]) -> Result:

@@ -280,7 +280,11 @@ class _Job:
 
 @contextlib.contextmanager
 def _parquet_file(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table], None]]:
-    """Gives a function that appends a table. That is encoded while the caller makes the next."""
+    """Open a Parquet file, and give a function that appends a table to it.
+
+    A thread encodes each table while the caller makes the next. If that fails, the error is raised
+    by the next append, or at the end of the block.
+    """
     with (
         pq.ParquetWriter(path, schema, write_page_checksum=True) as writer,
         ThreadPoolExecutor(1, jobs.BACKGROUND) as encoder,
