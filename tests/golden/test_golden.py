@@ -3,12 +3,9 @@
 import hashlib
 import json
 import shutil
-import sys
 from pathlib import Path
 
-import pyarrow as pa
 import pytest
-import tokenizers
 import torch.distributed.checkpoint as dcp
 
 from pipeline import Loader
@@ -32,6 +29,7 @@ from stages import (
     SplitByNode,
 )
 from tests.golden import recipes
+from tests.golden.releases import keys_are_as_released
 from tests.helpers import plains, watching_what_is_made
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*key")
@@ -108,23 +106,15 @@ def test_the_keys_of_what_is_stored(cache):
     assert fingerprint(Map(dict, remove_columns=["a"])) == "bfe4a7a02b351eae21c102717e8fdf04"
 
 
-@pytest.fixture
-def released(cache, tmp_path):
-    """The folder of a released Cache, beside its census. To take or write either is a failure."""
-    shutil.copytree(GOLDEN / "released/cache", cache)
-    with watching_what_is_made() as made:
-        yield shutil.copytree(GOLDEN / "released/kept", tmp_path / "kept")
-    assert not made
-
-
 @pytest.mark.parametrize("name", [*recipes.STORED, *recipes.STORED_WITH_CODE])
-def test_a_released_census_or_cache_is_used(released, name):
-    versions = sys.version_info[:2], pa.__version__, tokenizers.__version__
-    if name in recipes.STORED_WITH_CODE and versions != ((3, 11), "27.0.0", "0.23.3"):
-        pytest.skip("its key holds the versions that it was stored with")
+def test_a_released_census_or_cache_is_used(cache, tmp_path, name):
+    shutil.copytree(GOLDEN / "released/cache", cache)
+    kept = shutil.copytree(GOLDEN / "released/kept", tmp_path / "kept")
     build = (recipes.STORED | recipes.STORED_WITH_CODE)[name]
-    for _ in ("as it was stored", "and after any migration"):
-        assert digest(plains(build(released))) == EXPECTED["items"][name]
+    with watching_what_is_made() as made:
+        for _ in ("as it was stored", "and after any migration"):
+            assert digest(plains(build(kept))) == EXPECTED["items"][name]
+    assert not made or (name in recipes.STORED_WITH_CODE and not keys_are_as_released())
 
 
 def test_an_option_that_is_added_to_a_stage_changes_no_key(monkeypatch):

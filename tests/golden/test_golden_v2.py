@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 
@@ -10,6 +9,7 @@ from pipeline import Loader
 from pipeline.storage.fingerprint import digest
 from stages import SplitByNode
 from tests.golden import recipes_v2 as recipes
+from tests.golden.releases import keys_are_as_released
 from tests.helpers import plains, watching_what_is_made
 
 RELEASED = recipes.HERE / "released-v2"
@@ -33,14 +33,13 @@ def test_a_released_state_that_hashed_a_partial_census_loads():
     assert plains(loader) == plains(recipe)[1:]
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the keys hold Python's version")
 @pytest.mark.parametrize("name", [*recipes.STORED, *recipes.UNTRUSTED])
 def test_what_was_stored_is_used_unless_its_key_could_stand_for_other_rows(cache, tmp_path, name):
     shutil.copytree(RELEASED / "cache", cache)
     kept = shutil.copytree(RELEASED / "kept", tmp_path / "kept")
     with watching_what_is_made() as made:
         items = plains((recipes.STORED | recipes.UNTRUSTED)[name](kept))
-    assert bool(made) == (name in recipes.UNTRUSTED)
+    assert bool(made) == (name in recipes.UNTRUSTED) or (made and not keys_are_as_released())
     if name == "blocks without a version":
         assert [row["key"] for row in items] == [*range(6)]
     else:

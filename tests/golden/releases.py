@@ -1,0 +1,21 @@
+"""What the golden tests need to know of the Python and libraries that made the golden files."""
+
+import sys
+
+import numpy as np
+import pyarrow as pa
+import tokenizers
+
+
+def keys_are_as_released():
+    """Whether the versions that go into keys are those of the golden files.
+
+    With others, the rows are checked all the same, but what has code in its key is made again.
+    """
+    libraries = np.__version__, pa.__version__, tokenizers.__version__
+    return sys.version_info[:2] == (3, 11) and libraries == ("2.4.6", "27.0.0", "0.23.3")
+
+
+def load(loader, state):
+    loader.load_state_dict(state)
+    return loader

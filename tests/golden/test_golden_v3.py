@@ -1,0 +1,77 @@
+"""What release 9f4b0b2 gave and stored must keep its meaning. Do not regenerate the files."""
+
+import collections
+import itertools
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import stages
+from pipeline.data.update import batches_of
+from pipeline.runtime.parcels import stages_within
+from pipeline.storage.fingerprint import digest
+from tests.golden import recipes_v3 as recipes
+from tests.golden.releases import keys_are_as_released, load
+from tests.helpers import plains, watching_what_is_made
+
+RELEASED = recipes.HERE / "released-v3"
+EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+RUNS = EXPECTED["runs"]
+
+# On other ranks these pack, drop or end otherwise, so their batches' `index` is no measure.
+NOT_BY_ROWS = {"dropped", "best fit", "endless packs", "texts", "chats", "named mix"}
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def resumed(name, world_size, state):
+    return [load(loader, state) for loader in recipes.loaders(name, world_size)]
+
+
+def real_rows(group, steps=None):
+    items = (item for loader in group for item in itertools.islice(loader, steps))
+    batches = (batch for item in items for batch in batches_of(item))
+    found = (np.atleast_1d(batch.index)[np.atleast_1d(batch.valid)] for batch in batches)
+    return collections.Counter(itertools.chain.from_iterable(each.tolist() for each in found))
+
+
+@pytest.mark.parametrize("name", recipes.RESUMED)
+def test_a_new_run_has_the_released_order(name):
+    assert recipes.steps_of(recipes.loaders(name, 2)) == RUNS[name]["steps"]
+
+
+@pytest.mark.parametrize("name", recipes.RESUMED | recipes.REORDERED)
+def test_a_released_state_goes_on_with_the_rows_that_it_had_left(name):
+    for saved in RUNS[name]["states"]:
+        rest = RUNS[name]["steps"][saved["step"] :]
+        assert recipes.steps_of(resumed(name, 2, saved["state"])) == rest
+        assert recipes.steps_of(resumed(name, 3, saved["state"])) == saved["on three"]
+        saved_again = resumed(name, 2, saved["state"])[0].state_dict()
+        assert recipes.steps_of(resumed(name, 2, saved_again)) == rest
+
+
+@pytest.mark.parametrize("name", sorted(recipes.RESUMED.keys() - NOT_BY_ROWS))
+def test_what_is_pinned_for_other_ranks_is_the_rest_of_the_epoch(name):
+    saved = RUNS[name]["states"][0]
+    before = real_rows(recipes.loaders(name, 2), saved["step"])
+    after = real_rows(resumed(name, 3, saved["state"]))
+    assert before + after == real_rows(recipes.loaders(name, 2))
+
+
+def test_every_source_and_ordering_stage_is_pinned():
+    builders = [*recipes.RESUMED.values()]
+    chains = [build(stages.SplitByNode())._stages for build in builders]
+    used = {type(stage).__name__ for c in chains for stage in (c[0], *stages_within(c))}
+    assert set(stages.__all__) - used == {"Cache", "Collate", "Map"}  # `STORED` has the first
+
+
+@pytest.mark.parametrize("name", recipes.STORED | recipes.STORED_WITH_CODE)
+def test_a_released_census_or_cache_is_used(cache, tmp_path, name):
+    shutil.copytree(RELEASED / "cache", cache)
+    kept = shutil.copytree(RELEASED / "kept", tmp_path / "kept")
+    with watching_what_is_made() as made:
+        items = plains((recipes.STORED | recipes.STORED_WITH_CODE)[name](kept))
+    assert digest(repr(items).encode()) == EXPECTED["items"][name]
+    assert not made or (name in recipes.STORED_WITH_CODE and not keys_are_as_released())
