@@ -6,11 +6,22 @@ from pipeline.core import Pipeline, Source
 from pipeline.epoch.schedule import Meta
 from pipeline.stage.base import Stage
 from pipeline.torch.evaluation import gather
+from pipeline.util.warning import CostWarning, EvenfeedWarning, SkipWarning
 
 if TYPE_CHECKING:
     from pipeline.torch.loader import Loader
 
-__all__ = ["Loader", "Meta", "Pipeline", "Source", "Stage", "gather"]
+__all__ = [
+    "CostWarning",
+    "EvenfeedWarning",
+    "Loader",
+    "Meta",
+    "Pipeline",
+    "SkipWarning",
+    "Source",
+    "Stage",
+    "gather",
+]
 
 
 def __getattr__(name: str) -> Any:

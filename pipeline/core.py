@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import os
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.epoch.trace import trace
 from pipeline.planning.context import Context
+from pipeline.planning.order import Setting
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
 from pipeline.stage.source import BlockSource
@@ -53,6 +53,7 @@ class Pipeline:
             if stage._is_source:
                 raise ValueError(f"{stage} is a source, so it comes first. Join sources with Mix.")
         if stages[0]._is_source:
+            stages = tuple(each._followed_by(stages[n:]) for n, each in enumerate(stages, 1))
             Traits.of(stages)
         self._chain = stages
 
@@ -143,14 +144,16 @@ class Pipeline:
             position = resume.load(state, recipe._schedule)
             if position.ended:  # saved as the run ended
                 *legs, last = position.ended
-                position = resume.Position(position.epoch - 1, tuple(legs), last.steps)
+                position = position._replace(
+                    epoch=position.epoch - 1, legs=tuple(legs), step=last.steps, ended=()
+                )
             if 0 <= step < position.earlier_steps:
                 raise ValueError(
                     f"The run changed its course in step {position.earlier_steps}. To trace step "
                     f"{step}, use the recipe and a state from before that."
                 )
         position = position.at(step)
-        return recipe._schedule(position.epoch, position.legs), position
+        return recipe._schedule(*position.course), position
 
     def write(
         self,
@@ -170,12 +173,16 @@ class Pipeline:
         target = Target(Folder.at(folder, storage_options), columns, schema, version)
         return write(self._stages, self._context(), target)
 
-    def to_torch(self) -> TorchDataset:
-        """An `IterableDataset` for `DataLoader(..., batch_size=None)`."""
+    def to_torch(self, vouch: str | None = None) -> TorchDataset:
+        """An `IterableDataset` for `DataLoader(..., batch_size=None)`.
+
+        `vouch` is as for `Loader`, and is for a `StatefulDataLoader`'s state.
+        """
         from pipeline.torch.dataset import TorchDataset
 
+        self._require_split()
         _ = self._schedule().steps  # any census that this needs is taken once, for all workers
-        return TorchDataset(self)
+        return TorchDataset(self, vouch)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_schedules"}
@@ -200,7 +207,14 @@ class Pipeline:
 
     def _renewed_recipe(self) -> Pipeline:
         """This pipeline, or a fresh one if some stage has `_renewed` itself."""
-        stages = tuple(stage._renewed() for stage in self._stages)
+        return self._holding(tuple(stage._renewed() for stage in self._stages))
+
+    def _before(self, later: Sequence[Stage]) -> Pipeline:
+        """This pipeline, with the defaults that its stages have if some others follow."""
+        stages = enumerate(self._stages, 1)
+        return self._holding(tuple(s._followed_by((*self._stages[n:], *later)) for n, s in stages))
+
+    def _holding(self, stages: tuple[Stage, ...]) -> Pipeline:
         if all(new is old for new, old in zip(stages, self._stages, strict=True)):
             return self
         other = Pipeline(stages)
@@ -225,24 +239,32 @@ class Pipeline:
         )
         return topology
 
+    def _require_split(self) -> None:
+        """Raise if every rank of this job would get every row, and the recipe does not say so."""
+        ranks = distributed.detect().world_size
+        if ranks > 1 and self._traits_so_far().split is None:
+            raise ValueError(
+                f"There are {ranks} ranks and no SplitByNode, so each of them would get every row. "
+                "Add SplitByNode(), or SplitByNode(0, 1) if that is meant."
+            )
+
     def _context(self) -> Context:
         rank, world_size = self._topology()
         return Context(self._memory, self._epoch, rank=rank, world_size=world_size)
 
-    def _schedule(self, epoch: int | None = None, legs: tuple[Leg, ...] = ()) -> Schedule:
+    def _schedule(
+        self,
+        epoch: int | None = None,
+        legs: tuple[Leg, ...] = (),
+        settings: tuple[Setting, ...] = (),
+    ) -> Schedule:
         """The plan of an epoch, or of what is left of it after some legs on other topologies."""
-        context = self._context().but(epoch=self._epoch if epoch is None else epoch)
-        key = context.epoch, context.rank, context.world_size, legs
+        epoch = self._epoch if epoch is None else epoch
+        context = self._context().but(epoch=epoch, settings=settings)
+        key = epoch, context.rank, context.world_size, legs, settings
         if key not in self._schedules:
-            ranks = distributed.detect().world_size
-            if ranks > 1 and self._traits_so_far().split is None:
-                warnings.warn(
-                    f"There are {ranks} ranks and no SplitByNode, so each of them gets every row. "
-                    "Add SplitByNode(), or SplitByNode(rank=0, world_size=1) if that is meant.",
-                    stacklevel=3,
-                )
             schedule = elastic.schedule_of(self._stages, context, legs)
-            for old in list(self._schedules)[:-2]:  # a resumed loader goes between three
+            for old in list(self._schedules)[:-3]:  # a resumed loader goes between four
                 del self._schedules[old]
             self._schedules[key] = schedule
         return self._schedules[key]

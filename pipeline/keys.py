@@ -17,7 +17,7 @@ import itertools
 import json
 from typing import Any, NamedTuple
 
-from pipeline.planning.order import Mark, fields_of
+from pipeline.planning.order import Mark, Setting, fields_of, value_of
 from pipeline.planning.plan import Fact, Plan, rowwise_chain
 from pipeline.scanning.shards import Shards
 from pipeline.storage.fingerprint import digest, fingerprint, fingerprint_if_possible
@@ -81,7 +81,7 @@ class Keys:
         a model's device does. Then only the functions' own code counts.
         """
         content = [fact.content_key, self._content(shards)]
-        return fingerprint(content if version is None else [_outline(content), version])
+        return fingerprint(content if version is None else [outline(content), version])
 
     def _lineage(self, plan: Plan) -> list[Any]:
         """All that decides any plan's rows and their order."""
@@ -101,7 +101,7 @@ class Keys:
 
     def _options(self, plan: Plan) -> Any:
         """A plan's options about order. What a `Mark` stands for is in the lineage already."""
-        return json.dumps([v for v in (plan.order_key or {}).values() if not isinstance(v, Mark)])
+        return json.dumps([v for v in options_in_keys(plan).values() if not isinstance(v, Mark)])
 
     def _sized(self, lineage: list[Any], rows: int, version: Any) -> str:
         return self._hashed([lineage, rows], version)
@@ -110,13 +110,20 @@ class Keys:
         return fingerprint(content if version is None else [content, version])
 
 
-def _outline(value: Any) -> Any:
+def options_in_keys(plan: Plan) -> dict[str, Any]:
+    """A plan's options about order, as keys hold them: of its settings, only the window."""
+    options = (plan.order_key or {}).items()
+    kept = {n: each for n, each in options if n == "window" or not isinstance(each, Setting)}
+    return {name: value_of(each) for name, each in kept.items()}
+
+
+def outline(value: Any) -> Any:
     """Content keys, with only the code of a function, and the type of what cannot be hashed."""
     if type(value) in (list, tuple):
-        return list(map(_outline, value))
+        return list(map(outline, value))
     fields = fields_of(value) if dataclasses.is_dataclass(value) else {}
     if any(map(callable, fields.values())):
-        return [type(value).__name__, {name: _outline(each) for name, each in fields.items()}]
+        return [type(value).__name__, {name: outline(each) for name, each in fields.items()}]
     return fingerprint_if_possible(_code_of(value) if callable(value) else value) or (
         type(value).__name__
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
 from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame
-from pipeline.stage.functions import require_function, snapshot, warn_of_unknown
+from pipeline.stage.functions import NamedColumns, require_function, snapshot
 from pipeline.stage.traits import Traits
 
 
@@ -44,14 +45,16 @@ class FlatMap(Stage):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         upstream.layout.require(self, self.remove_columns)
-        families = Mapped(self._good_rows(upstream, context), self._families, content_key=self)
+        named = context.once("named", lambda: NamedColumns(self, upstream.layout.known_columns))
+        change = functools.partial(self._families, named)
+        families = Mapped(self._good_rows(upstream, context), change, content_key=self)
         return Children(
             CensusPlan(families, self, context, family_sizes, None, "children"), context
         )
 
-    def _families(self, rows: Rows) -> Rows:
+    def _families(self, named: NamedColumns, rows: Rows) -> Rows:
         """The same rows, each holding the list of those that it turns into."""
-        warn_of_unknown(self, "remove_columns", self.remove_columns, rows.columns)
+        named.require("remove_columns", self.remove_columns, rows.columns)
         families = []
         for at, row in enumerate(rows.to_dicts(self)):
             kept = snapshot({name: v for name, v in row.items() if name not in self.remove_columns})

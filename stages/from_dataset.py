@@ -1,4 +1,4 @@
-"""Rows from the `datasets` library."""
+"""Rows from the `datasets` library, from a table in memory, or from a map-style data set."""
 
 from __future__ import annotations
 
@@ -12,28 +12,41 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.core import Source
-from pipeline.data.datatypes import struct_fields
+from pipeline.data import columns
+from pipeline.data.datatypes import schema_without_views, struct_fields
+from pipeline.data.rows import columns_from
 from pipeline.planning.context import Context
 from pipeline.planning.layout import piece_rows
 from pipeline.scanning.shards import Alignment, Shards
-from pipeline.stage.source import SourceShards
+from pipeline.stage.failures import blame
+from pipeline.stage.functions import snapshot
+from pipeline.stage.source import Piece, SourceShards
 from pipeline.stage.traits import Traits
 from pipeline.storage.fingerprint import digest
-from pipeline.util.integers import Ints
+from pipeline.util.integers import Ints, distinct, span
 from pipeline.util.memo import lazy
 from stages.from_iterable import IterableShards
 
 _GROUP_ROWS = 1024
 _SHARD_GROUPS = 64
 _SAMPLES = 64
+_PANDAS_INDEX = "__index_level_0__"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FromDataset(Source):
-    """The rows of a `datasets.Dataset`, or of a `datasets.IterableDataset`.
+    """The rows of a data set that is in memory or in another library's hands.
+
+    It takes a `datasets.Dataset` or `IterableDataset`, an Arrow table, a DataFrame, or anything
+    with `__len__` and a `__getitem__` that returns dicts.
 
     A `Dataset` is read from its Arrow table, as `select`, `filter` and `shuffle` have left it, and
-    without its format, transform or decoding. An `IterableDataset` is read like `FromIterable`.
+    without decoding. Its transform is applied, and so is its format's choice of columns. The
+    format's type is not: `Collate` makes the tensors. An `IterableDataset` is read like
+    `FromIterable`.
+
+    >>> list(FromDataset([{"x": 1}, {"x": 2}]))
+    [{'x': 1}, {'x': 2}]
     """
 
     dataset: Any
@@ -41,28 +54,40 @@ class FromDataset(Source):
 
     def __post_init__(self) -> None:
         self._require_count("length", least=0, optional=True)
-        if not self._is("Dataset") and not self._is("IterableDataset"):
+        if self._is("IterableDataset"):
+            return
+        has_items = hasattr(self.dataset, "__len__") and hasattr(self.dataset, "__getitem__")
+        if not has_items or isinstance(self.dataset, (Mapping, str, bytes)):
             splits = f" Pick one of {list(self.dataset)}." if isinstance(self.dataset, dict) else ""
             raise TypeError(
-                "FromDataset takes a datasets.Dataset or datasets.IterableDataset, not a "
-                f"{type(self.dataset).__name__}.{splits}"
+                "FromDataset takes a datasets.Dataset or IterableDataset, a table, or anything "
+                f"with __len__ and __getitem__, not a {type(self.dataset).__name__}.{splits}"
             )
-        if self._is("Dataset") and self.length not in (None, len(self.dataset)):
+        if self.length not in (None, len(self.dataset)):
             raise ValueError(f"{self} has {len(self.dataset)} rows. Leave length out.")
+
+    @property
+    def _is_table(self) -> bool:
+        """Whether the rows can be read as Arrow, with none of the user's code."""
+        if self._is("Dataset"):
+            return bool(self.dataset.format["type"] != "custom")
+        return hasattr(self.dataset, "__arrow_c_stream__")
 
     def _is(self, name: str) -> bool:
         return isinstance(self.dataset, getattr(sys.modules.get("datasets"), name, ()))
 
     def _traits(self, upstream: Traits) -> Traits:
-        return (
-            upstream
-            if self._is("Dataset")
-            else upstream.but(by_row=self, serial=self, sequential=self)
-        )
+        if self._is_table:
+            return upstream
+        return upstream.but(by_row=self, serial=self, sequential=self)
 
     def _open(self, context: Context) -> Shards:
-        if self._is("Dataset"):
-            return _TableShards(_Table(self.dataset.with_format("arrow")))
+        if self._is_table and self._is("Dataset"):
+            return _DatasetShards(_formatted(self.dataset))
+        if self._is_table:
+            return _TableShards(pa.table(self.dataset))
+        if not self._is("IterableDataset"):
+            return _ItemShards(self.dataset)
         factory = functools.partial(_rows, self.dataset.with_format(None))
         shards = IterableShards(self, factory, self.length, context)
         if features := self.dataset.features:
@@ -76,50 +101,107 @@ def _rows(dataset: Any) -> Iterator[dict[str, Any]]:
         yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
 
-class _Table(Source):
-    """A `datasets.Dataset` in the Arrow format."""
+def _formatted(dataset: Any) -> Any:
+    """A `datasets.Dataset` in the Arrow format, with the columns that its own format gives."""
+    chosen = dataset.format
+    if not chosen["output_all_columns"] and set(chosen["columns"]) != set(dataset.column_names):
+        dataset = dataset.with_format(None).select_columns(chosen["columns"])
+    return dataset.with_format("arrow")
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+
+class _InGroups(Source):
+    """Rows that can be looked up by their numbers, in row groups of a fixed size."""
+
+    def __init__(self, rows: Any) -> None:
+        self.dataset = rows
 
     def sizes(self) -> Sequence[int]:
         size = len(self.dataset)
         return [min(size - start, _GROUP_ROWS) for start in range(0, size, _GROUP_ROWS)]
 
-    def read(self, block: int, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+    def read(self, block: int, columns: Sequence[str] | None) -> Iterator[Piece]:
         step, start = piece_rows(self._row_bytes), block * _GROUP_ROWS
         for at in range(start, stop := min(start + _GROUP_ROWS, len(self.dataset)), step):
-            yield self.dataset[at : min(at + step, stop)]
-
-    def take(self, rows: Ints) -> pa.Table:
-        return self.dataset[rows.tolist()]
+            yield self._run(at, min(at + step, stop))
 
     def describe(self) -> Mapping[str, Any]:
-        schema, blocks = self.dataset.data.schema, len(self.sizes())
-        return {
-            "schema": pa.schema(zip(schema.names, schema.types, strict=True)),
-            "row_bytes": self._row_bytes,
-            "files": [
-                (None, min(blocks - at, _SHARD_GROUPS)) for at in range(0, blocks, _SHARD_GROUPS)
-            ],
-        }
+        blocks = len(self.sizes())
+        files = [(None, min(blocks - at, _SHARD_GROUPS)) for at in range(0, blocks, _SHARD_GROUPS)]
+        return {"row_bytes": self._row_bytes, "files": files}
+
+    def _run(self, start: int, stop: int) -> Piece:
+        return self.dataset[start:stop]
+
+    @property
+    def _row_bytes(self) -> int:
+        raise NotImplementedError
+
+
+class _Table(_InGroups):
+    """An Arrow table, or a `datasets.Dataset` in the Arrow format."""
+
+    def take(self, rows: Ints) -> pa.Table:
+        is_arrow = isinstance(self.dataset, pa.Table)
+        return self.dataset.take(rows) if is_arrow else self.dataset[rows.tolist()]
+
+    def describe(self) -> Mapping[str, Any]:
+        schema = self._stored.schema
+        fields = pa.schema(zip(schema.names, schema.types, strict=True))
+        return {**super().describe(), "schema": schema_without_views(fields)}
+
+    @property
+    def _stored(self) -> Any:
+        return getattr(self.dataset, "data", self.dataset)
 
     @lazy
     def _row_bytes(self) -> int:
-        return int(self.dataset.data.nbytes // max(self.dataset.data.num_rows, 1))
+        return int(self._stored.nbytes // max(self._stored.num_rows, 1))
 
 
-class _TableShards(SourceShards):
-    def __init__(self, table: _Table) -> None:
+class _Items(_InGroups):
+    """A map-style data set."""
+
+    def take(self, rows: Ints) -> Piece:
+        return columns_from([self._item(number) for number in rows.tolist()])
+
+    def _run(self, start: int, stop: int) -> Piece:
+        return self.take(span(start, stop))
+
+    def _item(self, number: int) -> dict[str, Any]:
+        with blame("FromDataset", f"on source row {number}"):
+            item = self.dataset[number]
+        if not isinstance(item, Mapping) or not item:
+            raise TypeError(
+                f"FromDataset needs a dict for each row, and row {number} is {item!r:.60}. Wrap "
+                "the data set in a class whose __getitem__ names the parts."
+            )
+        return snapshot(item)
+
+    @lazy
+    def _row_bytes(self) -> int:
+        first = self.take(span(0, min(len(self.dataset), 1)))
+        return max(sum(map(columns.weight, first.values())), 1)
+
+
+class _ItemShards(SourceShards):
+    """Nothing tells when its items change, so no census of them is stored."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(_Items(dataset))
+        self.order_key, self.content_key = {"length": self.size}, None
+
+
+class _SampledShards(SourceShards):
+    """A table that a state knows by a sample of its rows, and so wherever its files are."""
+
+    def __init__(self, rows: Any) -> None:
+        table = _Table(rows)
         super().__init__(table)
-        dataset, size = table.dataset, self.size
-        # The dataset's own fingerprint changes when its files move, which a saved state survives.
-        samples = dataset[sorted({n * size // _SAMPLES for n in range(_SAMPLES)})] if size else None
-        self._sample = [size, samples and digest(repr(samples.to_pydict()).encode())]
-        self.order_key = {"length": size, "sample": self._sample[1] or None}
-        files = [os.stat(file["filename"]) for file in dataset.cache_files]
-        self._version = [dataset._fingerprint, [[f.st_size, f.st_mtime_ns] for f in files]]
-        self.content_key, self._samples = None, samples
+        places = distinct(span(0, _SAMPLES) * self.size // _SAMPLES)
+        self._samples = table.take(places) if self.size else None
+        sample = self._samples and digest(repr(self._samples.to_pydict()).encode())
+        self._sample, self.content_key = [self.size, sample], None
+        self.order_key = {"length": self.size, "sample": sample or None}
 
     def alignment(self) -> Alignment:
         """By a sample of each column that varies, so that columns may be left out."""
@@ -127,5 +209,26 @@ class _TableShards(SourceShards):
         telling = (values for values in each if values[1:] != values[:-1])
         return Alignment.of(self.size, (digest(repr(values).encode()) for values in telling))
 
+
+class _DatasetShards(_SampledShards):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        files = [os.stat(file["filename"]) for file in dataset.cache_files]
+        self._version = [dataset._fingerprint, [[f.st_size, f.st_mtime_ns] for f in files]]
+
     def identity(self, shard: int) -> Any:
         return [self._version, self._sample, shard]
+
+
+class _TableShards(_SampledShards):
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table.drop_columns([n for n in table.column_names if n == _PANDAS_INDEX])
+        super().__init__(self._table)
+
+    def identity(self, shard: int) -> Any:
+        """A hash of the shard's rows."""
+        start, stop = self.shard_bounds[shard : shard + 2].tolist()
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, self._table.schema) as writer:
+            writer.write_table(self._table[start:stop])
+        return digest(sink.getvalue().to_pybytes())

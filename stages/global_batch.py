@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-import warnings
 from collections.abc import Mapping
 from typing import Literal
 
 from pipeline.epoch.updates import Updates
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
-from pipeline.stage.base import Updating
+from pipeline.stage.base import Stage, Updating
 from pipeline.stage.traits import Traits
+from pipeline.util.warning import CostWarning, warn
 
 _MOST_BY_DEFAULT = 8  # virtual ranks
 
@@ -107,7 +107,17 @@ class GlobalBatch(Updating):
                 f"{self} has nothing to divide among its virtual ranks. Put SplitByNode before "
                 "GlobalBatch, or leave virtual_ranks out."
             )
+        if upstream.per_rank and not self.virtual_ranks and self._virtual_ranks(upstream) > 1:
+            self._refuse_counting(upstream.per_rank, self._virtual_ranks(upstream))
         return upstream.but(batched=self)
+
+    def _refuse_counting(self, stage: Stage, count: int) -> None:
+        instead = ", or after GlobalBatch to count updates" if stage._limits else ""
+        raise ValueError(
+            f"{stage} would count for each of the {count} virtual ranks of {self}. Put "
+            f"{type(stage).__name__} before SplitByNode to count rows over all of them{instead}. "
+            f"If it is meant, state virtual_ranks={count}."
+        )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         plan = Updates(self, context)
@@ -116,9 +126,9 @@ class GlobalBatch(Updating):
         return plan
 
     def _warn_of_repeats(self, context: Context, count: int) -> None:
-        warnings.warn(
+        warn(
+            CostWarning,
             f"{self} has {count} virtual ranks, and the job has {context.world_size} real ones. "
             "The updates are right, but several ranks decode and tokenize the same rows. For a "
             "new run, state virtual_ranks: the largest world size that it will use.",
-            stacklevel=1,
         )

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import random
-import warnings
 from collections.abc import Callable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -25,12 +24,13 @@ from pipeline.stage.base import Stage
 from pipeline.stage.failures import Failure, blame
 from pipeline.stage.functions import (
     FORMATS,
+    NamedColumns,
     as_batch,
     as_column,
     as_rows,
+    is_same,
     require_function,
     snapshot,
-    warn_of_unknown,
 )
 from pipeline.stage.traits import Traits
 from pipeline.util import jobs
@@ -48,7 +48,8 @@ class Map(Stage):
     """Updates each row with the columns that `fn` returns. After `Collate`, `fn` gets the batch.
 
     The values may be strings, lists, numpy arrays or tensors of any shape, or other objects. An
-    error keeps its type and traceback, and gains a note with the stage, the row and its file.
+    edit that `fn` makes in place counts too. An error keeps its type and traceback, and gains a
+    note with the stage, the row and its file.
 
     Args:
         batched: `fn` gets many rows as columns. It must treat each on its own, and keep their
@@ -125,24 +126,23 @@ class Map(Stage):
         earlier = len(self._upstream_traits(context).random)
         seed = seed_from("map", self.seed, earlier, context.epoch, *context.passes, *context.names)
         if collate := upstream.layout.collate:
-            if (self.with_rng or self.seed_globals) and self._upstream_traits(context).updating:
-                context.once("warned", self._warn_of_micro_batches)
             plan = Plan(upstream)
             after = functools.partial(self._after_collate, collate, seed)
             plan.layout = upstream.layout.but(schema=None, collate=after)
             return plan
         upstream.layout.require(self, self.remove_columns)
         places = context.once("threads", lambda: Guard(self.threads))
-        plan = Mapped(upstream, functools.partial(self._apply, seed, places), content_key=self)
+        named = context.once("named", lambda: NamedColumns(self, upstream.layout.known_columns))
+        change = functools.partial(self._changed, named, seed, places)
+        plan = Mapped(upstream, change, content_key=self)
         plan.reads_index = self.with_index
         return plan
 
-    def _warn_of_micro_batches(self) -> None:
-        warnings.warn(
-            f"{self} draws its random numbers for each micro-batch, so they change with the world "
-            "size and with micro. Put Map before Collate, where it draws for each row.",
-            stacklevel=1,
-        )
+    def _changed(self, named: NamedColumns, seed: int, places: Guard, rows: Rows) -> Rows:
+        made = self._apply(seed, places, rows)
+        if self.remove_columns and len(rows) and not made.failed().all():
+            named.require("remove_columns", self.remove_columns, {**rows.columns, **made.columns})
+        return made
 
     def _apply(self, seed: int, places: Guard, rows: Rows) -> Rows:
         if len(rows) > (size := self.batch_size or len(rows)):
@@ -175,13 +175,15 @@ class Map(Stage):
 
     def _on_all(self, seed: int, rows: Rows) -> Rows:
         batch = as_batch(rows, self.format, self)
-        given = set(batch) if isinstance(batch, dict) else set()
+        given = dict(batch) if isinstance(batch, dict) else {}
         more: list[Any] = [rows.index.tolist()] if self.with_index else []
         if self.with_rng:
             more.append([np.random.default_rng([seed, each]) for each in rows.identity.tolist()])
         with blame(self, rows):
-            result = self._result(batch, self._call(batch, *more))
-        kept = self._remaining(rows, result)
+            returned = self._call(batch, *more)
+            edits = self._edits(given, batch, returned, lambda: as_batch(rows, self.format, self))
+            result = {**edits, **self._result(batch, returned)}
+        kept = rows.without(self.remove_columns).columns
         kept = {name: c for name, c in kept.items() if name not in given or name in batch}
         return rows.holding(kept | self._columns(result, len(rows)))
 
@@ -207,16 +209,22 @@ class Map(Stage):
             pool.shutdown(cancel_futures=True)
 
     def _on_one(self, seed: int, rows: Rows, at: int, row: Any) -> dict[str, Any]:
-        given = set(row) if isinstance(row, dict) else set()
+        given = dict(row) if isinstance(row, dict) else {}
+
+        def as_given() -> Any:
+            return as_rows(rows[at : at + 1], self.format, self)[0]
+
         with blame(self, rows, at):
             more = self._extras(int(rows.index[at]), [seed, int(rows.identity[at])])
-            result = snapshot(self._result(row, self._call(row, *more)))
-        deleted = given and given.difference(row)
+            returned = self._call(row, *more)
+            edits = self._edits(given, row, returned, as_given)
+            result = snapshot({**edits, **self._result(row, returned)})
+        deleted = given and given.keys() - row.keys()
         return dict.fromkeys(deleted, ABSENT) | result if deleted else result
 
     def _updated(self, rows: Rows, results: list[Any]) -> Rows:
         """The rows with what the function returned for each of them."""
-        kept = self._remaining(rows, results[0])
+        kept = dict(rows.without(self.remove_columns).columns)
         if self.format == "arrow":
             singles = [
                 rows[at : at + 1].holding(self._columns(r, 1)) for at, r in enumerate(results)
@@ -230,10 +238,21 @@ class Map(Stage):
         gone = [n for n, c in made.items() if isinstance(c, list) and all(v is ABSENT for v in c)]
         return rows.holding(made).without(gone)
 
-    def _remaining(self, rows: Rows, result: Mapping[str, Any]) -> dict[str, Column]:
-        """The rows' columns without those in `remove_columns`."""
-        warn_of_unknown(self, "remove_columns", self.remove_columns, {**rows.columns, **result})
-        return dict(rows.without(self.remove_columns).columns)
+    def _edits(
+        self, given: dict[str, Any], now: Any, returned: Any, as_given: Callable[[], Any]
+    ) -> dict[str, Any]:
+        """The columns that a function has changed in place. `given` is a shallow copy from before.
+
+        Changes inside a value are looked for only if the function returns nothing, since one that
+        returns columns may have used the value as scratch space.
+        """
+        if returned is now or not isinstance(now, dict):
+            return {}
+        names = [name for name, value in now.items() if given.get(name, ABSENT) is not value]
+        if returned is None:
+            before = as_given()
+            names += [n for n in now.keys() & before.keys() if not is_same(before[n], now[n])]
+        return {name: now[name] for name in names if name not in self.remove_columns}
 
     def _after_collate(self, collate: Callable[[Rows], Batches], seed: int, rows: Rows) -> Batches:
         batches = collate(rows)

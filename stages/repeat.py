@@ -36,7 +36,7 @@ class Repeat(Stage):
                 f"{self} cannot follow {upstream.endless}, which never ends. Remove one."
             )
         if self.times is None:
-            upstream = upstream.but(endless=self, counted=None)
+            upstream = upstream.but(endless=self, continuous=self, counted=None)
         return upstream.but(multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from pipeline.census.files import running_totals, total_of
 from pipeline.planning.context import Context
-from pipeline.planning.layout import WINDOW_ROWS
+from pipeline.planning.layout import WINDOW_ROWS, Layout
+from pipeline.planning.order import value_of
 from pipeline.planning.plan import Plan, RowFetcher, Work, ancestry
 from pipeline.planning.plans import Selection, woven
 from pipeline.scanning.shards import Shards
@@ -51,7 +52,8 @@ class Shuffle(Stage):
             that are read. `"all"` gives a uniform order with no window in memory, where single rows
             are cheap to read: local Arrow files, `Cache`, token files, folders, and JSON Lines and
             tars that are not compressed.
-        reshuffle: With `False`, the order is also the same under any name in a `Mix`.
+        reshuffle: With `False`, the order before the split is also the same whatever follows, under
+            any name in a `Mix`, and in every release. `Take` and `Skip` then make a hold-out.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(5))) | Shuffle()
@@ -76,31 +78,44 @@ class Shuffle(Stage):
     def _traits(self, upstream: Traits) -> Traits:
         if self.window == "all" and upstream.endless:
             self._refuse(upstream.endless, "an endless stream has no order over all rows", "before")
-        return upstream.needing_length(self).but(
-            shuffled=self,
-            reshuffled=upstream.reshuffled + (() if self.reshuffle is False else (self,)),
-        )
+        traits = upstream.needing_length(self).but(shuffled=self)
+        if self.reshuffle is False:
+            return traits.but(fixed=self)
+        return traits.but(reshuffled=(*upstream.reshuffled, self), fixed=None)
+
+    def _fixes_order(self, upstream: Sequence[Stage]) -> bool:
+        return self.reshuffle is False and not Traits.of(upstream).split
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        fixed, layout = self.reshuffle is False, upstream.layout
+        fixed = self.reshuffle is False
         seed: Seed = (
             (self.seed,) if fixed else (self.seed, context.epoch, *context.passes, *context.names)
         )
-        rows = self.window or layout.window()
+        layout = upstream.layout.but(window_parts=context.window_parts)
+        option = context.window(self.window, layout.window())
+        options = {"seed": self.seed, "fixed": fixed, "window": option}
         plan: Plan
-        if isinstance(rows, str):
+        if self.window == "all":
             anywhere = self._with_any_row(upstream, context)
             plan = _Everywhere(anywhere, WINDOW_ROWS, seed, context.recent("orders", 4))
         else:
+            rows, options["lanes"] = value_of(option), context.setting("lanes", LANES)
             window = layout.items_in(rows)
-            lanes = _Lanes(upstream, window, seed, context.recent("lanes", 8))
+            lanes = _Lanes(upstream, window, seed, context, value_of(options["lanes"]))
             plan = _Permuted(Windowed(lanes, window, context), window, seed, context)
-            widest = max(layout.widest_row_bytes, layout.row_bytes)
-            narrowest = layout.but(row_bytes=widest, window_parts=1).window()
-            varies = fixed and not self.window and narrowest < min(WINDOW_ROWS, layout.source_rows)
-            plan.layout = plan.layout.but(shuffled_rows=rows, window_varies=varies)
-        plan.order_key = {"seed": self.seed, "fixed": fixed, "window": rows}
+            unsteady = self._why_unsteady(layout, rows) if fixed else None
+            plan.layout = plan.layout.but(shuffled_rows=rows, unsteady=unsteady)
+        plan.order_key = options
         return plan
+
+    def _why_unsteady(self, layout: Layout, rows: int) -> str | None:
+        """Why the order would be another if other columns were read, and what to do about it."""
+        if layout.blocks_vary and rows < layout.source_rows:
+            return "its blocks of rows do. Read all columns on both sides, or use Holdout"
+        smallest = layout.but(row_bytes=layout.most_row_bytes, window_parts=1).window()
+        if not self.window and smallest < min(WINDOW_ROWS, layout.source_rows):
+            return f"its default window does. State window={rows}, on both sides of a hold-out"
+        return None
 
     def _with_any_row(self, upstream: Plan, context: Context) -> Plan:
         """The upstream, such that its rows can be read in any order."""
@@ -161,9 +176,12 @@ class _Lanes(_Tabulated):
     Lanes are equal, unless the source has `whole_blocks`. Then the shorter ones end early.
     """
 
-    def __init__(self, upstream: Plan, window: int, seed: Seed, recent: Recent) -> None:
-        super().__init__(upstream, window * max(_TABLE_ITEMS // window, 1), seed, recent)
-        self._shuffled = window
+    def __init__(
+        self, upstream: Plan, window: int, seed: Seed, context: Context, most: int
+    ) -> None:
+        table_items = window * max(_TABLE_ITEMS // window, 1)
+        super().__init__(upstream, table_items, seed, context.recent("lanes", 8))
+        self._shuffled, self._most_lanes, self._parts = window, most, context.window_parts
         self._block_totals: dict[Any, Any] = {}
 
     def pick(self, items: Ints) -> Ints:
@@ -247,7 +265,7 @@ class _Lanes(_Tabulated):
         """Where each lane starts among the blocks, and its length. The longest come first."""
         assert self._blocks is not None
         bounds = self._blocks[1]
-        count = ceil_div(min(max(len(bounds) - 1, _FEWEST_LANES), LANES), self.layout.window_parts)
+        count = ceil_div(min(max(len(bounds) - 1, _FEWEST_LANES), self._most_lanes), self._parts)
         length, longer = divmod(self.size, count)
         edges = offsets(length + (span(0, count) < longer))
         if self.layout.whole_blocks:

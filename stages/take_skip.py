@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Mapping
 
 from pipeline.planning.context import Context
@@ -38,7 +37,7 @@ class Take(Stage):
         return range(min(self.n, size))
 
     def _traits(self, upstream: Traits) -> Traits:
-        return upstream.but(endless=None, counted=None)
+        return _as_a_side(self, upstream).but(endless=None, counted=None)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         return _Part(upstream, self, context)
@@ -65,10 +64,24 @@ class Skip(Stage):
                 "so a hold-out set would leak. Use Shuffle(reshuffle=False) before Skip and "
                 "another Shuffle after it, or state reshuffle=True if that is meant."
             )
-        return upstream
+        return _as_a_side(self, upstream)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         return _Part(upstream, self, context)
+
+
+def _as_a_side(stage: Take | Skip, upstream: Traits) -> Traits:
+    """The traits after a stage that may be one side of a hold-out. Raises if that would leak."""
+    if not upstream.split or upstream.updating:
+        return upstream
+    is_whole = upstream.split.world_size == 1
+    if upstream.fixed and not (upstream.batched or upstream.endless or is_whole):
+        raise ValueError(
+            f"{stage} after {upstream.split} would choose other rows of {upstream.fixed} on each "
+            f"world size, so a hold-out would leak. Put {type(stage).__name__} before SplitByNode. "
+            "In a job of one process, SplitByNode(0, 1) gives the rows that it gave here."
+        )
+    return upstream.but(per_rank=stage)
 
 
 class _Part(Slice):
@@ -78,20 +91,10 @@ class _Part(Slice):
         run = stage.select(ENDLESS, context.epoch)
         super().__init__(upstream, run.start, run.stop)
         self.order_key = {"skipped": run.start, "until": run.stop}
-        if context.virtual_ranks > 1 and upstream.layout.split:
-            name = type(stage).__name__
-            instead = "after GlobalBatch to count updates, or " * stage._limits
-            message = (
-                f"{stage} counts for each of the {context.virtual_ranks} virtual ranks. Put "
-                f"{name} {instead}before SplitByNode to count rows over all of them."
-            )
-            context.once("warned", lambda: warnings.warn(message, stacklevel=1))
-        if upstream.layout.window_varies and not upstream.layout.batched:
-            warnings.warn(
-                f"{stage} follows a fixed Shuffle whose default window depends on the columns that "
-                "are read. A hold-out set leaks if its two sides read other columns. Give Shuffle "
-                "a window, or use Holdout.",
-                stacklevel=1,
+        if upstream.layout.unsteady and not upstream.layout.batched:
+            raise ValueError(
+                f"{stage} follows a fixed Shuffle, so the two sides of a hold-out could overlap: "
+                f"the order depends on the columns that are read, since {upstream.layout.unsteady}."
             )
 
     @lazy

@@ -88,7 +88,8 @@ class _Zipped(Shards):
 
     def __init__(self, sides: Sequence[Shards]) -> None:
         self._sides, layouts = sides, [side.layout for side in sides]
-        lead = max(sides, key=_cost_of_seeking)
+        lead = max(sides, key=lambda side: _cost_of_seeking(side, side.layout.row_bytes))
+        widest = max(sides, key=lambda side: _cost_of_seeking(side, side.layout.most_row_bytes))
         sizes: Any = np.split(np.diff(lead.group_bounds), lead.first_groups[1:-1])
         schemas: list[Any] = [layout.schema for layout in layouts]
         layout = layouts[0].but(
@@ -98,6 +99,7 @@ class _Zipped(Shards):
             widest_row_bytes=sum(each.widest_row_bytes for each in layouts),
             remote=any(each.remote for each in layouts),
             whole_blocks=lead.layout.whole_blocks,
+            blocks_vary=not np.array_equal(lead.group_bounds, widest.group_bounds),
         )
         super().__init__(sizes, layout)
         self.content_key = [side.content_key for side in sides]
@@ -169,9 +171,9 @@ class _Zipped(Shards):
         return self._sides[0].trace(positions)
 
 
-def _cost_of_seeking(side: Shards) -> tuple[bool, int]:
+def _cost_of_seeking(side: Shards, row_bytes: int) -> tuple[bool, int]:
     groups = max(len(side.group_bounds) - 1, 1)
-    return side.layout.whole_blocks, side.layout.row_bytes * side.size // groups
+    return side.layout.whole_blocks, row_bytes * side.size // groups
 
 
 def _made(works: Sequence[Work]) -> Rows:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -21,22 +20,32 @@ from pipeline.census.kept import KeptRows
 from pipeline.data import columns
 from pipeline.data.datatypes import is_text
 from pipeline.data.rows import Rows
+from pipeline.keys import outline
 from pipeline.legacy.state import cannot_be_compared
 from pipeline.planning.context import Context
-from pipeline.planning.order import CODE, Mark, code_mark
+from pipeline.planning.order import CODE, SAMPLE, Code, Mark, code_mark
 from pipeline.planning.plan import Fact, Plan, RowFetcher, Work, ancestry
 from pipeline.planning.plans import woven
 from pipeline.scanning.scan import Scan, source_positions
+from pipeline.storage import reads
+from pipeline.storage.fingerprint import (
+    digest,
+    fingerprint,
+    fingerprint_if_possible,
+    without_versions,
+)
 from pipeline.storage.folder import census_folder
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, distinct, find, groups, span
 from pipeline.util.memo import Guard
+from pipeline.util.warning import CostWarning, warn
 
 FEW_ROWS = 256
 """How many rows are measured at a time."""
 
 _FEW_ROWS_BYTES = 4 * 2**20
 _SAMPLE_ROWS = 64
+_MOST_FILES_IN_STATE = 8  # more are the rows' own, which differ from rank to rank
 _OF_LISTS = "lists "
 _REMEMBERED_ROWS = 2**15
 _PLANNED_ROWS = 2**20  # at a time, to find which source rows get to a stage
@@ -70,13 +79,15 @@ class CensusPlan(Plan):
         traits = stage._traits_within(context)
         self.common = not traits.split  # every rank needs the same facts
         self.peer = (context.rank, context.world_size) if context.peer else None
+        python = bool(traits.python or traits.sequential or upstream.layout.python)
         self.fact = Fact(
             context.path,
             context.once("name", stage.__str__),
             measure,
             None if reads is None else frozenset(reads),
             (self.content_key,),
-            python=bool(traits.python or traits.sequential or upstream.layout.python),
+            python=python,
+            reads=context.watched(stage) if python else (),
             endless=upstream.endless,
             from_lengths=from_lengths,
         )
@@ -92,8 +103,20 @@ class CensusPlan(Plan):
     @property
     def marks(self) -> dict[str, Mark]:
         """The options that stand for these facts in an `order_key`."""
-        code = code_mark(self.stage, lambda: (s.census(f.key).key for s, f in self.sources))
-        return {"facts": Mark(self._sample_digest, self._difference, self), CODE: code}
+        sample = Mark(self._sample_digest, self._difference, self)
+        return {SAMPLE: sample, CODE: code_mark(self._code, self)}
+
+    def _code(self) -> Code:
+        censuses = [source.census(fact.key) for source, fact in self.sources]
+        text, versions = self._context.once("code text", self._code_text)
+        read = reads.within(reads.merged(each.reads() for each in censuses), _MOST_FILES_IN_STATE)
+        return Code([each.key for each in censuses], text, versions, list(map(list, read.items())))
+
+    def _code_text(self) -> tuple[str, str]:
+        contents = [fact.content_key for _, fact in self.sources]
+        with without_versions() as versions:
+            text = fingerprint_if_possible(contents) or fingerprint(outline(contents))
+        return text[:8], digest(sorted(versions))[:8]
 
     def known(self, positions: Ints) -> Any:
         """The facts of as many of the first of these rows as are in the census."""
@@ -102,7 +125,7 @@ class CensusPlan(Plan):
             facts = self.upstream.facts(self.fact.key, positions)
         if facts.null_count:
             facts = facts[: int(np.argmax(facts.is_null().to_numpy(zero_copy_only=False)))]
-        return columns.to_numpy(facts) if len(facts) else np.zeros(0, np.int64)
+        return as_numpy(facts) if len(facts) else np.zeros(0, np.int64)
 
     def values(self, positions: Ints) -> Any:
         """The facts of these rows, as a numpy array. Those that are not known are measured."""
@@ -122,7 +145,7 @@ class CensusPlan(Plan):
                 found = self._measure(wanted).take(np.searchsorted(wanted, positions[unknown]))
             places = [np.flatnonzero(~unknown), np.flatnonzero(unknown)]
             facts = columns.merge([facts.drop_null(), found], places)
-        return columns.to_numpy(facts)
+        return as_numpy(facts)
 
     def counts_between(self, start: int, stop: int) -> Ints:
         """`values` of neighbouring rows, where those are counts.
@@ -204,10 +227,10 @@ class CensusPlan(Plan):
             context.activity.turn_to_peer(self.peer)
         context.activity.plans.add(self)
         if context.activity.resuming and positions[0] < FEW_ROWS:
-            warnings.warn(
+            warn(
+                CostWarning,
                 f"To find its place, the resumed run measures the rows that {self.stage} has had "
                 "already. A function has changed, or EVENFEED_CACHE is not the earlier run's.",
-                stacklevel=1,
             )
         helpers = 0 if self.fact.python else max(jobs.cores() - 1, 3)
         self._scan = self._scan or Scan(partial(jobs.mapped, helpers=helpers))
@@ -253,8 +276,9 @@ class CensusPlan(Plan):
 
     def _sample_digest(self) -> str | None:
         """A hash of the facts of a few rows, which are the same rows on all ranks."""
-        key = ("sample", self._context.epoch if self.sources[0].fact.part else None)
-        return self._context.once(key, self._measure_sample)
+        context, is_part = self._context, self.sources[0].fact.part is not None
+        key = ("sample", context.epoch, context.settings) if is_part else "sample"
+        return context.once(key, self._measure_sample)
 
     def _measure_sample(self) -> str | None:
         for source, fact in self.sources:
@@ -275,11 +299,31 @@ class CensusPlan(Plan):
         return None if fits else "other rows to order"
 
 
+def as_numpy(facts: Any) -> Any:
+    """Facts as one array. Where each is any number of keys, the fewer have zeros before them."""
+    if not isinstance(facts, pa.LargeListArray):
+        return columns.to_numpy(facts)
+    keys, bounds = columns.flatten(facts)
+    lengths = np.diff(bounds)
+    width = int(lengths.max(initial=0))
+    table = np.zeros((len(facts), width), np.uint64)
+    table[span(0, width) >= (width - lengths)[:, None]] = keys.to_numpy()
+    return table
+
+
+def _widened(table: np.ndarray, width: int) -> np.ndarray:
+    return (
+        table if table.shape[1] == width else np.pad(table, [(0, 0), (width - table.shape[1], 0)])
+    )
+
+
 def _checked(
     work: Work, measure: Callable[[Rows], pa.Array], then: Any, stages: tuple[Any, ...]
 ) -> Rows:
     rows = work()
-    differs = (columns.to_numpy(measure(rows)) != then).reshape(len(rows), -1).any(axis=1)
+    now, before = (each.reshape(len(rows), -1) for each in (as_numpy(measure(rows)), then))
+    width = max(now.shape[1], before.shape[1])
+    differs = (_widened(now, width) != _widened(before, width)).any(axis=1)
     if differs.any():
         raise CensusMismatchError(
             f"{stages[-1]} planned with other facts about {rows.where(differs.argmax())} than "

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from pipeline.census.agreed import AgreedFacts
 from pipeline.census.store import Census, DamagedShardError
 from pipeline.census.taking import Wanted, measure_rows, take_census
 from pipeline.planning.context import Context
@@ -28,7 +29,9 @@ class SourcePlan(Plan):
     def __init__(self, shards: Shards, context: Context) -> None:
         super().__init__(shards)
         self.shards, self._context, self.order_key = shards, context, shards.order_key
-        self.layout = shards.layout.but(window_parts=context.window_parts)
+        names = context.once("columns", lambda: frozenset(shards.column_names() or ()))
+        known = shards.layout.known_columns | names
+        self.layout = shards.layout.but(window_parts=context.window_parts, known_columns=known)
         self._asked: dict[Any, Fact] = {}
         self._censuses: dict[Any, Census] = context.once("censuses", dict)
         self._first_asked: dict[Any, Fact] = context.once("facts", dict)
@@ -51,9 +54,11 @@ class SourcePlan(Plan):
 
     def is_complete(self, key: Any) -> bool:
         """Whether a fact is known for every row."""
-        return self.census(key).is_complete()
+        return not self._is_compared(key) and self.census(key).is_complete()
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
+        if self._is_compared(key):
+            return self._context.once(("agreed", key), lambda: self._agreed(key)).at(positions)
         return self._mending(key, lambda: self.census(key).at(positions))
 
     def record(self, key: Any, positions: Ints, facts: pa.Array) -> None:
@@ -61,7 +66,7 @@ class SourcePlan(Plan):
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
         census = self.census(key)
-        return self._mending(key, lambda: census.totals(items)) if census.is_complete() else None
+        return self._mending(key, lambda: census.totals(items)) if self.is_complete(key) else None
 
     def take(self, fact: Fact, wanted: Wanted | None = None) -> None:
         """Compute or load a fact for the wanted rows, by default all.
@@ -69,6 +74,8 @@ class SourcePlan(Plan):
         Other stages that will need their facts about the same rows get them from the same reading.
         """
         self.shards.before_census()
+        if self._is_compared(fact.key):
+            return
         census = self.census(fact.key)
         others = [
             (self.census(other.key), other)
@@ -101,6 +108,14 @@ class SourcePlan(Plan):
 
     def notes(self) -> Mapping[str, int | str]:
         return self.shards.notes()
+
+    def _is_compared(self, key: Any) -> bool:
+        return key in (self._context.saved_facts or ())
+
+    def _agreed(self, key: Any) -> AgreedFacts:
+        code = (self._context.saved_facts or {})[key]
+        fact, context = self._first_asked[key], self._context.but(team=Team())
+        return AgreedFacts(self.census(key), self.shards, fact, code, context)
 
     def _alone(self, fact: Fact, shards: list[int]) -> None:
         context = self._context.but(team=Team())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,20 @@ from pipeline.legacy.census import FirstCensus
 from pipeline.legacy.keys import Version2
 from pipeline.planning.plan import Fact
 from pipeline.scanning.shards import Shards
+from pipeline.storage import reads
 from pipeline.storage.arrays import encode
 from pipeline.storage.fingerprint import FingerprintError, digest
+from pipeline.storage.reads import Hashes, Reads
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, distinct, find, groups, offsets, span
 from pipeline.util.memo import Guard
+from pipeline.util.warning import CostWarning, warn
 
 _MOST_BLOCKS = 1024  # in memory, of complete shards
 _MOST_PARTIAL_SHARDS = 64
+
+_READ_BY_KEY: dict[str, Reads] = collections.defaultdict(Reads)
+"""A function that keeps a file's content opens it once in a process, for whichever recipe."""
 
 
 class DamagedShardError(Exception):
@@ -76,7 +82,10 @@ class _Partial:
 class Census:
     """Facts by source position. A fact that is not known yet reads as null."""
 
-    def __init__(self, source: Shards, fact: Fact) -> None:
+    def __init__(
+        self, source: Shards, fact: Fact, saved: tuple[str | None, Hashes] | None = None
+    ) -> None:
+        """`saved` opens the census of other code instead: its key, and what that code read."""
         self._source, self._bounds, self._guard = source, source.shard_bounds, Guard()
         self._reads_index = fact.reads_index
         self._sizes = np.diff(self._bounds)
@@ -88,12 +97,30 @@ class Census:
         self._index: tuple[Ints, Ints] | None = None
         self.shards: list[int] = np.flatnonzero(self._sizes).tolist()
         is_storable = bool(self.shards) and KEYS.of_shard(source, self.shards[0], False) is not None
-        self.key = _key_of(fact, is_storable)  # None if the fact's functions cannot be hashed
-        self._files = CensusFiles(self.key if is_storable else None)
+        key, then = saved or (_key_of(fact, is_storable), None)
+        self.key = key  # None if the fact's functions cannot be hashed
+        self._read = () if saved else (_READ_BY_KEY[key] if key else Reads(), *fact.reads)
+        self._files = CensusFiles(key if is_storable else None, self._read_so_far, then)
+        self._may_differ_in_index = saved is not None
         self._first = FirstCensus(self.key, source, fact) if self.key and is_storable else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_blocks": collections.OrderedDict()}
+
+    def reads(self) -> Hashes:
+        """The files and environment variables that the facts depend on, as far as is known."""
+        return self._files.reads()
+
+    def note_reads(self, names: Iterable[str]) -> None:
+        """Hear of what the functions have read in another process."""
+        for name in names:
+            self._read[0].note(name)
+
+    def _read_so_far(self) -> Hashes:
+        hashes = reads.merged(each.hashes for each in self._read)
+        for shared in self._read[:1]:
+            shared.hashes.update(hashes)
+        return hashes
 
     def at(self, positions: Ints) -> pa.Array:
         """The facts of these rows."""
@@ -227,6 +254,8 @@ class Census:
             if not self._files.has(name) and second.differs_for(self._source):
                 earlier = digest(second.of_shard(self._source, shard, self._reads_index))
                 name = earlier if self._files.has(earlier) else name
+            if not self._files.has(name) and self._may_differ_in_index:
+                name = digest(KEYS.of_shard(self._source, shard, not self._reads_index))
             self._names[shard] = name
         return self._names[shard]
 
@@ -314,10 +343,10 @@ def _key_of(fact: Fact, is_storable: bool) -> str | None:
         return KEYS.of_fact(fact)
     except FingerprintError as error:
         if is_storable:
-            warnings.warn(
+            warn(
+                CostWarning,
                 f"The census for {fact.stage} is kept in memory only, and so is taken again in "
                 f"every run: {error}",
-                stacklevel=1,
             )
         return None
 

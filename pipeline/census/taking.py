@@ -16,6 +16,7 @@ from pipeline.data import columns
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Fact
 from pipeline.scanning.shards import Shards
+from pipeline.storage import reads
 from pipeline.storage.arrays import decode, encode
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, groups, span
@@ -95,9 +96,11 @@ def _scan(source: Shards, censuses: Sequence[tuple[Census, Fact]], masks: dict[i
     ]
     stages = " and ".join(fact.stage for fact in facts)
     results = jobs.mapped(measure, tasks, jobs.cores() - 1, any(fact.python for fact in facts))
-    for task, found in zip(
+    for task, (found, names) in zip(
         tasks, jobs.with_progress(results, rows, f"Census for {stages}"), strict=True
     ):
+        for (census, _), read in zip(censuses, names, strict=True):
+            census.note_reads(read)
         finish(task, found)
 
 
@@ -121,8 +124,12 @@ def _keep(source: Shards, census: Census, shard: int, positions: Ints, facts: pa
         census.save()
 
 
-def _measure(source: Shards, facts: Sequence[Fact], task: _Task) -> list[pa.Array]:
-    return measure_rows(source, facts, task.positions())
+def _measure(
+    source: Shards, facts: Sequence[Fact], task: _Task
+) -> tuple[list[pa.Array], list[Any]]:
+    """The facts, and for each the names of what its functions have read, perhaps in a helper."""
+    found = measure_rows(source, facts, task.positions())
+    return found, [list(reads.merged(each.hashes for each in fact.reads)) for fact in facts]
 
 
 def measure_rows(source: Shards, facts: Sequence[Fact], positions: Ints) -> list[pa.Array]:
@@ -141,6 +148,7 @@ def measure_rows(source: Shards, facts: Sequence[Fact], positions: Ints) -> list
 def _exchange(source: Shards, census: Census, wanted: Wanted, context: Context) -> None:
     team, bounds = context.team, source.shard_bounds
     census.refresh()
+    census.note_reads(itertools.chain(*team.share(list(census.reads()))))
     lacking = team.share({s for s in wanted if _needed(census, s, wanted) is not False})
     somebody = np.array(sorted(set.union(*lacking)), np.int64)
     for _, at in groups(np.cumsum(np.diff(bounds)[somebody]) // _EXCHANGE_ROWS):

@@ -81,9 +81,6 @@ def _parser() -> argparse.ArgumentParser:
 
     added = command("explain", _explain, "show each stage's rows, and each rank's steps and filler")
     added.add_argument(
-        "--workers", type=_count, default=0, help="has no effect: a rank decodes the same with any"
-    )
-    added.add_argument(
         "--no-decode",
         dest="decode",
         action="store_false",

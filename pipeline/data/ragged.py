@@ -22,6 +22,9 @@ class Ragged(NamedTuple):
     @classmethod
     def of(cls, rows: Rows, name: str, stage: object) -> Ragged:
         """A column's lists. Raises, with the row, if there is a null."""
+        column = rows.columns.get(name)
+        if isinstance(column, list) and column and all(_is_empty_table(value) for value in column):
+            return cls(columns.as_array(column[0]), np.zeros(len(column) + 1, np.int64))
         lists = rows.arrow(name, stage)
         refuse_null(lists, rows, name, stage)
         blank = is_list(lists.type) and pa.types.is_null(lists.type.value_type)
@@ -81,6 +84,12 @@ class Ragged(NamedTuple):
                 f"{stage}: column {names[0]!r} has {self.lengths[row]} values in "
                 f"{rows.where(row)}, but {names[1]!r} has {other.lengths[row]}. {fix}"
             )
+
+
+def _is_empty_table(value: object) -> bool:
+    """Whether a value is an array of shape (0, ...), whose other axes Arrow would forget."""
+    shape = getattr(value, "shape", ())
+    return len(shape) > 1 and not shape[0]
 
 
 def odd_shape(values: np.ndarray) -> tuple[int, tuple[int, ...], tuple[int, ...]]:

@@ -24,7 +24,8 @@ def kind_of(column: Column) -> Kind:
         if isinstance(column.type, pa.FixedSizeListType):
             return "vector"
         return "list" if is_list(column.type) else "whole"
-    value = next((v for v in column if v is not None and not (isinstance(v, list) and not v)), None)
+    telling = (v for v in column if v is not None and v is not columns.ABSENT)
+    value = next((v for v in telling if not (isinstance(v, list) and not v)), None)
     if isinstance(value, (list, tuple)):
         has_text = not {str, bytes}.isdisjoint(map(type, value))
         return "other" if has_text or kind_of(list(value)) == "other" else "list"
@@ -33,6 +34,19 @@ def kind_of(column: Column) -> Kind:
     if isinstance(value, (int, float, np.ndarray, np.generic)) or columns.is_tensor(value):
         return "list" if getattr(value, "ndim", 0) == 1 else "whole"
     return "blank" if value is None else "other"
+
+
+def holds_floats(column: Column) -> bool:
+    """Whether a column's numbers are floats, at any depth. One float among integers will do."""
+    if not isinstance(column, list):
+        return bool(pa.types.is_floating(leaf_type(column.type)))
+    return any(map(_is_of_floats, column))
+
+
+def _is_of_floats(value: Any) -> bool:
+    if isinstance(value, (list, tuple)):
+        return any(map(_is_of_floats, value[:1]))
+    return isinstance(value, float) or "float" in str(getattr(value, "dtype", ""))
 
 
 def is_media(column: Column) -> bool:
@@ -73,6 +87,7 @@ def stacked(rows: Rows, name: str, stage: object) -> Any:
         row, odd, usual = odd_shape(array)
         raise ValueError(
             f"{stage} cannot stack column {name!r}: it has shape {odd} in "
-            f"{rows.where(row)}, and {usual} in {rows.where(0)}."
+            f"{rows.where(row)}, and {usual} in {rows.where(0)}. Make them alike with Map, or "
+            f"to pad along the first axis, name it in max_length={{{name!r}: ...}}."
         )
     return array

@@ -81,7 +81,14 @@ class Leftovers:
     def chain(self, legs: tuple[Leg, ...]) -> Chain:
         """A function that plans for any rank of the context's world."""
         context = self._context
-        key = ("leftovers", context.epoch, context.passes, context.world_size, legs)
+        key = (
+            "leftovers",
+            context.epoch,
+            context.passes,
+            context.world_size,
+            legs,
+            context.settings,
+        )
         left = context.once(key, lambda: self._after(legs))
         return lambda rank: self._bind(self._stages, on_rank(context, rank), left)
 

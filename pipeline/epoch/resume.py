@@ -8,31 +8,35 @@ earlier legs, what a named mix has given in this leg, `Position.ended`, and this
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
-import logging
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from pipeline.epoch import elastic
+from pipeline.epoch import edits, elastic
+from pipeline.epoch.fitting import Fit, fit
 from pipeline.epoch.leftovers import as_in
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Schedule
 from pipeline.legacy import state as legacy
 from pipeline.planning import order
+from pipeline.planning.order import Setting
 from pipeline.planning.plans import Steerable
+from pipeline.stage.traits import Traits
 from pipeline.util import distributed
 from pipeline.util.integers import ENDLESS
+from pipeline.util.jobs import LOG
 
-FORMAT = 3
+FORMAT = 4
 
 _REMEDY = "Restore that, or call set_epoch instead of loading the state, to start an epoch anew."
 
 Schedules = Callable[..., Schedule]
-"""Gives a pipeline's schedule for an epoch, and if need be some legs."""
+"""Gives a pipeline's schedule for a `Position.course`, or for its epoch alone."""
 
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -80,6 +84,12 @@ class Position(NamedTuple):
     step: int = 0
     retired: tuple[Any, ...] = ()  # the options of a mix's sources that were taken out
     ended: tuple[Leg, ...] = ()  # the legs of the epoch before, if a longer run could go on there
+    settings: tuple[Setting, ...] = ()  # a loaded state's, if they are not today's defaults
+
+    @property
+    def course(self) -> tuple[int, tuple[Leg, ...], tuple[Setting, ...]]:
+        """All that decides the schedule in which `step` counts."""
+        return self.epoch, self.legs, self.settings
 
     @property
     def earlier_steps(self) -> int:
@@ -107,20 +117,25 @@ class Position(NamedTuple):
 
 def following(position: Position, schedules: Schedules) -> Position:
     """The start of the next epoch, given the end of this one."""
-    schedule = schedules(position.epoch, position.legs)
+    schedule = schedules(*position.course)
     source = schedule.chain(schedule.context.rank)[0]
     stated = isinstance(source, Steerable) and source.size_bound < ENDLESS
     stated = stated or any(stage._limits for stage in schedule.stages)
     if not stated or not schedule.even:
         return Position(position.epoch + 1)
     ended = (*position.legs, elastic.leg_of(schedule, position.step))
-    return Position(position.epoch + 1, retired=position.retired, ended=ended)
+    return position._replace(epoch=position.epoch + 1, legs=(), step=0, ended=ended)
+
+
+def after_break(position: Position, traits: Traits) -> Position:
+    """Where the next pass begins, given where a loop has broken off."""
+    return position if traits.continuous else Position(position.epoch + 1)
 
 
 def save(position: Position, schedules: Schedules) -> dict[str, Any]:
     """A position as JSON values."""
-    now = elastic.leg_of(schedules(position.epoch, position.legs), position.step)
-    stages = order.describe(_ordering(schedules(position.epoch)))
+    now = elastic.leg_of(schedules(*position.course), position.step)
+    stages = order.describe(_ordering(schedules(position.epoch, (), position.settings)))
     stages[:1] = [[*source, *position.retired] for source in stages[:1]]
     ended = () if position.step else position.ended
     rest = [stages, position.legs, now.mixed, ended, now.taken]
@@ -137,47 +152,87 @@ def world_size_of(state: Mapping[str, Any]) -> int:
     return _parse(state)[2][-1].world_size
 
 
-def load(state: Mapping[str, Any], schedules: Schedules, allow_changes: bool = False) -> Position:
+def load(
+    state: Mapping[str, Any],
+    schedules: Schedules,
+    allow_changes: bool = False,
+    vouch: str | None = None,
+) -> Position:
     """The position that a state stands for. Raises unless this pipeline can go on from there."""
     epoch, saved, legs, ended = _parse(state)
-    schedule = schedules(epoch)
-    stages, size = _ordering(schedule), elastic.batch_size(schedule.stages)
-    is_mix = isinstance(schedule.chain(0)[0], Steerable)
-    first = state["version"] == 1
-    compare = legacy.difference if first else functools.partial(order.difference, lenient=True)
-    _require_same_virtual_ranks(saved, legs[-1], schedule)
-    changes = _take_changes(saved, stages, compare)
-    if difference := compare(saved, stages):
-        raise ValueError(f"The state {difference}. {_REMEDY}")
-    if any(leg.mixed is not None for leg in (*legs, *ended)) and not is_mix:
-        raise _damaged("it says what a named mix has given, and the recipe has none")
-    mixed, resized = order.changes(saved[:1], stages[:1]), order.changes(saved[1:], stages[1:])
-    changes, how = changes + mixed + resized, _Changed(bool(mixed), bool(resized))
-    same_ranks = not schedule.updates and legs[-1].world_size == schedule.context.world_size
-    if same_ranks and legs[-1].batch_size != size:
-        changes.append(f"Batch({legs[-1].batch_size}), which is now {schedule.traits.batched}")
+    _require_same_virtual_ranks(saved, legs[-1], schedules(epoch))
+    is_under_way = any(leg.steps for leg in legs)
+    with _reading_options():
+        fitting = fit(saved, state["version"], functools.partial(schedules, epoch, ()), vouch)
+    if fitting.fault and is_under_way and not allow_changes:
+        raise ValueError(
+            f"The run that saved the state was wrong: {fitting.fault}. To go on from its step with "
+            "the right rows, of which some may have come before, pass allow_changes=True to Loader."
+        )
+    schedule = schedules(epoch, (), fitting.settings)
+    changes, how = _changes(saved, legs[-1], schedule, fitting)
     if changes and not allow_changes:
         raise ValueError(
             f"The state was saved with {'; and '.join(changes)}. Use the recipe of that time. Or, "
             "to go on with the rows that the run has not had, pass allow_changes=True to Loader."
         )
-    known = stages[0][1].order_key or {} if stages else {}
-    pairs = saved[0][1:] if is_mix else []
-    retired = tuple(pair for pair in pairs if pair[0] not in known)
-    position = _after(Position(epoch, retired=retired, ended=ended), legs, schedule, how)
+
+    is_mix = isinstance(schedule.chain(0)[0], Steerable)
+    if any(leg.mixed is not None for leg in (*legs, *ended)) and not is_mix:
+        raise _damaged("it says what a named mix has given, and the recipe has none")
+    retired = _retired(saved[0], schedule) if is_mix else ()
+    start = Position(epoch, retired=retired, ended=ended, settings=fitting.settings)
+    position = _after(start, legs, schedule, how)
+    if ended and changes and not is_under_way:
+        earlier = start._replace(epoch=epoch - 1, ended=())
+        position = _if_unfinished(earlier, ended, schedules, how) or position._replace(ended=())
+    if not (position.step or position.legs or position.ended):
+        position = position._replace(settings=())  # an epoch that has not begun is a new one
+
+    if fitting.edits:
+        whole = schedules(position.epoch, (), position.settings)
+        if not edits.are_harmless(fitting.edits, whole, position.legs, position.step):
+            raise edits.refusal(fitting.edits, fitting.advice)
     if position.legs and not is_mix and not schedule.updates:
         _require_possible(position, schedules)
-    if ended and changes and not (position.step or position.legs):
-        earlier = Position(epoch - 1, retired=retired)
-        position = _if_unfinished(earlier, ended, schedules, how) or position._replace(ended=())
     if changes and not distributed.detect().rank and not schedule.context.rank:
-        logging.getLogger("evenfeed").warning(
+        LOG.warning(
             "The run changes course at step %d of epoch %d. It had %s.",
             position.earlier_steps + position.step,
             position.epoch,
             "; and ".join(changes),
         )
     return position
+
+
+def _changes(
+    saved: list[Any], leg: Leg, schedule: Schedule, fitting: Fit
+) -> tuple[list[str], _Changed]:
+    """How a recipe differs from a state in what may change. Raises if it differs otherwise."""
+    stages = _ordering(schedule)
+    changes = _take_changes(saved, stages, fitting.difference)
+    if difference := fitting.difference(saved, stages):
+        raise ValueError(f"The state {difference}. {fitting.advice}{_REMEDY}")
+    mixed, resized = order.changes(saved[:1], stages[:1]), order.changes(saved[1:], stages[1:])
+    changes += mixed + resized
+    same_ranks = not schedule.updates and leg.world_size == schedule.context.world_size
+    if same_ranks and leg.batch_size != elastic.batch_size(schedule.stages):
+        changes.append(f"Batch({leg.batch_size}), which is now {schedule.traits.batched}")
+    return changes, _Changed(bool(mixed), bool(resized))
+
+
+def _retired(saved_mix: list[Any], schedule: Schedule) -> tuple[Any, ...]:
+    """The saved options of a mix that it no longer has: those of sources that were taken out."""
+    known = schedule.chain(0)[0].order_key or {}
+    return tuple(pair for pair in saved_mix[1:] if pair[0] not in known)
+
+
+@contextlib.contextmanager
+def _reading_options() -> Iterator[None]:
+    try:
+        yield
+    except msgspec.ValidationError as error:
+        raise _damaged(error) from error
 
 
 def unwrapped(state: Any) -> Any:
@@ -232,9 +287,9 @@ def _require_same_virtual_ranks(saved: list[Any], leg: Leg, schedule: Schedule) 
 
 def _require_possible(position: Position, schedules: Schedules) -> None:
     """Raise if nothing is left after a change because a leg is longer than its epoch was."""
-    if schedules(position.epoch, position.legs).steps_before(1):
+    if schedules(*position.course).steps_before(1):
         return
-    whole = schedules(position.epoch)
+    whole = schedules(position.epoch, (), position.settings)
     stages = whole.stages[: elastic.final_take(whole.stages, whole.chain(0))]
     for number, leg in enumerate(position.legs):
         then = [as_in(leg, stage) for stage in stages]
@@ -267,8 +322,8 @@ def _if_unfinished(
     start: Position, legs: tuple[Leg, ...], schedules: Schedules, how: _Changed
 ) -> Position | None:
     """The position after the legs of a finished epoch, if the run has been made longer."""
-    position = _after(start, legs, schedules(start.epoch), how)
-    schedule = schedules(position.epoch, position.legs)
+    position = _after(start, legs, schedules(start.epoch, (), start.settings), how)
+    schedule = schedules(*position.course)
     return position if schedule.steps_before(position.step + 1) > position.step else None
 
 

@@ -119,6 +119,7 @@ class Updates(Root):
             "virtual_ranks": count,
             "pack length": self.virtual.pack_length,
             "batches of": self._inner.width,
+            **{each.name: each for each in (self.virtual.most_parts, self.virtual.divides_fixed)},
         }
 
     def inputs(self) -> Sequence[Plan]:

@@ -29,6 +29,9 @@ class VirtualRanks:
     def __init__(
         self, stages: Sequence[Stage], count: int, context: Context, legs: tuple[Leg, ...]
     ) -> None:
+        updating = context.but(path=(*context.path, len(stages)))
+        self.most_parts = updating.setting("window parts", _MOST_WINDOW_PARTS)
+        self.divides_fixed = updating.setting("divides fixed shuffles", False)
         self.count, self.legs, self.stages = count, legs, _with_even_shares(stages)
         self._world_size, self._peer = context.world_size, context.peer
         self._own, self._split = self.read_by(context.rank), split_place(stages)
@@ -37,7 +40,8 @@ class VirtualRanks:
             rank=self._own[0],
             world_size=count,
             virtual_ranks=count,
-            window_parts=1 if self.share_a_stream else min(count, _MOST_WINDOW_PARTS),
+            window_parts=1 if self.share_a_stream else min(count, self.most_parts.value),
+            divides_fixed=self.divides_fixed.value,
             streams=len(self._own),
         )
         # Each stream goes on where the legs have left it: a named mix by the place of each source,
@@ -95,7 +99,8 @@ class VirtualRanks:
 def pack_length(stages: Sequence[Stage]) -> int | None:
     """The length of the packs that some stages end in, if those are cut from an endless stream."""
     place = _last_to_order(stages)
-    return stages[place]._token_run() if place and Traits.of(stages[:place]).endless else None
+    upstream = Traits.of(stages[:place])
+    return stages[place]._token_run(upstream) if upstream.endless else None
 
 
 def after_packs(stages: Sequence[Stage], legs: Sequence[Leg], context: Context) -> Context:

@@ -1,4 +1,4 @@
-"""Loader states of versions 1 and 2.
+"""Loader states of versions 1 to 3.
 
 Version 1 holds one hash for each stage that orders rows, which covers the whole of its census.
 """
@@ -8,12 +8,23 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from pipeline.keys import options_in_keys
 from pipeline.planning import order
 from pipeline.planning.order import Mark
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Junction, Selection
 from pipeline.storage.fingerprint import digest
 from pipeline.util.integers import ENDLESS, capped
+
+SETTINGS = {
+    "lanes": 16,
+    "window parts": 8,
+    "divides fixed shuffles": True,
+    "twins apart": False,
+    "sources go on": False,
+    "checks shares": False,
+}
+"""The value that each `Setting` had before states held it. They have always held the window."""
 
 
 def upgraded(state: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +67,8 @@ def hashed_options(plan: Plan, made: dict[Plan, Any]) -> list[Any] | None:
 
 
 def _options(plan: Plan) -> dict[str, Any]:
-    return {name: each for name, each in (plan.order_key or {}).items() if name != order.CODE}
+    options = options_in_keys(plan).items()
+    return {name: each for name, each in options if name not in (order.CODE, order.METHODS)}
 
 
 def _value(name: str, option: Any, made: dict[Plan, Any]) -> Any:

@@ -20,8 +20,7 @@ from pipeline.data.rows import Rows
 
 def ending_stages(content_keys: Iterable[Any]) -> list[Any]:
     """The `Tokenize` stages that add an EOS, among the stages behind some content keys."""
-    stages = (getattr(key, "stage", None) for key in content_keys if isinstance(key, tuple))
-    return [stage for stage in stages if getattr(stage, "add_eos", False)]
+    return [key.stage for key in content_keys if getattr(key, "ends", False)]
 
 
 def would_end_twice(stage: Any, rows: Rows) -> bool:

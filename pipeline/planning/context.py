@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pipeline.planning.layout import Layout
+from pipeline.planning.order import Code, Setting
 from pipeline.planning.plan import Plan, Root
+from pipeline.storage.reads import Reads, watch
 from pipeline.util import jobs
 from pipeline.util.distributed import Team
 from pipeline.util.memo import Recent, Record
@@ -81,9 +83,11 @@ class Context(Record):
     peer: bool = False  # whether this is another rank's plan, which is only counted
     legs: tuple[Any, ...] = ()  # what a named Mix has given in this epoch: see `epoch/legs.py`
 
+    settings: tuple[Setting, ...] = ()  # those that a loaded state has brought along
     # Before a `GlobalBatch`, `rank` and `world_size` are virtual: see `epoch/virtual.py`.
     virtual_ranks: int = 0  # 0 elsewhere
     window_parts: int = 1  # a virtual rank has one such part of each default window
+    divides_fixed: bool = False  # whether that goes for a fixed shuffle too, as in old states
     streams: int = 1  # the virtual ranks that this process reads side by side
     pack_start: tuple[Any, tuple[int, ...]] | None = (
         None  # a `Pack`'s path; each rank's first token
@@ -93,6 +97,7 @@ class Context(Record):
     team: Team = dataclasses.field(default_factory=Team)
     may_read: bool = True
     observe: Callable[[Any, Plan], None] | None = None
+    saved_facts: Mapping[Any, Code] | None = None  # to plan by another code's: `epoch/edits.py`
     activity: Activity = dataclasses.field(default_factory=Activity)
     path: tuple[Any, ...] = ()  # the stage's place in the recipe, through any Mix
     upstream: tuple[Any, ...] = ()  # the stages before it
@@ -104,6 +109,15 @@ class Context(Record):
             self.memory[key] = make()
         return self.memory[key]  # type: ignore[no-any-return]
 
+    def setting(self, name: str, default: Any) -> Setting:
+        """A parameter of this stage's order: that of the loaded state, or else the default."""
+        saved = (each for each in self.settings if each[:2] == (self.path, name))
+        return next(saved, Setting(self.path, name, default))
+
+    def window(self, stated: Any, default: int) -> Any:
+        """A stage's `window` for its `order_key`: as it is stated, or else as a `Setting`."""
+        return stated or self.setting("window", default)
+
     def recent(self, name: str, most: int) -> Recent:
         """A small cache that this stage shares among its ranks and passes."""
         most += max(most // 8, 2) * (self.streams - 1)
@@ -111,15 +125,31 @@ class Context(Record):
 
     def bind(self, stages: Sequence[Any], done: Sequence[Plan] = ()) -> list[Plan]:
         """A plan for each stage. `done` holds those of the first stages, if they are known."""
-        plans = list(done)
+        plans, last_fixed = list(done), self._last_fixed(stages)
         for place in range(len(plans), len(stages)):
             here = self.but(path=(*self.path, place), upstream=tuple(stages[:place]))
-            if self.virtual_ranks and any(stage._stores for stage in stages[place + 1 :]):
-                here = here.but(virtual_ranks=0, window_parts=1)  # the same rows for any number
+            if place <= last_fixed:
+                here = here.but(window_parts=1)
+            is_stored = any(stage._stores for stage in stages[place + 1 :])
+            if is_stored:  # the stored rows are the same for any ranks, and for any run
+                here = here.but(virtual_ranks=0, window_parts=1, settings=())
             plans.append(stages[place]._plan(plans[-1] if plans else Root(0, Layout()), here))
+            if place == last_fixed:
+                plans[-1].layout = plans[-1].layout.but(window_parts=self.window_parts)
             if self.observe:
                 self.observe(stages[place], plans[-1])
         return plans
+
+    def _last_fixed(self, stages: Sequence[Any]) -> int:
+        """The place of the last stage whose order must not depend on virtual ranks, or else -1."""
+        if self.window_parts == 1 or self.divides_fixed:
+            return -1
+        places = (n for n, stage in enumerate(stages) if stage._fixes_order(stages[:n]))
+        return max(places, default=-1)
+
+    def watched(self, *own: Any) -> tuple[Reads, ...]:
+        """What functions read as they run: in the stages since any `Cache`, and in `own`."""
+        return self.once("reads of functions", lambda: tuple(_watched((*self.upstream, *own))))
 
     def about_to_read(self, python: bool = False) -> None:
         """Called before planning reads any row. `python` says that a user's code will run."""
@@ -127,3 +157,13 @@ class Context(Record):
             raise WorkNeededError
         if python and jobs.in_background():
             raise CallingThreadNeededError
+
+
+def _watched(stages: Sequence[Any]) -> Iterator[Reads]:
+    for stage in reversed(stages):
+        if stage._stores:
+            return
+        for inner in getattr(stage, "_inner", ()):
+            yield from _watched(inner._stages)
+        if not stage._is_source:
+            yield watch(stage)

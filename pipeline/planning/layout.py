@@ -28,11 +28,13 @@ def piece_rows(row_bytes: int) -> int:
 
 
 class Padding(NamedTuple):
-    """How a tokenizer pads."""
+    """How a tokenizer pads and frames a sequence."""
 
     id: int | None
     side: str | None
-    zero: str | None  # the token with id 0, if that is an ordinary one
+    opening: tuple[int, ...] = ()  # the special tokens that it has put before each sequence
+    closing: tuple[int, ...] = ()  # and after it
+    eos: int | None = None  # the EOS, if each sequence is made to end in it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Layout(Record):
 
     # The rows.
     schema: pa.Schema | None = None  # None if a function has made it unknown
+    known_columns: frozenset[str] = frozenset()  # those that some of the source's rows may have
     padding: Padding | None = None  # that of the tokenizer upstream
     media: Media | None = None  # what a processor upstream gives besides tokens
     struct_fields: frozenset[str] = frozenset()  # the keys that Arrow may have added as nulls
@@ -56,13 +59,15 @@ class Layout(Record):
     whole_blocks: bool = False  # whether it is costly to begin reading inside a row group
     window_parts: int = 1  # see `Context.window_parts`
     shuffled_rows: int = 0  # the window of the last shuffle
-    window_varies: bool = False  # whether a fixed shuffle's order depends on the columns read
+    blocks_vary: bool = False  # whether the blocks would be others if all columns were read
+    unsteady: str | None = None  # why a fixed shuffle's order depends on the columns that are read
 
     # How rows form items.
     width: int = 1  # the most rows in an item
     remainder: Literal["keep", "pad", "drop", "ragged"] | None = None  # None if items are rows
     usual_rows: int | None = None  # in an item, where the width is only a loose bound
     collate: Callable[[Rows], Batches] | None = None
+    counts_filler: Callable[[Rows], bool] | None = None  # whether a batch should shed its filler
     kinds: Callable[[Ints], Iterable[tuple[Layout, Ints]]] | None = None  # see `by_kind`
     source: str | None = None  # in a mix of batches, the name of the source with this layout
 
@@ -75,6 +80,11 @@ class Layout(Record):
     def uniform(self) -> bool:
         """Whether every item fills its width."""
         return self.remainder in (None, "drop")
+
+    @property
+    def most_row_bytes(self) -> int:
+        """The size of a source row with all its columns, whichever of them are read."""
+        return max(self.widest_row_bytes, self.row_bytes)
 
     def by_kind(self, items: Ints) -> Iterable[tuple[Layout, Ints]]:
         """The layouts of some items, each with its items' places. A mix of batches has several."""

@@ -1,27 +1,37 @@
 """What a saved state holds about the stages that order rows, so that a change can be named.
 
-Each such plan has an `order_key`: its options by name. An option is a JSON value, or a `Mark` if it
-takes work to tell.
+Each such plan has an `order_key`: its options by name. An option is one of:
+
+- a JSON value, which a state must match,
+- a `Mark`, if that value takes work to tell,
+- a `Setting`, if the recipe does not state it. A state need not match that: it brings its own.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.planning.plan import Plan
-from pipeline.storage.fingerprint import digest, fingerprint_if_possible
+from pipeline.storage.fingerprint import digest, fingerprint_if_possible, without_versions
 
 CODE = "code"
 """The name in an `order_key` of its `code_mark`."""
 
+METHODS = "methods"
+"""The name of a second `code_mark`, for the `arrange` of a user's stage."""
+
+SAMPLE = "facts"
+"""The name in an `order_key` of a hash of a few rows' facts."""
+
+_NOT_EMPTY = msgspec.Meta(min_length=1)
 _PRIME = 2**61 - 1
 
 Ordering = Sequence[tuple[Any, Plan]]
@@ -34,6 +44,52 @@ class Mark(NamedTuple):
     value: Callable[[], Any]  # gives JSON values
     difference: Callable[[Any], str | None]  # what another saved value means; None if it fits
     subject: Any = None  # what it stands for
+    # If it stands for other stages: from its saved value to pairs of their descriptions and them.
+    inner: Callable[[Any], Iterable[tuple[list[Any], Ordering]]] | None = None
+
+
+class Setting(NamedTuple):
+    """A parameter of the order that Evenfeed chooses, such as a default window.
+
+    A later release may choose otherwise, and so may this one after a change of `columns`. So a
+    state holds the value, and a run that loads it goes on with that until its epoch ends.
+    """
+
+    path: tuple[Any, ...]  # the stage's place in the recipe
+    name: str
+    value: Any
+
+
+class Code(NamedTuple):
+    """What a state holds of the functions that decide a stage's order: see `epoch/edits.py`."""
+
+    keys: list[str | None]  # hashes of all that they depend on, which also name their censuses
+    text: str  # a hash that an upgrade of Python or of a library leaves as it is
+    versions: str  # a hash of the versions of those
+    reads: list[list[str]]  # the files and environment variables that they read, with hashes
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """`reads` by name. A state holds no dict."""
+        return {pair[0]: pair[-1] for pair in self.reads if pair}
+
+
+class Saved(NamedTuple):
+    """An option of a stage, beside the options that a state holds of that stage."""
+
+    stage: Any
+    name: str
+    option: Any
+    pairs: list[Any]  # the stage's description: its name, and then a pair for each option
+
+    @property
+    def value(self) -> Any:
+        """The saved value of this option, or None if the state has none."""
+        return dict(self.pairs[1:]).get(self.name)
+
+    def forget(self, name: str) -> None:
+        """Remove one of the stage's options from the state, so that it is not compared."""
+        self.pairs[1:] = [pair for pair in self.pairs[1:] if pair[0] != name]
 
 
 def ordering(stages: Sequence[Any], plans: Sequence[Plan]) -> Ordering:
@@ -52,8 +108,31 @@ def _options(plan: Plan) -> dict[str, Any]:
 
 
 def _now(option: Any) -> Any:
-    value = option.value() if isinstance(option, Mark) else option
-    return list(value) if isinstance(value, tuple) else value
+    if isinstance(option, Mark):
+        option = option.value()
+    elif isinstance(option, Setting):
+        option = option.value
+    return list(option) if isinstance(option, tuple) else option
+
+
+def value_of(option: Any) -> Any:
+    """The value of an option that is no `Mark`."""
+    return option.value if isinstance(option, Setting) else option
+
+
+def beside(saved: list[Any], stages: Ordering) -> Iterator[Saved]:
+    """The options of some stages, and of those within them, each with what `describe` said."""
+    for pairs, (stage, plan) in zip(saved, stages, strict=False):
+        if pairs[0] != type(stage).__name__:
+            return
+        for name, option in (plan.order_key or {}).items():
+            found = Saved(stage, name, option, pairs)
+            yield found
+            if isinstance(option, Mark) and option.inner and found.value is not None:
+                for descriptions, others in option.inner(found.value):
+                    msgspec.convert(descriptions, list[Annotated[list[Any], _NOT_EMPTY]])
+                    msgspec.convert([d[1:] for d in descriptions], list[list[tuple[str, Any]]])
+                    yield from beside(descriptions, others)
 
 
 def other_stages(names: list[str], stages: Ordering) -> str | None:
@@ -78,8 +157,10 @@ def difference(saved: list[Any], stages: Ordering, lenient: bool = False) -> str
         then = dict(pairs)
         for name, option in (plan.order_key or {}).items():
             changeable = plan.changeable if lenient else ()
-            if name in changeable or (name not in then and (changeable or name == CODE)):
-                continue  # a source may have joined a mix, and version 2 has no hash of the code
+            if name in changeable or name in (CODE, METHODS):
+                continue
+            if name not in then and (changeable or name == SAMPLE or isinstance(option, Setting)):
+                continue  # a source may have joined a mix, or the state does not go by this
             if then.get(name) != (now := _now(option)):
                 how: str | None = "other options"
                 if name in then:
@@ -150,21 +231,16 @@ def files_mark(names: Sequence[str], digests: Sequence[str]) -> Mark:
     return Mark(now, differs, digests)
 
 
-def code_mark(stage: Any, hashes: Callable[[], Iterable[str | None]]) -> Mark:
-    """Stands for the functions that decide a stage's order, given a fingerprint of each.
+def code_mark(code: Callable[[], Code], census: Any = None) -> Mark:
+    """Stands for the functions that decide a stage's order. `census` is their `CensusPlan`."""
+    return Mark(code, lambda _: None, census)
 
-    A change only gives a warning, since an upgrade of Python or of a library changes it too.
-    """
 
-    def differs(_: Any) -> None:
-        warnings.warn(
-            f"The code of {stage}, or of a stage before it, has changed since the state was saved, "
-            "or Python or a library has. If other rows come of it now, the resumed run skips some "
-            "rows and repeats others. A change to labels alone is safe, and can block documents.",
-            stacklevel=1,
-        )
-
-    return Mark(lambda: digest(list(hashes()))[:8], differs)
+def class_code(kind: type) -> Code:
+    """The `Code` of a user's stage that orders rows by its own methods."""
+    with without_versions() as versions:
+        text = fingerprint_if_possible(kind)
+    return Code([fingerprint_if_possible(kind)], str(text)[:8], digest(sorted(versions))[:8], [])
 
 
 def fields_mark(stage: Any) -> Mark:

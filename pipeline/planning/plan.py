@@ -19,6 +19,7 @@ import pyarrow as pa
 from pipeline.data.rows import Rows
 from pipeline.planning.layout import Layout
 from pipeline.planning.origins import Origins
+from pipeline.storage.reads import Reads
 from pipeline.util.integers import ENDLESS, Ints, distinct, runs, span
 from pipeline.util.memo import Record, lazy
 
@@ -55,6 +56,7 @@ class Fact(Record):
     reads_index: bool = False  # whether `measure` looks at the rows' `index`
     listed: bool = False  # whether a source row turns into several, and so has a list of facts
     part: Plan | None = None  # the last plan before the stage that leaves source rows out
+    reads: tuple[Reads, ...] = ()  # what the functions in those stages have read as they ran
     # A column and a function of its lists' lengths, if that gives the same values as `measure`.
     from_lengths: tuple[str, Callable[[Ints], pa.Array]] | None = None
 

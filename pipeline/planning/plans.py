@@ -225,7 +225,11 @@ class Mapped(Plan):
     ) -> None:
         super().__init__(upstream)
         self.content_key, self.reads, self.writes = content_key, reads, writes
-        self.layout = upstream.layout.but(schema=schema)
+        before = upstream.layout
+        known = before.known_columns.union(writes or ())
+        if schema is None and before.schema is not None:
+            known = known.union(before.schema.names)
+        self.layout = before.but(schema=schema, known_columns=known)
         self.change_by(change)
 
     def change_by(self, change: Callable[[Rows], Rows]) -> None:

@@ -30,6 +30,7 @@ class ItemMaker(NamedTuple):
     batched: bool
     collate: Callable[[Rows], Batches] | None
     without_filler: bool  # whether a batch that has real rows is made of those alone
+    counts_filler: Callable[[Rows], bool] | None  # whether that is so for some rows, in any case
     count_targets: Callable[[Item], int] | None  # if the batches are those of updates
 
     @classmethod
@@ -37,7 +38,8 @@ class ItemMaker(NamedTuple):
         """The one for a schedule."""
         layout, traits = schedule.layout, schedule.traits
         count = traits.updating and functools.partial(count_targets, collate=traits.collated)
-        return cls(schedule.stages[-1], layout.batched, layout.collate, without_filler, count)
+        shedding = without_filler, layout.counts_filler
+        return cls(schedule.stages[-1], layout.batched, layout.collate, *shedding, count)
 
     def items(self, made: Made, heights: Ints) -> Iterator[Item]:
         """An item for each step. That of a step with no good row is empty: see `_Mender`."""
@@ -50,7 +52,8 @@ class ItemMaker(NamedTuple):
             items = maker._items(rows.holding({}) if empty else rows, valid, heights[steps])
             for step, item in zip(steps, items, strict=True):
                 if step in made.errors:
-                    item._errors, item._empty = made.errors[step], bool(empty)
+                    item._errors = [*made.errors[step], *filter(None, item._errors or ())]
+                    item._empty = bool(empty)
                 if self.count_targets:
                     item._targets = self.count_targets(item)
                 yield item
@@ -65,8 +68,9 @@ class ItemMaker(NamedTuple):
                 yield item
             return
         batches = self.collate(rows) if self.collate else functools.partial(self._lists, rows)
+        has_filler = not valid.all()
         for start, stop in itertools.pairwise(offsets(heights).tolist()):
-            if self.without_filler and valid[start:stop].any() and not valid[start:stop].all():
+            if has_filler and self._sheds_filler(rows[start:stop], valid[start:stop]):
                 real = start + np.flatnonzero(valid[start:stop])
                 yield from self._items(rows.take(real), valid[real], np.array([len(real)]))
                 continue
@@ -74,6 +78,11 @@ class ItemMaker(NamedTuple):
             if sources is not None:
                 item.source = sources[start:stop].tolist()
             yield item
+
+    def _sheds_filler(self, rows: Rows, valid: np.ndarray) -> bool:
+        if valid.all() or not valid.any():
+            return False
+        return self.without_filler or bool(self.counts_filler and self.counts_filler(rows))
 
     def _lists(self, rows: Rows, run: slice, valid: Any) -> Item:
         return Item(rows[run].to_columns(self.last_stage), rows.index[run].copy(), valid)

@@ -26,6 +26,7 @@ from pipeline.runtime.requests import Request, is_measuring_slowly, request_size
 from pipeline.scanning.scan import Scan, source_positions
 from pipeline.util import jobs
 from pipeline.util.integers import span
+from pipeline.util.warning import note_loop
 
 _MOST_REQUESTS_AHEAD = 64
 _MAKERS = 2  # so that one has work in hand while the other holds the GIL
@@ -73,6 +74,7 @@ def fetched(
         sys.is_finalizing,
         CallingThreadNeededError,
     )
+    note_loop()
     try:
         _find_place(schedule, start, resuming=start >= stride)
         if scan is None and not schedule.traits.sequential:

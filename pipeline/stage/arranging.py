@@ -13,6 +13,7 @@ from pipeline.census.facts import CensusPlan
 from pipeline.census.groups import Regrouped
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
+from pipeline.planning.order import value_of
 from pipeline.planning.plan import (
     Fact,
     Plan,
@@ -92,10 +93,8 @@ def _with_salted_copies(work: Work, copies: np.ndarray, salts: Ints) -> Rows:
 
 def arranged(census: CensusPlan, stage: Any, context: Context, width: int | None = None) -> Plan:
     """The batches that a stage arranges. `width` bounds their rows; by default a window does."""
-    window, seed = (
-        getattr(stage, "window", None) or census.layout.window(),
-        getattr(stage, "seed", 0),
-    )
+    option = context.window(getattr(stage, "window", None), census.layout.window())
+    window, seed = value_of(option), getattr(stage, "seed", 0)
     varies = stage._upstream_traits(context).reshuffled
     seeds = (seed, context.epoch, *context.passes, *context.names) if varies else (seed,)
     plan = Regrouped(
@@ -107,7 +106,7 @@ def arranged(census: CensusPlan, stage: Any, context: Context, width: int | None
         usual_rows=None if width else min(_USUAL_BATCH_ROWS, window),
         remainder="ragged",
     )
-    plan.order_key = {"window": window, "seed": seed, **census.marks}
+    plan.order_key = {"window": option, "seed": seed, **census.marks}
     return plan
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,16 +12,19 @@ import pyarrow as pa
 from pipeline.census.facts import CensusPlan
 from pipeline.data.rows import Rows, columns_of
 from pipeline.planning.context import Context
-from pipeline.planning.order import CODE, code_mark, fields_mark
+from pipeline.planning.order import CODE, METHODS, Mark, class_code, code_mark, fields_mark
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
 from pipeline.stage.arranging import arranged, chosen, integers
 from pipeline.stage.failures import blame, without_failures
 from pipeline.stage.options import Options
 from pipeline.stage.traits import Traits
-from pipeline.storage.fingerprint import fingerprint_if_possible
 from pipeline.util.distributed import Topology
 from pipeline.util.integers import Ints
+
+_METHODS = ("select", "transform", "measure", "arrange")
+_DECLARATIONS = ("columns_read", "columns_written", "thread_safe")
+_ALIKE = 0.85  # `difflib`'s ratio, from which a name is taken for a misspelt one
 
 
 class _for_users:
@@ -62,6 +65,7 @@ class Stage(Options):
     _only_picks: ClassVar[bool] = False  # whether it picks items by their places alone, each once
     _limits: ClassVar[bool] = False  # whether it only ends the stream, at `Plan.size_bound` items
     _stores: ClassVar[bool] = False  # whether it keeps its upstream's rows for other recipes too
+    _packs: ClassVar[bool] = False  # whether it joins documents into one row
     _makes_updates: ClassVar[bool] = False  # whether it is an `Updating`
 
     @_for_users
@@ -77,7 +81,7 @@ class Stage(Options):
     @_for_users
     def measure(self, rows: pa.RecordBatch) -> Any:
         """An integer for each row. They are taken once, and kept in a census."""
-        raise NotImplementedError(f"{self} defines arrange, so it needs measure too.")
+        raise NotImplementedError
 
     @_for_users
     def arrange(self, facts: Ints) -> Iterable[Sequence[int]]:
@@ -86,7 +90,7 @@ class Stage(Options):
         A row that is in no batch counts as dropped. If the method takes `rng`, that is a
         `numpy.random.RandomState` for this window and epoch.
         """
-        raise NotImplementedError(f"{self} defines measure, so it needs arrange too.")
+        raise NotImplementedError
 
     def __or__(self, other: Any) -> Any:
         from pipeline.core import Pipeline
@@ -102,6 +106,7 @@ class Stage(Options):
 
     def _traits(self, upstream: Traits) -> Traits:
         """The traits after this stage. Raises if it cannot follow such an upstream."""
+        self._require_methods()
         safe = getattr(self, "thread_safe", False)
         if self._defines("select"):
             if upstream.endless:
@@ -128,31 +133,51 @@ class Stage(Options):
             )
             plan = arranged(census, self, context)
             plan.order_key = {"fields": fields_mark(self), **(plan.order_key or {})}
+            plan.order_key[METHODS] = self._class_mark(context)
         elif self._defines("select"):
-            code = functools.partial(
-                context.once, "code", lambda: [fingerprint_if_possible(type(self))]
-            )
-            plan.order_key = {"fields": fields_mark(self), CODE: code_mark(self, code)}
-        if plan is upstream:
-            methods = "select, transform, or measure and arrange"
-            warnings.warn(f"{self} does nothing: define {methods}.", stacklevel=1)
+            plan.order_key = {"fields": fields_mark(self), CODE: self._class_mark(context)}
         return plan
+
+    def _class_mark(self, context: Context) -> Mark:
+        return code_mark(lambda: context.once("class code", lambda: class_code(type(self))))
 
     def _renewed(self) -> Stage:
         """This stage, or a fresh copy if an argument has changed since the stage copied it."""
         return self
 
-    def _token_run(self) -> int | None:
+    def _followed_by(self, later: Sequence[Stage]) -> Stage:
+        """This stage, or a copy whose defaults suit the stages that follow it."""
+        return self
+
+    def _fixes_order(self, upstream: Sequence[Stage]) -> bool:
+        """Whether the order after this stage has to be the same, whatever follows."""
+        return False
+
+    def _token_run(self, upstream: Traits) -> int | None:
         """The length of a row, if rows are plain runs of the upstream's tokens."""
         return None
 
     def _defines(self, method: str) -> bool:
         """Whether a user's subclass has its own `select`, `transform`, `measure` or `arrange`."""
-        others = map(self._defines, ("select", "transform"))
-        if method == "arrange" and not self._defines("measure") and any(others):
-            return False  # then `arrange` is just a helper of those methods
         owners = (kind for kind in type(self).__mro__ if method in vars(kind))
         return next(owners) is not Stage
+
+    def _require_methods(self) -> None:
+        """Raise if a user's stage has a method that would never be called, or has none."""
+        defined = list(filter(self._defines, _METHODS))
+        if not defined:
+            raise TypeError(
+                f"{self} does nothing: define select, transform, or measure and arrange."
+            )
+        for method, partner in (("measure", "arrange"), ("arrange", "measure")):
+            if method in defined and partner not in defined:
+                raise TypeError(
+                    f"{self} defines {method}, so it needs {partner} too. If {method} is only a "
+                    "helper, give it another name."
+                )
+        kind: Any = type(self)
+        if slip := _slip_in(kind):
+            raise TypeError(f"{self} defines {slip[0]}, which looks like a slip for {slip[1]}.")
 
     def _declared(self, name: str) -> list[str] | None:
         """The names in `columns_read` or `columns_written`, if the stage has that."""
@@ -266,6 +291,19 @@ class Stage(Options):
             )
         counted = None if upstream.endless else self
         return upstream.but(counted=counted, quota=None, uneven=self, failing=None)
+
+
+@functools.lru_cache(256)
+def _slip_in(kind: type) -> tuple[str, str] | None:
+    """A name in a user's class that is nearly one of the protocol's, and that one."""
+    own = [name for each in kind.__mro__ if each not in Stage.__mro__ for name in vars(each)]
+    unused = [name for name in (*_METHODS, *_DECLARATIONS) if name not in own]
+    for name in own:
+        for meant in difflib.get_close_matches(name, unused, 1, _ALIKE):
+            is_derived = meant in name and meant in _METHODS  # such as `_select`, or `selected`
+            if not is_derived:
+                return name, meant
+    return None
 
 
 class Split(Stage):

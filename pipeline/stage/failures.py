@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Hashable, Iterable
 from concurrent.futures import CancelledError
 from functools import partial
@@ -19,8 +18,10 @@ from pipeline.planning.context import Context
 from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Plan, rowwise_chain
 from pipeline.stage.options import brief
+from pipeline.storage import reads
 from pipeline.util.integers import distinct, span
 from pipeline.util.memo import lazy
+from pipeline.util.warning import SkipWarning, warn
 
 MOST_FAILURES = 100
 """So many rows that fail one after another end a run: then the fault is not in the rows."""
@@ -33,16 +34,19 @@ class blame:
 
     `place` is the rows that the code was given, of which `at` may pick one, or else a text. A
     `StopIteration` becomes a `RuntimeError`, as in a generator: any loop on the way out would take
-    it for its own end.
+    it for its own end. If the stage's results are stored, what the code reads is noted.
     """
 
     def __init__(self, stage: object, place: Rows | str = "", at: int | None = None) -> None:
         self._stage, self._place, self.at = stage, place, at
 
     def __enter__(self) -> None:
-        pass
+        noted = getattr(self._stage, "_reads", None)
+        self._watching = noted and reads.watched.set(noted)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._watching:
+            reads.watched.reset(self._watching)
         if error is None or isinstance(error, (KeyboardInterrupt, GeneratorExit, CancelledError)):
             return
         note = f"Raised in {self._stage}{self._where()}."
@@ -97,7 +101,7 @@ class Failures:
                 raise RuntimeError(
                     f"{MOST_FAILURES} rows in a row have failed. The last: {failure}"
                 )
-            warnings.warn(f"{failure} The row {self._fate}.", stacklevel=1)
+            warn(SkipWarning, f"{failure} The row {self._fate}.")
 
 
 def without_failures(upstream: Plan, failing: Any, stage: Any, context: Context) -> Plan:

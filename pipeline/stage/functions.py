@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -23,15 +22,25 @@ def require_function(stage: Stage, function: object) -> None:
         raise TypeError(f"{type(stage).__name__} takes a function, not {function!r:.80}.")
 
 
-def warn_of_unknown(
-    stage: Stage, option: str, names: Iterable[str], found: Collection[str]
-) -> None:
-    """Warn of column names in an option that some rows lack, where no schema could refuse them."""
-    if unknown := [name for name in names if name not in found]:
-        warnings.warn(
-            f"{stage}: {option} names {unknown}, but the rows have the columns {list(found)}.",
-            stacklevel=1,
-        )
+class NamedColumns:
+    """Checks the column names in a stage's options, where no schema says what the rows have.
+
+    Rows may differ in their columns, as those of JSON Lines do. So a name is right if the source is
+    known to have it, or once any rows have had it.
+    """
+
+    def __init__(self, stage: object, known: Iterable[str] = ()) -> None:
+        self._stage, self._known = stage, set(known)
+
+    def require(self, option: str, names: Iterable[str], found: Collection[str]) -> None:
+        """Raise if an option names a column that neither these rows have, nor any before them."""
+        for name in names:
+            if name in found:
+                self._known.add(name)
+            elif name not in self._known:
+                raise ValueError(
+                    f"{self._stage}: {option} names {name!r}, but the columns are {list(found)}."
+                )
 
 
 def as_batch(rows: Rows, form: str, stage: Stage) -> Any:
@@ -60,6 +69,20 @@ def _kept(value: Any) -> Any:
     if type(value) in (list, dict) or isinstance(value, np.ndarray):
         return value.copy()
     return columns.detached(value) if columns.is_tensor(value) else value
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether two values are known to be equal, at any depth."""
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
+        return len(a) == len(b) and all(map(is_same, a, b))
+    a, b = columns.as_array(a), columns.as_array(b)
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        if a.dtype == object:
+            return is_same(a.tolist(), b.tolist())
+        return a.shape == b.shape and a.tobytes() == b.tobytes()
+    return type(a) is type(b) and bool(a == b or a != a)
 
 
 def as_column(values: Any) -> Column:

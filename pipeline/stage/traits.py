@@ -31,6 +31,9 @@ class Traits(Record):
     multiplied: Cause = None  # a stage after which one source row may be in several rows
     reordered: Cause = None  # the first stage after which rows are not in their files' order
     shuffled: Cause = None
+    fixed: Cause = None  # the last shuffle, if it has one order for all epochs
+    per_rank: Cause = None  # a `Take` or `Skip` after the split, which counts on each rank
+    continuous: Cause = None  # what makes an epoch a stretch of one long run, and not a pass
     reshuffled: tuple[Cause, ...] = ()  # the stages whose order changes with the epoch
     random: tuple[Cause, ...] = ()  # the maps whose results change with the epoch
 

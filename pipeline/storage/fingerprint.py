@@ -7,14 +7,18 @@ libraries by name and version. Nothing is ever unpickled.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import dis
 import functools
 import hashlib
+import inspect
 import json
 import pickle
 import sys
 import types
+from collections.abc import Iterator
+from contextvars import ContextVar
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
@@ -30,6 +34,7 @@ _CLASS_BOOKKEEPING = {
     "_abc_impl",
 }
 _CACHED_FUNCTION = type(functools.lru_cache(len))
+_left_out: ContextVar[set[str] | None] = ContextVar("versions", default=None)
 
 
 class FingerprintError(Exception):
@@ -62,6 +67,29 @@ def fingerprint_if_possible(value: Any) -> str | None:
         return fingerprint(value)
     except FingerprintError:
         return None
+
+
+@contextlib.contextmanager
+def without_versions() -> Iterator[set[str]]:
+    """A block whose fingerprints survive an upgrade of Python or of a library.
+
+    Functions count by their source text. It gives a set, which gains the versions that are left
+    out.
+    """
+    versions: set[str] = set()
+    token = _left_out.set(versions)
+    try:
+        yield versions
+    finally:
+        _left_out.reset(token)
+
+
+def _version(name: str, version: Any) -> Any:
+    """A version as a fingerprint has it."""
+    if (versions := _left_out.get()) is None:
+        return version
+    versions.add(f"{name} {version}")
+    return None
 
 
 class _Sink:
@@ -113,6 +141,9 @@ def _file_of_class(kind: type) -> str | None:
 def _contents(value: Any) -> list[Any] | None:
     """What stands for a value that a pickle would refuse, or only name."""
     if isinstance(value, types.CodeType):
+        if _left_out.get() is not None:
+            with contextlib.suppress(OSError):  # code that was typed at a prompt has no text
+                return [inspect.getsource(value)]
         counts = [value.co_argcount, value.co_kwonlyargcount, value.co_flags]
         names = [*value.co_names, "", *value.co_varnames]
         return [
@@ -162,7 +193,8 @@ def _definition(value: Any) -> list[Any]:
         and not _is_library(other.__name__, getattr(other, "__file__", None))
     ]
     defaults = [value.__defaults__, value.__kwdefaults__, vars(value)]
-    return [sys.version_info[:2], value.__code__, defaults, cells, used, attributes, imported]
+    python = _version("python", sys.version_info[:2])
+    return [python, value.__code__, defaults, cells, used, attributes, imported]
 
 
 def _code_name(value: Any) -> str:
@@ -225,7 +257,7 @@ def _file_of(name: str) -> str | None:
 
 def _module(name: str, file: str | None, seen: set[str]) -> list[Any]:
     if (version := library_version(name, file)) is not None:
-        return [name, version]
+        return [name, _version(name, version)]
     if file is None or file in seen:
         return [name]
     seen.add(file)

@@ -19,7 +19,7 @@ _PINNED = {
     "Map": ("stages.map", "fn batched format remove_columns with_rng seed_globals seed"),
     "Pack": ("stages.pack", "length strategy separator overlong columns window"),
 }
-REMEMBERED = ("_memory", "_schedules", "_listing", "_encoder", "_processor", "_reader")
+REMEMBERED = ("_memory", "_schedules", "_listing", "_encoder", "_processor", "_reader", "_reads")
 """The attributes in which stages keep what they have worked out."""
 
 

@@ -7,48 +7,50 @@ import multiprocessing
 import os
 import pickle
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import cloudpickle
-import torch
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from pipeline.core import Pipeline
 from pipeline.data.rows import Item
 from pipeline.data.update import each_batch
 from pipeline.epoch import resume
 from pipeline.epoch.resume import Position
-from pipeline.runtime.stream import stream
+from pipeline.runtime.stream import stream_with_ends
 from pipeline.torch.length import Length
+from pipeline.torch.passes import SharedEpoch
 from pipeline.torch.sending import Raised, Sent
 from pipeline.torch.tensors import to_parcel, to_tensors
 from pipeline.util import distributed
 
 
 class TorchDataset(IterableDataset[Item]):
-    """Yields a pipeline's items with tensors in them. Use it with `batch_size=None`.
+    """Yields a pipeline's items with tensors in them. After a whole pass comes the next epoch.
 
     Of K workers, worker w takes steps w, w + K and so on. A DataLoader takes its workers in turn,
     so the order does not depend on K.
     """
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
-        # Shared memory is what reaches workers that are already running.
-        self._epoch = torch.tensor(pipeline._epoch, device="cpu")
-        self._epoch.share_memory_()  # type: ignore[no-untyped-call]
+    def __init__(self, pipeline: Pipeline, vouch: str | None = None) -> None:
+        self._pipeline, self._vouch = pipeline, vouch
+        self._epoch = SharedEpoch(pipeline._epoch)
+        self._next_start: Position | None = None  # of the next pass, after one that has broken off
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the passes that follow."""
-        self._epoch.fill_(self._pipeline.at_epoch(epoch)._epoch)
+        """Choose the epoch of the next pass, which begins at its start."""
+        self._epoch.set(self._pipeline.at_epoch(epoch)._epoch)
+        self._next_start = None
 
     def __len__(self) -> int:
-        return Pipeline._length(self._pipeline._schedule(int(self._epoch)))
+        return Pipeline._length(self._pipeline._schedule(self._epoch.get()))
 
     def __iter__(self) -> Iterator[Item]:
-        return _Steps(self._pipeline, Position(int(self._epoch)))
+        return _Pass(self)
 
     def __getstate__(self) -> dict[str, Any]:
         pipeline = self._pipeline
@@ -58,7 +60,6 @@ class TorchDataset(IterableDataset[Item]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _pipeline=pickle.loads(state["_pipeline"]))
-        self._epoch.share_memory_()  # type: ignore[no-untyped-call]
 
 
 class RestOfEpoch(TorchDataset):
@@ -86,7 +87,7 @@ class RestOfEpoch(TorchDataset):
 
 
 class _Steps(Iterator[Item]):
-    """One worker's steps. Its state is what torchdata's `StatefulDataLoader` saves."""
+    """One worker's steps from some place on."""
 
     def __init__(self, pipeline: Pipeline, start: Position, without_filler: bool = False) -> None:
         worker = get_worker_info()
@@ -94,30 +95,96 @@ class _Steps(Iterator[Item]):
         self._step = start.step + (worker.id if worker else 0)
         self._stride = worker.num_workers if worker else 1
         self._convert = to_parcel if worker else to_tensors
-        self._items: Generator[Item, None, None] | None = None
+        self._items: Generator[tuple[Item, bool], None, None] | None = None
+        self._has_ended = False
         if worker:
             set_up_worker()
 
     def __next__(self) -> Item:
         if self._items is None:
-            schedule = self._pipeline._schedule(self._start.epoch, self._start.legs)
-            self._items = stream(schedule, self._step, self._stride, None, self._without_filler)
-        item: Item = each_batch(self._convert, next(self._items))
+            schedule = self._pipeline._schedule(*self._start.course)
+            steps = schedule, self._step, self._stride
+            self._items = stream_with_ends(*steps, without_filler=self._without_filler)
+        item, self._has_ended = next(self._items)
         self._step += self._stride
+        return each_batch(self._convert, item)  # type: ignore[no-any-return]
+
+
+class _Pass(_Steps):
+    """A pass over a dataset. Its state is what torchdata's `StatefulDataLoader` saves."""
+
+    def __init__(self, dataset: TorchDataset) -> None:
+        worker, epoch = get_worker_info(), dataset._epoch
+        super().__init__(dataset._pipeline, dataset._next_start or Position(epoch.get()))
+        self._dataset, self._worker = dataset, None if worker is None else worker.id
+        self._follows_break = worker is not None and epoch.was_broken_off(worker.id)
+        self._made, self._is_noted = 0, False
+
+    def __next__(self) -> Item:
+        if self._follows_break:
+            raise RuntimeError(
+                "The last pass over this DataLoader broke off, and its workers cannot tell where, "
+                "so this one would give the same rows again. Call set_epoch on the dataset before "
+                "each pass, or use Loader."
+            )
+        try:
+            item = super().__next__()
+        except StopIteration:
+            self._note_end()
+            raise
+        self._made += 1
+        if self._has_ended:  # a trainer takes exactly len() items, and never asks for the end
+            self._note_end()
+        elif self._worker is not None:
+            self._dataset._epoch.note(self._start.epoch, self._worker, self._made)
+        elif self._made > 1:
+            traits = self._pipeline._traits_so_far()
+            self._dataset._next_start = resume.after_break(self._position(), traits)
         return item
 
+    def _note_end(self) -> None:
+        if self._is_noted:
+            return
+        self._is_noted = True
+        if self._worker is None:
+            self._dataset.set_epoch(self._start.epoch + 1)
+        else:
+            self._dataset._epoch.note_end(self._start.epoch, self._worker, self._stride)
+
+    def _position(self) -> Position:
+        return self._start._replace(step=self._step)
+
     def state_dict(self) -> dict[str, Any]:
-        return resume.save(
-            Position(self._start.epoch, self._start.legs, self._step), self._pipeline._schedule
-        )
+        return resume.save(self._position(), self._pipeline._schedule)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        position = resume.load(state, self._pipeline._schedule)
+        position = resume.load(state, self._pipeline._schedule, vouch=self._dataset._vouch)
         if position.legs:
             raise ValueError(
                 "StatefulDataLoader cannot change the world size mid-epoch; Loader can."
             )
         self._start, self._step, self._items = position, position.step, None
+        self._follows_break = False
+        if self._dataset._epoch.get() != position.epoch:
+            self._dataset.set_epoch(position.epoch)
+
+
+def _collate_items(items: Sequence[Item], *, collate_fn_map: Any) -> Item:
+    """What a DataLoader's own `batch_size` makes of rows: a batch that has their attributes."""
+    if np.ndim(items[0].valid):
+        raise ValueError(
+            "The recipe makes the batches, and the DataLoader would stack them again. Give it "
+            "batch_size=None."
+        )
+    fields = collate([dict(item) for item in items], collate_fn_map=collate_fn_map)
+    marks = [(item.index, item.valid) for item in items]
+    batch = Item(fields, *collate(marks, collate_fn_map=collate_fn_map))
+    if items[0].source is not None:
+        batch.source = [item.source for item in items]
+    return batch
+
+
+default_collate_fn_map[Item] = _collate_items  # torch's way to teach `default_collate` a type
 
 
 @functools.cache

@@ -20,10 +20,10 @@ class Length(NamedTuple):
 
     def __call__(self) -> int:
         """The steps of the pass."""
-        return Pipeline._length(self.pipeline._schedule(self.start.epoch, self.start.legs))
+        return Pipeline._length(self.pipeline._schedule(*self.start.course))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        schedule = self.pipeline._schedule(self.start.epoch, self.start.legs)
+        schedule = self.pipeline._schedule(*self.start.course)
         if schedule.traits.endless:
             return functools.partial, (_refuse, f"{schedule.traits.endless} never ends.")
         if schedule.is_quick_to_count():

@@ -42,7 +42,11 @@ class Loader:
     collate. Other options are DataLoader's. `device` moves each batch there, and `progress` shows a
     bar on rank 0. With `allow_changes`, a state loads although the batch size, a final `Take`, or
     the weights, phases or sources of a named `Mix` have changed, and under `GlobalBatch` the length
-    of the packs.
+    of the packs. `vouch` lets a state load after an edit to a function that decides the order: the
+    error that refuses the state gives its value.
+
+    After a loop that broke off, the next one begins the next epoch. An endless recipe, or a mix
+    with a number for `until`, goes on instead. A pass of one batch is a peek, and changes nothing.
 
     >>> from stages import Batch, Collate, FromIterable
     >>> recipe = FromIterable(lambda: ({"x": x} for x in range(5))) | Batch(2) | Collate()
@@ -66,11 +70,13 @@ class Loader:
         pin_memory: bool = False,
         progress: bool = False,
         allow_changes: bool = False,
+        vouch: str | None = None,
         **options: Any,
     ) -> None:
         if not isinstance(pipeline, Pipeline):
             raise TypeError(f"Loader takes a pipeline, not a {type(pipeline).__name__}.")
         pipeline._traits_so_far()
+        pipeline._require_split()
         for name, (harmless, instead) in _RECIPES_JOB.items():
             if options.pop(name, None) not in (None, harmless):
                 raise ValueError(f"Loader takes no {name}: {instead}.")
@@ -78,7 +84,12 @@ class Loader:
         self.device = None if device is None else torch.device(device)
         self.pin_memory, self._options = pin_memory, options
         self.allow_changes, self._epoch = allow_changes, pipeline._epoch
+        self._vouch = vouch
         self._resume_point = Position(-1)
+        self._is_unfinished = (
+            False  # whether the latest pass is more than a peek, and has not ended
+        )
+        self._is_running = False  # whether a loop is still at that pass
         self._reached: int | None = None  # the latest iterator's step
         self._latest: object = None
         self._moved: object = None  # the iterator that has to go on from `_resume_point`
@@ -108,7 +119,7 @@ class Loader:
     @property
     def meta(self) -> Meta:
         """What the next pass would yield from the start of its epoch."""
-        return self.pipeline._schedule(self._epoch).meta
+        return self._schedule(self._upcoming()._replace(legs=())).meta
 
     @property
     def sampler(self) -> Loader:
@@ -118,6 +129,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A resume point within that epoch stays."""
         epoch = self.pipeline.at_epoch(epoch)._epoch
+        self._is_unfinished = False
         if epoch != self._epoch:
             self._epoch, self._reached, self._latest = epoch, None, None
 
@@ -133,11 +145,12 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved place, which may be from another world size."""
-        position = resume.load(resume.unwrapped(state), self.pipeline._schedule, self.allow_changes)
+        schedules = self.pipeline._schedule
+        position = resume.load(resume.unwrapped(state), schedules, self.allow_changes, self._vouch)
         self._go_to(position, "The state is at")
 
     def __len__(self) -> int:
-        start = self._start()
+        start = self._upcoming()
         return start.earlier_steps + Pipeline._length(self._schedule(start))
 
     def __bool__(self) -> bool:
@@ -145,8 +158,27 @@ class Loader:
 
     def __iter__(self) -> Iterator[Item]:
         # A generator, so that iter() alone does nothing: trainers call it before they set up.
-        while (yield from self._iterate()):
-            pass
+        self.pipeline._require_split()
+        self._leave_broken_pass()
+        self._is_running = True
+        try:
+            while (yield from self._iterate()):
+                pass
+        finally:
+            self._is_running = False
+
+    def _upcoming(self) -> Position:
+        """Where the pass that is running began, or else where the next will."""
+        if self._is_running or not self._is_unfinished:
+            return self._start()
+        return self._after_break()
+
+    def _after_break(self) -> Position:
+        return resume.after_break(self._position(), self.pipeline._traits_so_far())
+
+    def _leave_broken_pass(self) -> None:
+        if self._is_unfinished:
+            self._begin_at(self._after_break())
 
     def _iterate(self) -> Generator[Item, None, bool]:
         """The batches up to the end of the epoch, or to a `seek`. Returns whether it was that."""
@@ -160,6 +192,7 @@ class Loader:
                 # Trainers pull exactly len() batches, so nothing after the last yield would run.
                 if self._latest is this:
                     self._reached = step
+                    self._is_unfinished = step > start.step + 1
                     self._waiting, self._passing = self._waiting + now - asked, now - began
                     if ends:
                         self._finish(start._replace(step=step))
@@ -191,6 +224,8 @@ class Loader:
             )
 
     def _state_at(self, position: Position) -> dict[str, Any]:
+        for census in self._schedule(position).censuses:
+            census.save()  # a resume after an edit compares the facts that this run has used
         return resume.save(position, self.pipeline._schedule)
 
     def _go_to(self, position: Position, what: str) -> None:
@@ -199,23 +234,34 @@ class Loader:
             steps = position.earlier_steps + schedule.steps_before(position.step)
         if (step := position.earlier_steps + position.step) > steps and schedule.even:
             raise ValueError(f"{what} step {step} of an epoch of {steps}.")
+        self._begin_at(position)
+
+    def _begin_at(self, position: Position) -> None:
         self._resume_point, self._epoch = position, position.epoch
         self._reached = self._latest = None
+        self._is_unfinished = False
 
     def _position(self) -> Position:
-        start = self._start()
-        return start if self._reached is None else start._replace(step=self._reached)
+        if self._reached is None:
+            return self._saved_start()
+        return self._start()._replace(step=self._reached)
 
     def _start(self) -> Position:
+        """Where a pass begins. The settings of an epoch that has ended do not reach the next."""
+        start = self._saved_start()
+        return start._replace(ended=(), settings=()) if start.ended and start.settings else start
+
+    def _saved_start(self) -> Position:
         resumed = self._resume_point.epoch == self._epoch
         return self._resume_point if resumed else Position(self._epoch)
 
     def _schedule(self, position: Position) -> Schedule:
-        return self.pipeline._schedule(position.epoch, position.legs)
+        return self.pipeline._schedule(*position.course)
 
     def _finish(self, end: Position) -> None:
         self._resume_point = resume.following(end, self.pipeline._schedule)
         self._epoch, self._reached = end.epoch + 1, None
+        self._is_unfinished = False
 
     @contextlib.contextmanager
     def _batches(self, start: Position) -> Iterator[Iterator[Any]]:

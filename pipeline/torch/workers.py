@@ -61,7 +61,7 @@ class Workers:
         """The same as `batches`, for a source that may need what `worker_init_fn` has opened."""
         dataset = RestOfEpoch(pipeline, start, self._finish, without_filler)
         loader = DataLoader(dataset, **{**self._options, "persistent_workers": False})
-        schedule = pipeline._schedule(start.epoch, start.legs)
+        schedule = pipeline._schedule(*start.course)
         with _running(loader) as results:
             for step, batch in enumerate(results, start.step + 1):
                 yield received(batch), schedule.steps_before(step + 1) == step
@@ -70,7 +70,7 @@ class Workers:
         self, pipeline: Pipeline, start: Position, without_filler: bool
     ) -> Generator[tuple[Any, bool], None, None]:
         """The batches from a place on, each with whether it is the last."""
-        schedule = pipeline._schedule(start.epoch, start.legs)
+        schedule = pipeline._schedule(*start.course)
         maker = ItemMaker.of(schedule, without_filler)
         sent: collections.deque[Request | Exception] = collections.deque()
         envelopes, self._making.length = _Envelopes(), Length(pipeline, start)

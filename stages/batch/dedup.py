@@ -15,6 +15,7 @@ from pipeline.util.integers import Hashes, Ints, ceil_div, generator, inverse, o
 _FREE = -1  # in place of a key that no other row has, or of a batch for a row that has none
 _FEW = 8  # when at most one row in so many can clash, the others are left in their order
 _ATTEMPTS = 16
+_FEW_COLUMNS = 8  # so many are quicker to compare pair by pair than to sort
 
 
 class Arrangement(NamedTuple):
@@ -68,8 +69,11 @@ def _batches(keys: Ints, counts: Ints, size: int, drop: bool, seed: int) -> Ints
 def _shared_keys(hashes: Hashes) -> tuple[Ints, Ints, int]:
     """Number the keys that several rows have. Also gives their counts, and the commonest's hash."""
     columns = hashes.T.copy()
-    for first, second in itertools.combinations(columns, 2):
-        second[second == first] = NULL  # a repeat inside one row is no clash
+    if len(columns) <= _FEW_COLUMNS:
+        for first, second in itertools.combinations(columns, 2):
+            second[second == first] = NULL  # a repeat inside one row is no clash
+    else:
+        _drop_repeats(columns)
     ordered = np.sort(columns, axis=None)
     values, counts = np.unique(ordered[1:][ordered[1:] == ordered[:-1]], return_counts=True)
     values, counts = values[values != NULL], counts[values != NULL] + 1
@@ -77,6 +81,14 @@ def _shared_keys(hashes: Hashes) -> tuple[Ints, Ints, int]:
     numbers = pc.index_in(columns.ravel(), pa.array(values)).fill_null(_FREE)
     keys = numbers.to_numpy().astype(np.int64).reshape(columns.shape).T
     return keys, counts, int(values[counts.argmax()]) if len(values) else NULL
+
+
+def _drop_repeats(columns: Hashes) -> None:
+    """Make null each key that an earlier column has in the same row."""
+    order = np.argsort(columns, axis=0, kind="stable")
+    ordered = np.take_along_axis(columns, order, axis=0)
+    ordered[1:][ordered[1:] == ordered[:-1]] = NULL
+    np.put_along_axis(columns, order, ordered, axis=0)
 
 
 def _clashes(keys: Ints, batches: Ints) -> bool:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.census.facts import CensusPlan
+from pipeline.census.facts import CensusPlan, as_numpy
 from pipeline.census.groups import Regrouped
 from pipeline.data import columns
-from pipeline.data.keys import hash_keys
+from pipeline.data.keys import has_members, hash_members
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
+from pipeline.planning.order import value_of
 from pipeline.planning.plan import Consumed, Plan, RowFetcher, Work
 from pipeline.planning.plans import then
 from pipeline.stage.base import Batching
@@ -33,6 +33,7 @@ from pipeline.util.integers import (
     span,
 )
 from pipeline.util.memo import lazy
+from pipeline.util.warning import CostWarning, SkipWarning, warn
 from stages.batch.dedup import arrange
 
 
@@ -47,7 +48,9 @@ class Batch(Batching):
 
     Args:
         dedup: Columns in which no value may be in two rows of a batch, in one column or across
-            them. A repeat inside one row is fine, nulls never clash, and a list is one value.
+            them. A repeat inside one row is fine, and nulls never clash. Each member of a list of
+            texts or integers is a value, such as a row's hard negatives. Token ids, in a column
+            whose name ends in `input_ids`, and other lists are one value.
         window: How far `dedup` and `by` may move a row. The default is that of `Shuffle`.
         by: A column in which all rows of a batch have one value. Each value has a last batch of its
             own in each window.
@@ -86,22 +89,26 @@ class Batch(Batching):
         if self._run_length():
             return _Runs(upstream, self)
         names: Any = (*(self.dedup or ()), self.by) if self.by else self.dedup
-        measure = functools.partial(self._keys, names)
-        return _ByKeys(
-            self._census(upstream, context, measure, names, ("keys", names)), self, context
-        )
+        schema = upstream.layout.schema or pa.schema([])
+        lists = [f.name for f in schema if f.name in (self.dedup or ()) and has_members(f)]
+        key = _KeyOfMembers(names) if lists else ("keys", names)
+        return _ByKeys(self._census(upstream, context, self._keys, names, key), self, context)
 
-    def _keys(self, names: Sequence[str], rows: Rows) -> pa.Array:
-        hashes = hash_keys(names, self, rows)
-        for name in self.dedup or ():
-            (value,) = columns.to_python(rows.columns[name][:1])
-            if isinstance(value, (list, tuple)) and {str, bytes} & set(map(type, value)):
-                warnings.warn(
-                    f"{self} compares the lists in {name!r} as wholes, so a text in them may be in "
-                    "two rows of a batch. To keep the texts apart, give each a column with Map.",
-                    stacklevel=1,
-                )
-        return hashes
+    def _keys(self, rows: Rows) -> pa.Array:
+        return hash_members(self.dedup or (), [self.by] if self.by else [], self, rows)
+
+
+class _KeyOfMembers(NamedTuple):
+    """The content key of a census in which the members of lists are keys."""
+
+    names: tuple[str, ...]
+
+    def uncorrected(self) -> tuple[Any, ...]:
+        """The key under which each list was stored as one value."""
+        return "keys", self.names
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (["members", self.names],)
 
 
 class _Runs(Plan):
@@ -152,11 +159,13 @@ class _ByKeys(Regrouped):
     def __init__(self, keys: CensusPlan, stage: Batch, context: Context) -> None:
         self._stage, self._names = stage, list(stage.dedup or ())
         self._told: dict[str, Any] = context.once("warnings", dict)
-        window = max((stage.window or keys.layout.window()) // stage.size, 1) * stage.size
+        option = context.window(stage.window, _whole_batches(keys.layout.window(), stage.size))
+        window = _whole_batches(value_of(option), stage.size)
         super().__init__(
             keys, window, self._arrange, context, width=stage.size, remainder=stage.remainder
         )
-        options = {"size": stage.size, "remainder": stage.remainder, "window": window}
+        options = {"size": stage.size, "remainder": stage.remainder}
+        options["window"] = window if stage.window else option
         self.order_key = options | keys.marks | ({"by": stage.by} if stage.by else {})
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
@@ -193,20 +202,26 @@ class _ByKeys(Regrouped):
         if count > ceil_div(len(keys), stage.size) and not self._told:
             self._told["unnamed"] = commonest
             effect = "rows are dropped" if stage.remainder == "drop" else "batches are smaller"
-            warnings.warn(
+            warn(
+                SkipWarning if stage.remainder == "drop" else CostWarning,
                 f"{stage}: one key in {self._names} is in {count} of {len(keys)} rows, too many "
                 f"for a batch each, so {effect}. Use a smaller size, or filter that key.",
-                stacklevel=1,
             )
         return order, sizes
 
 
+def _whole_batches(rows: int, size: int) -> int:
+    return max(rows // size, 1) * size
+
+
 def _name_key(stage: Batch, told: dict[str, Any], rows: Rows) -> Rows:
     """A census holds only hashes, so the key itself is known when a row with it streams by."""
-    names = list(stage.dedup or ())
-    hashes = columns.to_numpy(hash_keys(names, stage, rows))
-    for row, column in np.argwhere(hashes == told["unnamed"])[:1].tolist():
-        name, told["unnamed"] = names[column], None
-        (key,) = columns.to_python(rows.columns[name][row : row + 1])
-        warnings.warn(f"{stage}: the key that is too common is {name}={key!r:.200}.", stacklevel=1)
+    for name in stage.dedup or ():
+        hashes = as_numpy(hash_members([name], [], stage, rows))
+        for row in np.flatnonzero((hashes == told["unnamed"]).any(axis=1))[:1].tolist():
+            told["unnamed"] = None
+            (key,) = columns.to_python(rows.columns[name][row : row + 1])
+            category = SkipWarning if stage.remainder == "drop" else CostWarning
+            warn(category, f"{stage}: the key that is too common is in {name}={key!r:.200}.")
+            return rows
     return rows

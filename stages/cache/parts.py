@@ -1,6 +1,7 @@
 """The parts of a `Cache`: writing them, and finding those that are stored.
 
 A part is some Arrow streams and a list of them, which is written last and holds their checksums.
+The list also has hashes of the files and variables that functions read as they made the rows.
 """
 
 from __future__ import annotations
@@ -9,8 +10,7 @@ import contextlib
 import functools
 import itertools
 import uuid
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,15 @@ from pipeline.keys import KEYS, Keys, Part
 from pipeline.legacy.cache import EarlierParts, Entries
 from pipeline.planning.plan import Plan
 from pipeline.scanning.scan import Scan
-from pipeline.storage.fingerprint import FingerprintError
+from pipeline.storage import reads
+from pipeline.storage.fingerprint import FingerprintError, digest
 from pipeline.storage.folder import Folder
+from pipeline.storage.reads import Hashes, Reads
 from pipeline.storage.seals import checksum, seal_json, unseal_json
 from pipeline.storage.systems import locate
 from pipeline.util import jobs
 from pipeline.util.integers import span
+from pipeline.util.warning import CostWarning, warn
 from stages.cache.objects import to_stored
 from stages.files.file_set import Shard
 from stages.files.footers import Footer
@@ -39,27 +42,39 @@ _BATCH_BYTES = 8 * 2**20
 _PART_BATCHES = 256
 
 
+def batch_rows(row_bytes: int) -> int:
+    """How many source rows of this size make a row group."""
+    return min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_ROWS)
+
+
 class Parts:
     """The parts that a plan's rows are stored in, below the folder `root`."""
 
-    def __init__(self, plan: Plan, stage: Any, root: Folder) -> None:
+    def __init__(self, plan: Plan, stage: Any, root: Folder, read: Sequence[Reads]) -> None:
+        """`read` has what the functions upstream read as they run."""
+        self._read = read
         self._plan, self._stage, self._root, self.folder = plan, stage, root, root / _FOLDER
-        self._batch_rows = min(max(_BATCH_BYTES // plan.layout.row_bytes, 1), _BATCH_ROWS)
+        self._batch_rows = batch_rows(plan.layout.row_bytes)
         try:
             self.all = self._named(KEYS)
         except FingerprintError as error:
-            warnings.warn(f"{stage} is written anew in every run: {error}", stacklevel=1)
+            warn(CostWarning, f"{stage} is written anew in every run: {error}")
             self.all = self._named(_Unique())
 
     def stored(self, part: Part) -> list[Shard] | None:
-        """A part's shards, if all of them are there."""
-        return self._shards(part, unseal_json(self.folder.read(f"{part.name}.json"), part.name))
+        """A part's shards, if all of them are there and what they were made from is unchanged."""
+        entries = self._listed(part)
+        return None if reads.changed(_reads_in(entries)) else self._shards(part, entries)
+
+    def _listed(self, part: Part) -> Entries:
+        return unseal_json(self.folder.read(f"{part.name}.json"), part.name) or []
 
     def adopted(self, numbers: list[int]) -> Iterator[tuple[int, list[Shard]]]:
         """Those of these parts that an earlier version stored. They are listed anew, not moved."""
         earlier = EarlierParts(self._root, self._plan, self._named, self._batches_in)
         for number in numbers:
-            part, entries = self.all[number], earlier.entries(number)
+            part = self.all[number]
+            entries = None if _reads_in(self._listed(part)) else earlier.entries(number)
             if shards := self._shards(part, entries):
                 with contextlib.suppress(OSError):  # it may be read-only
                     self.folder.write(f"{part.name}.json", seal_json(entries, part.name))
@@ -70,17 +85,22 @@ class Parts:
         with self.folder.claim(part.name):
             if self.stored(part) is not None:
                 return
+            # Another job may still be reading the files that were made from other contents.
+            before = _reads_in(self._listed(part))
+            suffix = f"-{digest(list(map(reads.hash_of, before)))[:8]}" if before else ""
             listed = []
             for number, (_, batches) in enumerate(
                 itertools.groupby(self._batches(part), _FileKey())
             ):
-                name = f"{part.name}-{number}.arrow"
+                name = f"{part.name}{suffix}-{number}.arrow"
                 with self.folder.creating(name) as draft:
                     first = next(batches)
                     with pa.ipc.new_stream(str(draft), first.schema) as writer:
                         for batch in itertools.chain([first], batches):
                             writer.write_batch(batch)
                     listed.append(_entry(name, draft))
+            if hashes := reads.merged(each.hashes for each in self._read):
+                listed[0]["reads"] = hashes
             self.folder.write(f"{part.name}.json", seal_json(listed, part.name))
 
     def _named(self, keys: Keys) -> list[Part]:
@@ -143,6 +163,10 @@ class _FileKey:
 def byte_ranges(footer: Footer, size: int) -> list[tuple[int, int]]:
     """The parts of a shard that have a checksum each: its schema, then each row group."""
     return list(itertools.pairwise([0, *footer.offsets[: len(footer.groups)], size]))
+
+
+def _reads_in(entries: Entries) -> Hashes:
+    return entries[0].get("reads", {}) if entries else {}
 
 
 def _entry(name: str, draft: Path) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from pipeline.storage.seals import checksum
 from pipeline.util import jobs
 from pipeline.util.integers import distinct, find, offsets
 from stages.cache.objects import PACKED, from_stored
-from stages.cache.parts import INDEX, byte_ranges
+from stages.cache.parts import INDEX, batch_rows, byte_ranges
 from stages.files.file_set import Fields, FileSet, Shard, Types
 from stages.files.footers import Footer
 from stages.files.foreign import BadFileError
@@ -46,6 +46,8 @@ class CacheShards(FileShards):
             files_of=upstream.files_of,
             source_rows=upstream.source_rows,
             widest_row_bytes=upstream.widest_row_bytes,
+            blocks_vary=batch_rows(upstream.row_bytes) != batch_rows(upstream.most_row_bytes),
+            known_columns=upstream.known_columns,
             padding=upstream.padding,
             media=upstream.media,
             struct_fields=upstream.struct_fields | self.layout.struct_fields,

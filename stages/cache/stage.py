@@ -8,10 +8,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from pipeline.census.source_plan import SourcePlan
 from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Plan, ancestry
 from pipeline.scanning.shards import Shards
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
@@ -28,8 +30,9 @@ class Cache(Stage):
     """Computes its upstream once, keeps the rows in a folder or at a URL, and reads them back.
 
     Shards are named by the data and the code that made them, so a change to either makes new ones.
-    Where every stage upstream is row-wise, a new or changed file costs only its own rows. Change
-    `version` for a change that the code does not show, such as one to a file that it reads.
+    Where every stage upstream is row-wise, a new or changed file costs only its own rows. A file or
+    an environment variable that a function reads counts too. Change `version` for anything else,
+    such as a database. A source that cannot tell its own changes needs a `version`.
     """
 
     directory: str | os.PathLike[str]
@@ -61,7 +64,8 @@ class Cache(Stage):
             if stage:
                 self._refuse(stage, why, "before")
         waits = upstream.waits or "Cache is written first. Leave Cache out"
-        return Traits(packed=upstream.packed, multiplied=upstream.multiplied, waits=waits)
+        kept = {name: getattr(upstream, name) for name in ("packed", "labelled", "multiplied")}
+        return Traits(waits=waits).but(**kept)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         rows = self._good_rows(upstream, context)
@@ -69,10 +73,11 @@ class Cache(Stage):
 
     def _open(self, upstream: Plan, context: Context) -> Shards:
         root, team = Folder.at(self.directory, self.storage_options), context.team
+        read = context.watched() if self._runs_python(upstream, context) else ()
         with context.activity.waited_for():
             _ = upstream.size
         with team.together():
-            parts = Parts(upstream, self, root)
+            parts = Parts(upstream, self, root, read)
             found = list(jobs.mapped(parts.stored, parts.all, jobs.REQUESTS * root.remote))
             for number, shards in parts.adopted([n for n, s in enumerate(found) if not s]):
                 found[number] = shards
@@ -98,8 +103,8 @@ class Cache(Stage):
         missing = [number for number in numbers if found[number] is None]
         if not missing:
             return
-        traits = self._upstream_traits(context)
-        python = bool(traits.python or traits.sequential or upstream.layout.python)
+        self._require_version(upstream)
+        python = self._runs_python(upstream, context)
         context.about_to_read(python)
         rows = [parts.all[number].stop - parts.all[number].start for number in missing]
         wanted = [parts.all[number] for number in missing]
@@ -111,6 +116,20 @@ class Cache(Stage):
             if found[number] is None:
                 name = parts.all[number].name
                 raise FileNotFoundError(f"{parts.folder}/{name} was deleted as it was written.")
+
+    def _runs_python(self, upstream: Plan, context: Context) -> bool:
+        traits = self._upstream_traits(context)
+        return bool(traits.python or traits.sequential or upstream.layout.python)
+
+    def _require_version(self, upstream: Plan) -> None:
+        """Raise if nothing would tell a later run that the source has other rows."""
+        for shards in (plan.shards for plan in ancestry(upstream) if self.version is None):
+            filled: Any = np.flatnonzero(np.diff(shards.shard_bounds)) if shards else []
+            if len(filled) and shards.identity(int(filled[0])) is None:
+                raise ValueError(
+                    f"{self} could not notice new data, since its source cannot tell its own "
+                    "changes. Give Cache a version=, and change that whenever the rows change."
+                )
 
 
 class _Cached(SourcePlan):

@@ -5,12 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from pipeline.data import columns
-from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
+from pipeline.data.fields import IDS, IGNORED, LABELS, LOSS_MASKS, MASK
 from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows
 from pipeline.util.integers import runs
-
-LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
 def with_masked_labels(rows: Rows, stage: object) -> Rows:

@@ -12,7 +12,8 @@ from pipeline.data.fields import IDS
 from pipeline.data.media import Joined, Media
 from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Item, Rows
-from pipeline.planning.layout import Batches
+from pipeline.planning.layout import Batches, Layout
+from pipeline.stage.traits import Traits
 from pipeline.util.integers import span
 from stages.collate.collator import Collator
 
@@ -23,11 +24,11 @@ if TYPE_CHECKING:
 class MediaCollator:
     """A `Collator` for the tokens, which then joins the media. A batch with none lacks the keys."""
 
-    def __init__(self, stage: Collate, pad_id: int, packed: bool, media: Media) -> None:
+    def __init__(self, stage: Collate, upstream: Traits, layout: Layout, media: Media) -> None:
         self._stage, self._media = stage, media
         self._wanted = [name for name in media.fields if name in (stage.columns or media.fields)]
         others = stage.columns and [name for name in stage.columns if name not in media.fields]
-        self._tokens = Collator(dataclasses.replace(stage, columns=others), pad_id, packed)
+        self._tokens = Collator(dataclasses.replace(stage, columns=others), upstream, layout)
         self._tokens.pad_values = {
             **dict.fromkeys(media.token_fields, 0),
             **self._tokens.pad_values,

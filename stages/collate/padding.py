@@ -22,6 +22,7 @@ class Shape(NamedTuple):
     multiple: int = 1  # of the width
     pad_left: bool = False
     cut_left: bool = False
+    spared: tuple[int, ...] = ()  # special tokens that stay at the end which is cut, such as [SEP]
 
 
 class Frame:
@@ -31,6 +32,8 @@ class Frame:
         self.starts = starts  # of the `width` values that each row is copied from
         self.width, self._kept, self._pad_left = width, kept, pad_left
         self.is_full = is_full
+        # The rows and columns that get spared tokens, and where those are among the values.
+        self.spared: tuple[Ints, Ints, Ints] | None = None
 
     @lazy
     def mask(self) -> np.ndarray:
@@ -59,6 +62,29 @@ class Sequences:
         self._kept: list[int] = self.kept.tolist()
         first = ids.bounds[1:] - self.kept if shape.cut_left else ids.bounds[:-1]
         self._anchors: Any = first + self.kept if shape.pad_left else first
+        self._sparing = self._rows_that_spare() if shape.spared else None
+
+    def _rows_that_spare(self) -> np.ndarray | None:
+        """Which rows are cut, and have the special tokens at that end. None if no row is."""
+        count = len(self._shape.spared)
+        sparing = (self.kept < self.ids.lengths) & (self.kept > count)
+        ends = self.ids.values[self._spared_places(np.flatnonzero(sparing))]
+        sparing[sparing] = (ends == self._shape.spared).all(axis=1)
+        return sparing if sparing.any() else None
+
+    def _spared_places(self, rows: Ints) -> Ints:
+        """For each of some rows, where the tokens at the end that is cut are among the values."""
+        count, bounds = len(self._shape.spared), self.ids.bounds
+        first = bounds[rows] if self._shape.cut_left else bounds[rows + 1] - count
+        return first[:, None] + np.arange(count)
+
+    def own_tokens(self) -> tuple[Ints, Ints]:
+        """Where each row's kept values start and stop, not counting tokens that are spared."""
+        kept, bounds = self.kept, self.ids.bounds
+        if self._sparing is not None:
+            kept = kept - len(self._shape.spared) * self._sparing
+        starts = bounds[1:] - kept if self._shape.cut_left else bounds[:-1]
+        return starts, starts + kept
 
     def frame(self, run: slice) -> Frame:
         """The frame of a batch of the rows."""
@@ -66,7 +92,15 @@ class Sequences:
         lengths = self._kept[run]
         width = max(ceil_div(max(lengths), shape.multiple) * shape.multiple, shape.least)
         starts = anchors - width if shape.pad_left else anchors
-        return Frame(starts, kept, width, shape.pad_left, is_full=min(lengths) == width)
+        frame = Frame(starts, kept, width, shape.pad_left, is_full=min(lengths) == width)
+        if self._sparing is not None and len(rows := np.flatnonzero(self._sparing[run])):
+            count = len(shape.spared)
+            first = (width - kept[rows]) * shape.pad_left + (kept[rows] - count) * (
+                not shape.cut_left
+            )
+            places = self._spared_places(rows + (run.start or 0))
+            frame.spared = rows[:, None], first[:, None] + np.arange(count), places
+        return frame
 
 
 class Padder:
@@ -82,6 +116,13 @@ class Padder:
 
     def fill(self, frame: Frame) -> np.ndarray:
         """A batch of the field, as a new array."""
+        batch = self._copied(frame)
+        if frame.spared is not None:
+            rows, columns, places = frame.spared
+            batch[rows, columns] = self._values[places]
+        return batch
+
+    def _copied(self, frame: Frame) -> np.ndarray:
         first, count = frame.starts[0], len(frame.starts)
         if frame.is_full and frame.starts[-1] - first == (count - 1) * frame.width:  # as packs are
             run = self._values[first : first + count * frame.width]
@@ -96,7 +137,7 @@ class Padder:
 def flattened(
     batch: dict[str, Any], mask: np.ndarray, multiple: int, pad_of: Callable[[str], Any]
 ) -> dict[str, Any]:
-    """All tokens in one row, with the boundaries that variable-length attention takes.
+    """All tokens in one row, with `position_ids` that restart at each document.
 
     The row is padded to a multiple. That padding is a document of its own, without labels.
     """
@@ -114,9 +155,6 @@ def flattened(
     flat[POSITIONS] = (np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths))[None]
     if np.shape(flat.get(LABELS, ())) == flat[IDS].shape:
         flat[LABELS][0, bounds[:-1]] = IGNORED
-    for side in "qk":
-        flat[f"cu_seq_lens_{side}"] = bounds.copy()
-        flat[f"max_length_{side}"] = int(lengths.max(initial=0))
     return flat
 
 

@@ -6,48 +6,55 @@ import dataclasses
 import functools
 import re
 import sys
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from pipeline.data.fields import IDS
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Padding
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.functions import require_function
 from pipeline.stage.traits import Traits
-from stages.collate.collator import Collator
+from stages.collate.collator import Collator, counts_filler
 from stages.collate.custom import collate_with
 from stages.collate.media import MediaCollator
 
 # What `columns` may name although no row has it.
-_MADE = re.compile(r".*attention_mask|(shift_)?labels|position_ids|(cu_seq_lens|max_length)_[qk]")
+_MADE = re.compile(
+    r".*attention_mask|(shift_)?labels|position_ids|use_cache|(cu_seq_lens|max_length)_[qk]"
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Collate(Stage):
     """Cuts, pads and stacks each batch, and adds `attention_mask`.
 
-    Where there are token ids it gives `input_ids`, `attention_mask`, `token_type_ids`,
-    `position_ids`, `label`, `labels` and a processor's media fields, with integers 64 bits wide.
-    Each `<prefix>input_ids` has fields, a width and a mask of its own. Where there are no ids it
-    gives every numeric column: lists of integers are cut and padded, arrays of one shape are
-    stacked, and arrays whose first axis differs are padded.
+    Where there are token ids, it gives `input_ids`, `attention_mask`, `token_type_ids`,
+    `position_ids`, `label` and `labels`, with integers 64 bits wide, and what else transformers'
+    models take by name, such as `pixel_values`. Each `<prefix>input_ids` has fields, a width and a
+    mask of its own. Other columns are left out, but one with pictures, a list of floats or a mask
+    is refused until `columns` decides. Packs also get `use_cache`, `cu_seq_lens_*` and
+    `max_length_*`, which keep their documents apart in `model(**batch)`.
+
+    Where there are no ids, it gives every numeric column. Decimals become floats, a null float
+    becomes NaN except in labels, and a struct becomes a nested dict. Lists, and arrays of one or
+    two axes, are padded along the first, and get a mask: `attention_mask` for the main one, and
+    else `<column>_attention_mask`. Pictures and Arrow's vectors of a fixed size are stacked.
 
     Args:
         max_length: Where to cut: a number, or a dict by column for fields with lengths of their
-            own.
-        pad_id: By default that of an upstream `Tokenize`, else 0.
-        columns: Exactly what to give, the mask included. What is not numeric comes as a list.
-        padding: `"flatten"` puts all tokens in one row, with `position_ids` and the `cu_seq_lens_*`
-            and `max_length_*` of variable-length attention.
+            own. The special tokens that close a sequence are kept. A row that the cut leaves
+            without a label becomes filler, with a warning.
+        pad_id: By default the pad token of an upstream `Tokenize`, or else its EOS. Without one it
+            is 0, but rows with one label each need it stated.
+        columns: Exactly what to give, the masks included. What is not numeric comes as a list.
+        padding: `"flatten"` puts all tokens in one row, with the same fields as a pack.
         pad_to_multiple_of: Rounds the width up. A flattened batch's padding is a document of its
             own.
         padding_side: It must be stated if the tokenizer pads on the left.
         pad_values: Pad values by field. Naming a field marks it as per-token and as wanted.
         per_row: Lists that are never cut, such as multi-hot labels. Any other list counts as
-            per-token if it is as long as the ids in every row of a batch.
+            per-token if it is as long as the ids in every row.
         causal_labels: Makes `labels` from the ids, if the rows have none, heeding trl's
             `completion_mask` and `assistant_masks`. They are not shifted, since transformers does
             that.
@@ -115,6 +122,12 @@ class Collate(Stage):
     def _traits(self, upstream: Traits) -> Traits:
         if not upstream.batched:
             raise ValueError(f"{self} needs batches. Put Batch or BatchByTokens before Collate.")
+        if self.seq2seq and upstream.labelled:
+            raise ValueError(
+                f"{upstream.labelled} puts the answer in input_ids, where the encoder would see "
+                "it. For seq2seq, use Map(lambda rows: tokenizer(rows[source], "
+                "text_target=rows[target]), batched=True) instead."
+            )
         upstream = upstream.but(collated=self)
         upstream = upstream.running(self) if self.fn else upstream
         return (
@@ -122,43 +135,27 @@ class Collate(Stage):
         )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        plan = Plan(upstream)
+        plan, layout, traits = Plan(upstream), upstream.layout, self._upstream_traits(context)
+        remainder = getattr(traits.batched, "remainder", layout.remainder)
+        if remainder not in ("pad", "drop"):  # which promise batches of one shape
+            layout = layout.but(counts_filler=functools.partial(counts_filler, self))
         if self.fn:
             collate = functools.partial(functools.partial, collate_with, self.fn, self)
-            plan.layout = upstream.layout.but(collate=collate, schema=None)
+            plan.layout = layout.but(collate=collate, schema=None)
             return plan
         stored = [n for n in self.columns or () if not _MADE.fullmatch(n)]
-        upstream.layout.require(self, [*stored, *(self.pad_values or ()), *(self.per_row or ())])
-        traits = self._upstream_traits(context)
-        if self.seq2seq and traits.labelled:
-            warnings.warn(
-                f"{traits.labelled} puts the answer in input_ids, where the encoder would see "
-                "it. For seq2seq, use Map(lambda rows: tokenizer(rows[source], "
-                "text_target=rows[target]), batched=True) instead.",
-                stacklevel=1,
-            )
-        pad_id = context.once("pad id", lambda: self._pad_id(upstream.layout.padding))
-        settings, media = (self, pad_id, bool(traits.packed)), upstream.layout.media
-        collator = MediaCollator(*settings, media) if media else Collator(*settings)
-        plan.layout = upstream.layout.but(collate=collator)
+        options = [n for n in (*(self.pad_values or ()), *(self.per_row or ())) if "." not in n]
+        layout.require(self, [*stored, *options])
+        self._require_side(layout.padding, traits)
+        given = self, traits, upstream.layout
+        collator = MediaCollator(*given, layout.media) if layout.media else Collator(*given)
+        plan.layout = layout.but(collate=collator)
         return plan
 
-    def _pad_id(self, tokenizers: Padding | None) -> int:
-        """The id to pad with. Warns where padding would not be as the tokenizer does it."""
-        own, side, zero = tokenizers or Padding(None, None, None)
-        pad_id = own if self.pad_id is None else self.pad_id
-        if self.padding == "flatten":
-            return pad_id or 0
-        if pad_id is None and zero is not None and IDS not in (self.pad_values or ()):
-            warnings.warn(
-                f"{self} pads with id 0, which is the real token {zero!r}, since the tokenizer has "
-                "no pad token. Pass pad_id, such as the id of its EOS.",
-                stacklevel=1,
+    def _require_side(self, tokenizer: Padding | None, upstream: Traits) -> None:
+        is_padded = self.padding != "flatten" and not upstream.packed
+        if tokenizer and tokenizer.side == "left" and is_padded and self.padding_side is None:
+            raise ValueError(
+                f"{self} needs padding_side, since the tokenizer pads on the left. Training "
+                "usually wants 'right', and generation 'left'."
             )
-        if side == "left" and self.padding_side is None:
-            warnings.warn(
-                f"{self} pads on the right, and the tokenizer on the left. Say which is meant with "
-                "padding_side.",
-                stacklevel=1,
-            )
-        return pad_id or 0

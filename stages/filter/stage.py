@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -69,15 +68,7 @@ class Filter(Stage):
             return pa.array(Expression(self.predicate, self).keeps(rows).view(np.uint8))
         answers = self._answers(rows)
         if any(isinstance(answer, Mapping) for answer in answers):
-            warnings.warn(
-                f"{self} returns a dict, as a Map would, not True or False.", stacklevel=1
-            )
-        elif all(answer is None for answer in answers):
-            warnings.warn(
-                f"{self} returns None for row after row, which drops them. If that is meant, "
-                "return False.",
-                stacklevel=1,
-            )
+            raise TypeError(f"{self} returns a dict, as a Map would. It must return True or False.")
         with blame(self, rows):
             return pa.array(np.fromiter(map(bool, answers), np.uint8))
 
@@ -91,7 +82,10 @@ class Filter(Stage):
             return answers
         batch = as_batch(rows, self.format, self)
         with blame(self, rows):
-            together = np.asarray(self.predicate(batch))
+            answers = self.predicate(batch)
+        if isinstance(answers, Mapping):
+            return [answers]
+        together = np.asarray(answers)
         if together.shape != (len(rows),):
             raise ValueError(f"{self} got {len(rows)} rows, and must return as many booleans.")
         return list(together.tolist())

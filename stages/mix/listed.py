@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import functools
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pipeline.core import Pipeline
 from pipeline.data.rows import Rows
 from pipeline.planning import order
 from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
 from pipeline.planning.passes import Passes
-from pipeline.planning.plan import Fact, SourceFact, Work
+from pipeline.planning.plan import Fact, Plan, SourceFact, Work
 from pipeline.planning.short_passes import passes_of
 from pipeline.util.integers import ENDLESS, Ints, distinct, find, groups, offsets, span
 from pipeline.util.memo import lazy
@@ -31,9 +31,14 @@ class Listed(Woven):
 
     def __init__(self, mix: Mix, context: Context) -> None:
         self._mix, self._sources, self._firsts, orders = mix, list[Passes](), [], []
-        for number, pipeline in enumerate(mix._inner):
-            inside, stages = context.but(path=(*context.path, number)), pipeline._stages
-            chain = inside.bind(stages)
+        places = [context.but(path=(*context.path, n)) for n in range(len(mix._inner))]
+        chains = [at.bind(each._stages) for at, each in zip(places, mix._inner, strict=True)]
+        apart = context.setting("twins apart", True)
+        for twin in _twins(mix._inner, [chain[-1] for chain in chains]) if apart.value else ():
+            places[twin] = places[twin].but(names=(*context.names, f"source {twin}"))
+            chains[twin] = places[twin].bind(mix._inner[twin]._stages)
+        for inside, chain, pipeline in zip(places, chains, mix._inner, strict=True):
+            stages = pipeline._stages
             end = inside.but(path=(*inside.path, len(stages)), upstream=stages)
             self._sources.append(passes_of(chain[-1], ENDLESS, end))
             self._firsts.append(chain[-1])
@@ -45,8 +50,8 @@ class Listed(Woven):
         self.layout = self.layout.but(files_of=functools.partial(_files_of, files, self._indices))
         self.size_bound = mix.until if isinstance(mix.until, int) else ENDLESS
         options = {"weights": mix.weights, "until": mix.until, "seed": mix.seed}
-        self.order_key = options | {"sources": _sources_mark(orders)}
-        context.once("warned", self._warn_of_twins)
+        self.order_key = options | {"sources": _sources_mark(orders), apart.name: apart}
+        self.order_key |= self.settings
 
     @lazy
     def patterns(self) -> Sequence[Pattern]:
@@ -99,24 +104,23 @@ class Listed(Woven):
         for number, (size, weight) in enumerate(zip(sizes, weights, strict=True)):
             if not size and (weight or not any(weights)) and mix.until not in ("first", 0):
                 raise mix._without_rows(number, self.layout, self._context)
-        counts = apportioned(sizes, weights, mix.until)
-        mix._warn_of_unused(range(len(counts)), mix._phases[0].weights, counts)
-        return counts
+        return apportioned(sizes, weights, mix.until)
 
-    def _warn_of_twins(self) -> None:
-        seen: dict[tuple[Any, ...], int] = {}
-        for number, (pipeline, plan) in enumerate(zip(self._mix._inner, self._firsts, strict=True)):
-            traits, rows = pipeline._traits_so_far(), plan.layout.source_rows
-            for stage in (traits.shuffled, *traits.random) if rows > 1 else ():
-                key = type(stage), getattr(stage, "seed", None), rows
-                if key[1] is not None and seen.setdefault(key, number) != number:
-                    warnings.warn(
-                        f"Sources {seen[key]} and {number} of {self._mix} have as many rows, and "
-                        f"the same seed in {stage}, so they draw the same order or random numbers. "
-                        "Give each its own seed, or name them, as in Mix({'a': ..., 'b': ...}).",
-                        stacklevel=1,
-                    )
-                    return
+    def first_pass(self, number: int, limit: int) -> int:
+        return self._firsts[number].count(limit)
+
+
+def _twins(pipelines: Sequence[Pipeline], plans: Sequence[Plan]) -> set[int]:
+    """The sources that have as many rows as an earlier one, and the same seed for them."""
+    first_with: dict[tuple[Any, ...], int] = {}
+    twins = set()
+    for number, (pipeline, plan) in enumerate(zip(pipelines, plans, strict=True)):
+        traits = pipeline._traits_so_far()
+        for stage in (*traits.reshuffled, *traits.random):
+            key = type(stage), getattr(stage, "seed", None), plan.layout.source_rows
+            if first_with.setdefault(key, number) != number:
+                twins.add(number)
+    return twins
 
 
 def _files_of(each: Sequence[Any], first_indices: Ints, index: Ints) -> np.ndarray:
@@ -145,4 +149,7 @@ def _sources_mark(orders: list[order.Ordering]) -> order.Mark:
         texts = (f"another source {number}, whose state {text}" for number, text in found if text)
         return next(texts, None)
 
-    return order.Mark(lambda: list(map(order.describe, orders)), differs, orders)
+    def inner(saved: Any) -> Iterable[tuple[list[Any], order.Ordering]]:
+        return zip(saved, orders, strict=False) if isinstance(saved, list) else ()
+
+    return order.Mark(lambda: list(map(order.describe, orders)), differs, orders, inner)

@@ -53,7 +53,7 @@ class Member:
             self._given = legs.pop()
         self._whole = elastic.bind(stages, self._context)
         self._chain = elastic.bind(stages, self._context, tuple(legs)) if legs else self._whole
-        self._key = context.epoch, context.passes, self.ranks, tuple(legs)
+        self._key = context.epoch, context.passes, self.ranks, context.settings, tuple(legs)
         self.stream: Any = self._chain(self._context.rank)[-1]
         given = self._given.steps_of(self._context.rank)
         self.plan: Plan = Slice(self.stream, given) if given else self.stream
@@ -65,7 +65,11 @@ class Member:
 
     def size(self) -> int:
         """The number of items in a whole pass, over all ranks."""
-        return min(sum(self._first_passes(self._whole, (*self._key[:3], ()))), ENDLESS)
+        return min(sum(self._first_passes(self._whole, (*self._key[:-1], ()))), ENDLESS)
+
+    def first_pass(self, limit: int) -> int:
+        """This rank's items in a whole pass, or `limit` if there are that many."""
+        return self._whole(self._context.rank)[len(self._stages) - 1].count(limit)
 
     def is_empty(self) -> bool:
         """Whether this rank has no items. For a small source, all ranks give the same answer."""
@@ -86,7 +90,9 @@ class Member:
             advice = "New files or another order join as a source with a new name"
             return how and f"another source {self.name!r}, whose state {how}. {advice}"
 
-        return order.Mark(lambda: order.describe(ordering()), differs)
+        return order.Mark(
+            lambda: order.describe(ordering()), differs, inner=lambda saved: [(saved, ordering())]
+        )
 
     def _first_passes(self, chain: Any, key: Any) -> list[int]:
         if self._endless:

@@ -67,6 +67,7 @@ class Named(Woven, Steerable):
                 [member.name, member.batch_size] for member in self._members if member.batch_size
             ],
             **{f"source {member.name}": member.mark() for member in self._members},
+            **self.settings,
         }
 
     @lazy
@@ -79,6 +80,9 @@ class Named(Woven, Steerable):
     def traced(self, origins: Origins, number: int) -> Origins:
         names = _within(self._members[number].name, origins.source)
         return origins._replace(source=np.array(names, object))
+
+    def first_pass(self, number: int, limit: int) -> int:
+        return self._members[number].first_pass(limit)
 
     def sizes(self, items: Ints) -> Ints:
         """Where every batch comes once, a rank that has had all of a source's gets an empty one."""
@@ -170,10 +174,6 @@ class Named(Woven, Steerable):
             for member, count in zip(self._members, counts, strict=True):
                 if count and member.is_empty():
                     raise self._mix._without_rows(repr(member.name), self.layout, self._context)
-            if not self._context.legs:
-                self._mix._warn_of_unused(
-                    list(map(repr, self._mix._names)), weights, counts.tolist()
-                )
         return stretches
 
     def _laid_out(self, weights_of: Callable[[Phase], Sequence[float]]) -> Iterator[_Stretch]:
@@ -223,10 +223,12 @@ class Named(Woven, Steerable):
     def _of_batches(self, layouts: list[Layout]) -> Layout:
         alike = len({(layout.width, layout.remainder) for layout in layouts}) == 1
         collators = dict(zip(self._mix._names, (layout.collate for layout in layouts), strict=True))
+        judges = dict(zip(self._mix._names, (each.counts_filler for each in layouts), strict=True))
         return self.layout.but(
             width=max(layout.width for layout in layouts),
             remainder=layouts[0].remainder if alike else "ragged",
             collate=functools.partial(_collate, collators) if layouts[0].collate else None,
+            counts_filler=functools.partial(_counts_filler, judges),
             kinds=self._kinds,
         )
 
@@ -251,6 +253,11 @@ def _within(name: str, inner: np.ndarray) -> list[str]:
 
 def _collate(collators: Mapping[str, Any], rows: Rows) -> Batches:
     return collators[rows.marks[_MEMBER][0]](rows)  # type: ignore[no-any-return]
+
+
+def _counts_filler(judges: Mapping[str, Any], rows: Rows) -> bool:
+    judge = judges[rows.marks[_MEMBER][0]]
+    return bool(judge and judge(rows))
 
 
 def _passes(count: int, member: Member) -> str | None:

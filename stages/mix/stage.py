@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -13,9 +12,11 @@ from pipeline.core import Pipeline, Source
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan
+from pipeline.stage.base import Split, Stage
 from pipeline.stage.traits import Traits
 from stages.mix.listed import Listed
 from stages.mix.named import Named
+from stages.shuffle import Shuffle
 
 
 class Phase(NamedTuple):
@@ -30,13 +31,14 @@ class Mix(Source):
     """The rows of several pipelines, woven so that their shares hold all through the epoch.
 
     Without weights, every row comes once. A source that runs out starts again, in a new order if it
-    has a `Shuffle`. A column that only some sources have is null in the others, or absent where the
-    schema is unknown, as it is for JSON Lines and after a function.
+    has a `Shuffle`. One without, of which an epoch uses only a part, goes on in the next epoch if a
+    `Shuffle` follows the mix. A column that only some sources have is null in the others, or absent
+    where the schema is unknown, as it is for JSON Lines and after a function.
 
     Args:
         pipelines: A dict by name gives all that a long run needs: `item.source`, phases, `"never"`,
             sources of whole batches, and changes at resume. In a list, `index` counts through the
-            sources as if they were one, and shuffles of equal size need different seeds.
+            sources as if they were one.
         weights: Shares of rows, in a list or a dict. They need `until`. A name left out has 0.
         until: For sizes `n` and shares `p`, `"first"` gives `floor(min(n / p))` rows, and `"all"`
             gives `ceil(max(n / p))`. A number counts rows over all ranks, and is rounded up to
@@ -59,6 +61,7 @@ class Mix(Source):
     _: dataclasses.KW_ONLY
     seed: int = 0
     _later: tuple[Phase, ...] = dataclasses.field(default=(), repr=False)
+    _is_reshuffled: bool = dataclasses.field(default=False, repr=False)  # by a later Shuffle
 
     def __post_init__(self) -> None:
         given: Any = self.pipelines
@@ -170,6 +173,7 @@ class Mix(Source):
         endless = self if self._phases[-1].until == "never" else None
         return traits.but(
             endless=endless,
+            continuous=self if endless or isinstance(self.until, int) else None,
             counted=None if endless else traits.counted,
             quota=self if stated and traits.counted and not endless else None,
             named=(self, *traits.named) if self._names else traits.named,
@@ -197,7 +201,21 @@ class Mix(Source):
                 raise ValueError(f"Either all sources of {self} are {trait}, or none is.")
 
     def _renewed(self) -> Mix:
-        inner = [pipeline._renewed_recipe() for pipeline in self._inner]
+        return self._with_sources([pipeline._renewed_recipe() for pipeline in self._inner])
+
+    def _followed_by(self, later: Sequence[Stage]) -> Mix:
+        mix = self
+        if packing := [stage for stage in later if stage._packs]:
+            mix = self._with_sources([pipeline._before(packing) for pipeline in self._inner])
+        # Whatever else picks rows by their places needs the same rows in each epoch.
+        picking = (s for s in later if s._stores or not (s._is_rowwise or isinstance(s, Split)))
+        first = next(picking, None)
+        if isinstance(first, Shuffle) and first.reshuffle is not False and not self._is_reshuffled:
+            return dataclasses.replace(mix, _is_reshuffled=True)
+        return mix
+
+    def _with_sources(self, inner: Sequence[Pipeline]) -> Mix:
+        """This mix with other sources, or itself if they are the same."""
         if all(new is old for new, old in zip(inner, self._inner, strict=True)):
             return self
         return dataclasses.replace(
@@ -212,11 +230,3 @@ class Mix(Source):
         if where and context.virtual_ranks > 1:
             where += f", or give GlobalBatch fewer virtual_ranks than {context.virtual_ranks}"
         return ValueError(f"Source {source} of {self} has a share, but no rows{where}.")
-
-    def _warn_of_unused(self, names: Sequence[Any], weights: Any, counts: Sequence[int]) -> None:
-        for name, weight, count in zip(names, weights or (), counts, strict=False):
-            if weight and not count and any(counts):
-                warnings.warn(
-                    f"The weight of source {name} in {self} is too small to give a single row.",
-                    stacklevel=1,
-                )

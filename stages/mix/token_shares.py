@@ -1,4 +1,4 @@
-"""Noticing that a mix of packed sources misses its shares of tokens.
+"""Refusing a mix of packed sources that misses its shares of tokens.
 
 Weights count packs. A source that is packed and then repeated ends each pass with a short pack on
 each rank, so a small one gives fewer tokens than its weight says.
@@ -6,7 +6,6 @@ each rank, so a small one gives fewer tokens than its weight says.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -17,19 +16,20 @@ from stages.pack.plans import Packs
 if TYPE_CHECKING:
     from stages.mix.stage import Mix
 
-_TOLERANCE = 0.01
-_MOST_PACKS = 25  # in a pass; with more, one short pack moves no share by the tolerance
+_TOLERANCE = 0.02
+_MOST_PACKS = 13  # in a pass; with more, one short pack moves no share by the tolerance
 
 
 class TokenShares:
     """Checks each packed source once, when its second pass begins. That takes no measuring."""
 
     def __init__(self, mix: Mix, sources: Sequence[Plan], context: Context) -> None:
-        self._mix, self._warned = mix, context.once("short packs", set[int])
+        self._mix = mix
         self.unchecked: dict[int, Packs] = {}
         for number, source in enumerate(() if mix._gives_each_once or context.peer else sources):
             packs = [plan for plan in ancestry(source) if isinstance(plan, Packs)]
-            if len(packs) == 1 and not packs[0].endless and number not in self._warned:
+            is_stated = mix._inner[number]._traits_so_far().endless  # by a Repeat of its own
+            if len(packs) == 1 and not packs[0].endless and not is_stated:
                 self.unchecked[number] = packs[0]
 
     def check(self, number: int, item: int) -> None:
@@ -38,21 +38,19 @@ class TokenShares:
         if packs is None:
             return
         ended = packs.count(reached + 1) <= reached
+        if ended and packs.size:
+            self._require_share(number, packs.last_pack_waste())
         if ended or reached > _MOST_PACKS:
             self.unchecked.pop(number, None)
-        if ended and packs.size:
-            self._warn(number, packs.last_pack_waste())
 
-    def _warn(self, number: int, waste: float) -> None:
+    def _require_share(self, number: int, waste: float) -> None:
         for weights in filter(None, (phase.weights for phase in self._mix._phases)):
             share = weights[number] / sum(weights)
             given = share * (1 - waste) / (1 - share * waste)
-            if share - given > _TOLERANCE and number not in self._warned:
-                self._warned.add(number)
+            if share - given > _TOLERANCE:
                 name = repr(self._mix._names[number]) if self._mix._names else number
-                warnings.warn(
+                raise ValueError(
                     f"Source {name} of {self._mix} gives this rank about {given:.0%} of its tokens "
                     f"for a share of {share:.0%}, since each pass over it ends in a short pack. "
-                    "Put Repeat() before its Pack.",
-                    stacklevel=1,
+                    "Put Repeat() before its Pack, or after it if shares of packs are meant.",
                 )

@@ -42,6 +42,8 @@ class Woven(Junction):
                 source_rows=sum(layout.source_rows for layout in layouts),
                 row_bytes=sum(layout.row_bytes for layout in layouts) // len(layouts),
                 shuffled_rows=max(layout.shuffled_rows for layout in layouts),
+                widest_row_bytes=sum(each.most_row_bytes for each in layouts) // len(layouts),
+                known_columns=frozenset().union(*(each.known_columns for each in layouts)),
                 split=layouts[0].split,
                 media=Media.of_all(layout.media for layout in layouts),
                 window_parts=context.window_parts,
@@ -53,13 +55,51 @@ class Woven(Junction):
         )
         self._branches = [_conformed(source, schema) for source in sources]
         self._recent = context.recent("weaves", 3 * LANES)
-        self._token_shares = TokenShares(mix, sources, context)
+        self._mix, self._epoch = mix, context.epoch
+        self._going_on = context.setting("sources go on", True)
+        checking = context.setting("checks shares", True)
+        self.settings = {each.name: each for each in (self._going_on, checking)}
+        self._token_shares = TokenShares(mix, sources if checking.value else (), context)
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         if self._token_shares.unchecked and not fetcher.rehearsing and not self.layout.batched:
             for number, there, _ in self._routes(positions):
                 self._token_shares.check(number, int(there.max()))
         return super().read(positions, fetcher)
+
+    def first_pass(self, number: int, limit: int) -> int:
+        """The items in one pass over a source, or `limit` if there are that many."""
+        raise NotImplementedError
+
+    @lazy
+    def _skipped(self) -> Ints:
+        """For each source, the items that earlier epochs took and that this one goes on after.
+
+        That is for a source in a fixed order, of which an epoch uses a part. If nothing in the
+        recipe changes with the epoch, as in an evaluation, the same part is what is meant.
+        """
+        mix, skipped = self._mix, np.zeros(len(self._branches), np.int64)
+        each = [pipeline._traits_so_far() for pipeline in mix._inner]
+        varies = mix._is_reshuffled or any(traits.reshuffled for traits in each)
+        if not (self._epoch and self._going_on.value and varies) or mix._gives_each_once:
+            return skipped
+        for number, traits in enumerate(each):
+            if traits.reshuffled or self.endless:
+                continue
+            count = int(self.taken(self.size)[number])
+            if count and self.first_pass(number, count + 1) > count:
+                if mix._is_reshuffled:
+                    skipped[number] = count * self._epoch
+                elif not traits.shuffled:
+                    raise self._refusal_of_part(number)
+        return skipped
+
+    def _refusal_of_part(self, number: int) -> ValueError:
+        name = repr(self._mix._names[number]) if self._mix._names else number
+        return ValueError(
+            f"Each epoch would use the same first rows of source {name} of {self._mix}, and never "
+            "its others. Give that source a Shuffle, or Take if those rows are meant."
+        )
 
     @lazy
     def patterns(self) -> Sequence[Pattern]:
@@ -76,7 +116,7 @@ class Woven(Junction):
             numbers, places = np.divmod(within[inside], _WINDOW)
             for number, at in groups(numbers):
                 routes[:, inside[at]] = self._recent(self._window, (phase, number))[:, places[at]]
-        return routes[0], routes[1]
+        return routes[0], routes[1] + self._skipped[routes[0]]
 
     def branch(self, number: int) -> Plan:
         return self._branches[number]

@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -29,13 +29,19 @@ _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _TELLS_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
+_NO_CLOCK = "strftime_now_without_a_date"  # undefined in any template
+
+
 @functools.lru_cache(64)
-def _on_date(template: str, date: datetime.date) -> str:
-    """A template with a date in place of each call that asks for the time.
+def _on_date(template: str, date: datetime.date | None) -> str:
+    """A template with a date in place of each call that asks for the time, or else with no clock.
 
     A template's arguments can only be plain data, so no other function can be passed for that.
     """
-    return _TELLS_DATE.sub(lambda call: json.dumps(date.strftime(call[2])), template)
+    if date is None:
+        return template.replace("strftime_now", _NO_CLOCK)
+    dated = _TELLS_DATE.sub(lambda call: json.dumps(date.strftime(call[2])), template)
+    return dated.replace("strftime_now(", f"{_NO_CLOCK}(")
 
 
 class Chat(NamedTuple):
@@ -46,12 +52,19 @@ class Chat(NamedTuple):
     tools: list[dict[str, Any]] | None
     arguments: Mapping[str, Any]
 
+    def with_system(self, prompt: str | None) -> Chat:
+        """This conversation with a system turn, unless it has one."""
+        if not prompt or any(message["role"] == "system" for message in self.messages):
+            return self
+        messages = [{"role": "system", "content": prompt}, *self.messages]
+        return self._replace(messages=messages, first=self.first + 1)
+
 
 class Chats:
-    """Encodes conversations by a tokenizer's chat template. `unshown` notes what it leaves out."""
+    """Encodes conversations by a tokenizer's chat template. That may leave out only `dropped`."""
 
-    def __init__(self, encoder: Encoder) -> None:
-        self._encoder, self.unshown = encoder, set[str]()
+    def __init__(self, encoder: Encoder, dropped: Collection[str]) -> None:
+        self._encoder, self._dropped = encoder, dropped
         self._tokenizer = cast(Any, encoder.wrapper)
         self._known: dict[tuple[str, str], Habits] = {}  # by template and arguments
 
@@ -79,8 +92,7 @@ class Chats:
             text = render(messages := with_parsed_arguments(shown), False)
         except TypeError:  # a few templates take a call's arguments only as text
             text = render(messages := shown, False)
-        self.unshown.update(unshown(given, text, template))
-        self.unshown.update(["the tools"] * bool(chat.tools and "tools" not in template))
+        self._require_shown(chat._replace(messages=given), turns, text, template)
         ids, starts, stops = tokenizing.with_offsets(text)
         ends = np.maximum(stops, starts + 1)
 
@@ -103,7 +115,28 @@ class Chats:
     def _render(self, template: str, chat: Chat, messages: list[Message], prompt: bool) -> str:
         options = {"chat_template": template, "add_generation_prompt": prompt, "tokenize": False}
         apply = self._tokenizer.apply_chat_template
-        return str(apply(messages, tools=chat.tools, **options, **chat.arguments))
+        try:
+            return str(apply(messages, tools=chat.tools, **options, **chat.arguments))
+        except Exception as error:  # jinja2's, which is no dependency without transformers
+            if _NO_CLOCK not in str(error):
+                raise
+            raise ValueError(
+                "its chat template asks strftime_now for the date, which would change the tokens "
+                "from day to day. State one, as in Tokenize(date='2025-01-31')"
+            ) from None
+
+    def _require_shown(self, chat: Chat, turns: Sequence[int], text: str, template: str) -> None:
+        if chat.tools and "tools" not in template:
+            raise ValueError(
+                "the chat template does not show its tools. To go without, pass tools=False"
+            )
+        is_final = bool(turns) and turns[-1] == len(chat.messages) - 1
+        found = unshown(chat.messages, turns[-1] if is_final else None, text, template)
+        for name in sorted(found.keys() - set(self._dropped)):
+            raise ValueError(
+                f"the chat template does not show {found[name]}. Use a template that does, or to "
+                f"go without it, pass drop={[*self._dropped, name]}"
+            )
 
     def _marked_spans(self, template: str, chat: Chat, messages: list[Message], text: str) -> Any:
         """The characters that the template marks as the assistant's."""

@@ -18,13 +18,19 @@ from pipeline.data.datatypes import is_list
 
 Message = dict[str, Any]
 
+WEIGHT_KEYS = ("weight", "train", "loss", "loss_mask", "loss_weight", "masked")
+"""The keys by which data sets say whether a turn is learnt. The last says the opposite."""
+
+_USUAL_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _ROLES = {
-    **dict.fromkeys(("human", "user"), "user"),
-    **dict.fromkeys(("gpt", "assistant", "chatgpt", "bard", "bing", "model"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function_response", "function-response"), "tool"),
-    "system": "system",
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function_response", "function-response"), "tool"),
+    "tool_response": "tool",
+    "function_call": "tool_call",
 }
-_NOT_FOR_THE_MODEL = {"role", "content", "id", "tool_call_id"}
+_WRITTEN_KEYS = re.compile(r"reasoning|think|thought|tool_calls|function_call|refusal")
+_TAG = re.compile(r"</?[\w|]+>")
 _REASONING = (
     "reasoning_content",
     "thinking",
@@ -81,18 +87,27 @@ def dicts_of(value: Any) -> list[dict[str, Any]] | None:
     return found if all(isinstance(each, dict) for each in found) else None
 
 
-def messages_of(value: Any) -> list[Message]:
-    """A conversation. Raises unless it is one."""
-    if (turns := dicts_of(value)) == [] or value is None:
+def messages_of(value: Any, roles: Mapping[str, str]) -> list[Message]:
+    """A conversation, or a single message. Raises unless it is one. `roles` renames some roles."""
+    turns = [value] if isinstance(value, dict) else dicts_of(value)
+    if turns == [] or value is None:
         raise TypeError("the conversation is empty. Drop such rows with Filter, before Tokenize")
-    messages = [_from_sharegpt(message) for message in turns or ()]
-    if not messages or not all(message.get("role") for message in messages):
+    given = [_from_sharegpt(turn) for turn in turns or ()]
+    if not given or not all(isinstance(message.get("role"), str) for message in given):
         raise TypeError(f"it must hold lists of {{role, content}} dicts, not {value!r:.80}")
-    for message in messages:
+    messages: list[Message] = []
+    for message in given:
+        message["role"] = _role_of(message["role"], roles)
+        if is_in_parts(message):
+            message["content"] = list(map(_with_text_key, message["content"]))
         if isinstance(message.get("tool_calls"), (str, list)):
             message["tool_calls"] = dicts_of(message["tool_calls"] or [])
             if message["tool_calls"] is None:
                 raise TypeError("its tool_calls must be a list of dicts, or JSON text for one")
+        if message["role"] == "tool_call":
+            _add_calls(messages, message)
+        else:
+            messages.append(message)
     return messages
 
 
@@ -100,25 +115,69 @@ def _from_sharegpt(message: Message) -> Message:
     """A message with `from` and `value` as one with `role` and `content`.
 
     >>> _from_sharegpt({"from": "gpt", "value": "Hello", "weight": 0})
-    {'role': 'assistant', 'content': 'Hello', 'weight': 0}
+    {'role': 'gpt', 'content': 'Hello', 'weight': 0}
     """
     if message.get("role") or not isinstance(who := message.get("from"), str):
         return dict(message)
     others = {key: value for key, value in message.items() if key not in ("from", "value")}
-    if message.get("value") is None and not others.keys() & {
-        "content",
-        "tool_calls",
-        "function_call",
-    }:
+    has_content = others.keys() & {"content", "tool_calls", "function_call"}
+    if message.get("value") is None and not has_content:
         raise TypeError(f"a turn from {who!r} has no value. Drop such rows with Filter")
-    if who == "function_call":
-        calls = _parsed(message.get("value"))
-        calls = [
-            {"type": "function", "function": c}
-            for c in (calls if isinstance(calls, list) else [calls])
-        ]
-        return {"role": "assistant", "content": "", "tool_calls": calls, **others}
-    return {"role": _ROLES.get(who.lower(), who), "content": message.get("value"), **others}
+    return {"role": who, "content": message.get("value"), **others}
+
+
+def _role_of(given: str, roles: Mapping[str, str]) -> str:
+    if given in roles:
+        return roles[given]
+    role = _ROLES.get(given.lower(), given.lower())
+    if role not in (*_USUAL_ROLES, "tool_call"):
+        raise ValueError(
+            f"the role {given!r} is unknown. If it is the one to learn, pass roles={{{given!r}: "
+            f"'assistant'}}. To hand it to the template as it is, pass roles={{{given!r}: "
+            f"{given!r}}}"
+        )
+    return role
+
+
+def _with_text_key(part: dict[str, Any]) -> dict[str, Any]:
+    """A part whose text or reasoning is under `text`, which some data sets call `value`."""
+    if part["type"] not in ("text", "reasoning") or isinstance(part.get("text"), str):
+        return part
+    text = next((part[key] for key in ("value", "content") if isinstance(part.get(key), str)), None)
+    if text is None and len(part) > 1 and "text" not in part:
+        raise TypeError(f"a part of type {part['type']!r} has no text, but {list(part)}")
+    return part if text is None else {"type": part["type"], "text": text}
+
+
+def _add_calls(messages: list[Message], message: Message) -> None:
+    """Add a turn that is only calls. Calls in neighbouring turns are made together."""
+    parsed = _parsed(message.get("content"))
+    calls = [parsed] if isinstance(parsed, dict) else dicts_of(parsed)
+    if not calls:
+        raise TypeError(f"a tool call must be a dict or JSON for one, not {parsed!r:.80}")
+    calls = [
+        call if "function" in call else {"type": "function", "function": call} for call in calls
+    ]
+    last = messages[-1] if messages else {}
+    if last.get("role") == "assistant" and is_learnt(last) == is_learnt(message):
+        last["tool_calls"] = [*(last.get("tool_calls") or ()), *calls]
+    else:
+        messages.append({**message, "role": "assistant", "content": "", "tool_calls": calls})
+
+
+def is_learnt(message: Message) -> bool:
+    """Whether a turn of the assistant's gets labels. Raises if its weight is neither 0 nor 1."""
+    for key in WEIGHT_KEYS:
+        if (weight := message.get(key)) is None:
+            continue
+        if weight not in (0, 1):
+            raise ValueError(
+                f"a turn has {key}={weight!r:.40}, and a label is either learnt or not. Make that "
+                "0 or 1 with Map"
+            )
+        if bool(weight) == (key == "masked"):
+            return False
+    return True
 
 
 def with_tool_calls(messages: list[Message]) -> list[Message]:
@@ -154,23 +213,58 @@ def _text_of(part: dict[str, Any]) -> str:
     return str(part.get("text") or "")
 
 
-def unshown(messages: list[Message], text: str, template: str) -> list[str]:
-    """What some messages hold that their text lacks, as far as a quick look tells."""
-    found = set()
-    for message in messages:
-        keys = (key for key in message.keys() - _NOT_FOR_THE_MODEL if message[key])
-        for key in (key for key in keys if isinstance(message[key], (str, list, dict))):
-            if not any(name in template for name in (_REASONING if key in _REASONING else [key])):
-                found.add(f"the key {key!r}")
-        parts = message["content"] if is_in_parts(message) else [{"text": message.get("content")}]
-        for part in parts:
+def unshown(messages: list[Message], last: int | None, text: str, template: str) -> dict[str, str]:
+    """What some messages hold that their text lacks, as far as a quick look tells.
+
+    It gives a description of each thing, by its name for `Tokenize(drop=...)`. Many templates drop
+    the reasoning of earlier answers on purpose, so of the answers only the `last` is looked into.
+    """
+    found: dict[str, str] = {}
+    for number, message in enumerate(messages):
+        if number == last:
+            found |= _unshown_in_answer(message, text, template)
+        elif message.get("tool_calls") and "tool_calls" not in template:
+            found["tool_calls"] = "the key 'tool_calls'"
+        role = message["role"]
+        for part in _parts_of(message):
+            kind = str(part.get("type", "text"))
             if not isinstance(words := part.get("text"), str):
-                kind = str(part.get("type", "text"))
                 if kind != "text" and kind.partition("_")[0] not in template:
-                    found.add(f"parts of type {kind!r}")
-            elif (last := _WORD.findall(words[-40:])) and last[-1] not in text:
-                found.add(f"the content of some messages with the role {message['role']!r}")
-    return sorted(found)
+                    found[kind] = f"parts of type {kind!r}"
+            elif role != "assistant" and not _is_shown(words, text):
+                found[role] = f"the content of a message with the role {role!r}"
+    return found
+
+
+def _unshown_in_answer(message: Message, text: str, template: str) -> dict[str, str]:
+    found = {}
+    for key in filter(_WRITTEN_KEYS.search, message):
+        value = message[key]
+        names = _REASONING if key in _REASONING else [key]
+        is_lost = isinstance(value, str) and key in _REASONING and not _is_shown(value, text)
+        is_written = value and isinstance(value, (str, list, dict))
+        if is_written and (is_lost or not any(name in template for name in names)):
+            found["reasoning" if key in _REASONING else key] = f"the key {key!r}"
+    for part in _parts_of(message):
+        *earlier, rest = _TAG.split(part.get("text") or "")
+        if not all(_is_shown(words, text) for words in earlier):
+            found["reasoning"] = "the reasoning in the last answer"
+        if not _is_shown(rest, text):
+            found["assistant"] = "the content of the last answer"
+    return found
+
+
+def _parts_of(message: Message) -> list[dict[str, Any]]:
+    if is_in_parts(message):
+        return list(message["content"])
+    content = message.get("content")
+    return [{"text": content}] if isinstance(content, str) else []
+
+
+def _is_shown(words: str, text: str) -> bool:
+    """Whether a text has the last of some words. A template may trim or escape the others."""
+    found = _WORD.findall(words[-40:])
+    return not found or found[-1] in text
 
 
 def shared_length(sides: Sequence[Sequence[Any]]) -> int:
@@ -197,7 +291,7 @@ def tools_of(value: Any) -> list[dict[str, Any]] | None:
     tools = dicts_of(value)
     if tools is None:
         raise TypeError(f"it must hold lists of dicts, or JSON text for one, not {value!r:.80}")
-    return [_with_parsed(tool, "parameters") for tool in tools]
+    return [_with_parsed(tool, "parameters") for tool in tools] or None
 
 
 def with_parsed_arguments(messages: list[Message]) -> list[Message]:

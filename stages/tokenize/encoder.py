@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import datetime
 import importlib.util
 import itertools
 import json
@@ -57,7 +56,7 @@ class Encoder:
     def __init__(
         self, given: Any, eos_token: str | None, date: Any = None, engine: str = "auto"
     ) -> None:
-        self.settings, self.date = settings_of(given), date or datetime.date.today()
+        self.settings, self.date = settings_of(given), date
         is_name = isinstance(given, (str, os.PathLike))
         tokenizer = _load(os.fspath(given)) if is_name else _tokenizer_of(given)
         self.wrapper = None if isinstance(tokenizer, Tokenizer) else copy.deepcopy(tokenizer)
@@ -143,10 +142,8 @@ class Encoder:
 
     @lazy
     def padding(self) -> Padding:
-        """How the tokenizer would pad."""
-        zero = self.encoding.id_to_token(0)
-        ordinary = None if zero in self.added_tokens else zero
-        return Padding(self.pad_id, self._padding_side, ordinary)
+        """How the tokenizer would pad. One without a pad token is usually given its EOS."""
+        return Padding(self.eos_id if self.pad_id is None else self.pad_id, self._padding_side)
 
     def ids(self, texts: list[str]) -> Ragged:
         """Each text's ids, with no special tokens around them, and uncut."""
@@ -181,15 +178,30 @@ class Encoder:
 
     def sequences(self, texts: list[str], special: bool) -> Ragged:
         """Each text's ids, cut, and if they are wanted with the special tokens around them."""
-        before, after = self.framing(len(texts), special)
-        most = self._length and self._length - len(before.values) - len(after.values)
-        most = most if most is None or most >= 0 else None  # as `tokenizers` does
-        return joined(before, Piece.of(self.ids(texts), most, self._side), after)
+        ids = self.ids(texts)
+        before, after = self.framing(ids, ids, special)
+        most: Any = None
+        if self._length:
+            most = self._length - before.lengths - len(after.values)
+            is_cut = ids.lengths > most + len(after.values) - after.lengths
+            if most.min(initial=0) < 0:  # nothing is cut then, as in `tokenizers`
+                return joined(before, Piece.of(ids), after)
+            after = after._replace(lengths=np.where(is_cut, len(after.values), after.lengths))
+            most = np.where(is_cut, most, ids.lengths)
+        return joined(before, Piece.of(ids, most, self._side), after)
 
-    def framing(self, rows: int, special: bool) -> list[Piece]:
-        """What goes before and after each of so many sequences."""
-        frame = self.frame if special else ([], [])
-        return [Piece.constant(ids, np.full(rows, len(ids))) for ids in frame]
+    def framing(self, first: Ragged, last: Ragged, special: bool) -> list[Piece]:
+        """What goes before and after sequences that begin and end with some ids.
+
+        A text that a template has rendered has its special tokens already, and gets no second ones.
+        """
+        opening, closing = self.frame if special else ([], [])
+        is_opened = _has_at(first, first.bounds[:-1], opening)
+        is_closed = _has_at(last, last.bounds[1:] - len(closing), closing)
+        return [
+            Piece.constant(opening, len(opening) * ~is_opened),
+            Piece.constant(closing, len(closing) * ~is_closed),
+        ]
 
     def endings(self, ids: Ragged) -> Piece:
         """An EOS for each sequence that does not end in one."""
@@ -234,6 +246,14 @@ class Encoder:
 
     def _special(self, candidates: Sequence[str]) -> int | None:
         return next((self._added_ids[name] for name in candidates if name in self._added_ids), None)
+
+
+def _has_at(ids: Ragged, starts: Ints, tokens: list[int]) -> np.ndarray:
+    """Which rows have some tokens at these places among all the ids."""
+    found: np.ndarray = ids.lengths >= len(tokens)
+    for offset, token in enumerate(tokens):
+        found[found] = ids.values[starts[found] + offset] == token
+    return found
 
 
 def _load(name: str) -> Any:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
-from collections.abc import Callable, Collection, Iterator
+import functools
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,12 +17,14 @@ from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IDS, IGNORED, LABELS
 from pipeline.data.ragged import Ragged
 from pipeline.data.rows import Rows, require_columns
-from pipeline.stage.functions import warn_of_unknown
+from pipeline.planning.layout import Layout
+from pipeline.stage.functions import NamedColumns
 from stages.tokenize.chat import Chat, Chats
 from stages.tokenize.conversations import (
     Message,
     as_written,
     dicts_of,
+    is_learnt,
     messages_of,
     shared_length,
     template_arguments_of,
@@ -37,16 +40,19 @@ if TYPE_CHECKING:
 Fields = tuple[Ragged, Ragged]
 """Some rows' ids and labels."""
 
-_USUAL_COLUMNS = {"tools": "tools", "template_kwargs": "chat_template_kwargs"}
-_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
+USUAL_COLUMNS = {"tools": "tools", "template_kwargs": "chat_template_kwargs", "system": "system"}
+"""The column that each option stands for if it is not given, as in trl."""
+
 _TELLING_LENGTH = 20  # a shorter prompt may begin its completions by chance
+_LAST_WORD = re.compile(r" ?\w*\Z")
 
 
 class Examples:
     """Joins each row's prompt with each of its sides. Only a side has anything to learn."""
 
-    def __init__(self, stage: Tokenize, struct_fields: Collection[str]) -> None:
-        self._stage, self._struct_fields = stage, struct_fields
+    def __init__(self, stage: Tokenize, upstream: Layout) -> None:
+        self._stage, self._struct_fields = stage, upstream.struct_fields
+        self._named = NamedColumns(stage, upstream.known_columns)
         self._sides = list(stage._answers.values())
 
     def of(self, rows: Rows) -> list[Fields]:
@@ -72,41 +78,40 @@ class Examples:
         """The two parts are encoded apart, as they are when the model is later prompted."""
         stage, encoder, made = self._stage, self._stage._encoder, []
         prompts, sides = self._texts(rows)
-        before, after = encoder.framing(len(rows), stage.add_special_tokens)
-        asked = [before, Piece.of(encoder.ids(prompts))]
-        lengths = before.lengths + asked[1].lengths
-        unlearnt = Piece.constant(np.full(lengths.max(), IGNORED), lengths)
+        stage._require_eos(encoder)
+        questions = encoder.ids(prompts)
         for texts in sides:
-            answered = [Piece.of(encoder.continuations(prompts, texts)), after]
-            if stage.add_eos:
-                answered.append(encoder.endings(joined(*asked, *answered)))
-            made.append((joined(*asked, *answered), joined(unlearnt, *answered)))
+            answers = encoder.continuations(prompts, texts)
+            whole = joined(Piece.of(questions), Piece.of(answers))
+            before, after = encoder.framing(whole, whole, stage.add_special_tokens)
+            lengths = before.lengths + questions.lengths
+            unlearnt = Piece.constant(np.full(lengths.max(), IGNORED), lengths)
+            answered = [Piece.of(answers), after]
+            if stage._ends:
+                answered.append(encoder.endings(joined(Piece.of(whole), after)))
+            ids = joined(before, Piece.of(questions), *answered)
+            made.append((ids, joined(unlearnt, *answered)))
         return made
 
     def _texts(self, rows: Rows) -> tuple[list[str], list[list[str]]]:
-        """The prompts and each side. Without a column, a prompt is what the sides share."""
+        """The prompts, and each side without its prompt."""
         stage = self._stage
         sides = [stage._checked(rows, name).to_pylist() for name in self._sides]
-        if not stage.prompt:
-            shared = [each[0][: shared_length(each)] for each in zip(*sides, strict=True)]
-            prompts = [text.removesuffix(" ") for text in shared]  # which belongs to the next word
-            return prompts, [[t[len(p) :] for p, t in zip(prompts, s, strict=True)] for s in sides]
-        prompts = stage._checked(rows, stage.prompt).to_pylist()
-        if sides[1:] and any(
-            len(prompt) >= _TELLING_LENGTH and all(text.startswith(prompt) for text in texts)
-            for prompt, *texts in zip(prompts, *sides, strict=True)
-        ):
-            self._warn(
-                "the completions repeat their prompt, so it is there twice. Leave prompt out."
-            )
-        return prompts, sides
+        each_row = list(zip(*sides, strict=True))
+        if stage.prompt:
+            prompts = stage._checked(rows, stage.prompt).to_pylist()
+            starts = list(map(_repeated_length, prompts, each_row))
+        else:
+            prompts = list(map(_shared_prompt, each_row))
+            starts = list(map(len, prompts))
+        return prompts, [[t[n:] for n, t in zip(starts, side, strict=True)] for side in sides]
 
     def with_images(self, rows: Rows) -> dict[str, Column]:
         """All the fields of a processor, for a column of conversations."""
         stage, processor = self._stage, self._stage._processor
         require_columns(stage, stage._inputs, rows.columns)
-        chats, tokens, pixels = Chats(stage._encoder), [], []
-        warn_of_unknown(stage, "images", filter(None, [stage.images]), rows.columns)
+        chats, tokens, pixels = Chats(stage._encoder, stage.drop or ()), [], []
+        self._named.require("images", filter(None, [stage.images]), rows.columns)
         each = zip(self._chats(rows), self._read(rows, stage.images, pictures_in), strict=True)
         for at, ((chat,), images) in enumerate(each):
             with self._blaming(str(stage.images or stage.messages), rows, at):
@@ -117,7 +122,6 @@ class Examples:
             labels = self._encoded(chats, chat, self._sides[0], rows, at, expansion)[1]
             tokens.append(expansion.finished(labels))
             pixels.append(images and Pixels(stage, images, expansion, rows.where(at)))
-        self._warn_of_unshown(chats)
         names, media = (IDS, LABELS, *processor.media.token_fields), processor.media.fields
         lengths = [len(fields[0]) for fields in tokens]
         made: dict[str, Column] = {
@@ -129,11 +133,10 @@ class Examples:
     def _conversations(self, rows: Rows) -> list[Fields]:
         stage, encoder = self._stage, self._stage._encoder
         stage._require_template(encoder)
-        chats, made = Chats(encoder), [list[Any]() for _ in self._sides]
+        chats, made = Chats(encoder, stage.drop or ()), [list[Any]() for _ in self._sides]
         for at, sides in enumerate(self._chats(rows)):
             for name, chat, side in zip(self._sides, sides, made, strict=True):
                 side.append(self._ended(chat, *self._encoded(chats, chat, name, rows, at, encoder)))
-        self._warn_of_unshown(chats)
         return [
             (stacked([ids for ids, _ in s]), stacked([labels for _, labels in s])) for s in made
         ]
@@ -141,14 +144,29 @@ class Examples:
     def _chats(self, rows: Rows) -> Iterator[list[Chat]]:
         """For each row, the whole conversation of each side."""
         stage, given = self._stage, self._stage.template_kwargs
-        prompts = self._read(rows, stage.prompt, _prompt_of)
+        parse = functools.partial(messages_of, roles=stage.roles or {})
+        prompts = self._read(rows, stage.prompt, functools.partial(_prompt_of, parse))
         tools = self._optional(rows, "tools", tools_of)
         arguments = self._optional(rows, "template_kwargs", template_arguments_of)
-        sides = zip(*(self._read(rows, name, messages_of) for name in self._sides), strict=True)
-        for prompt, each, usable, own in zip(prompts, sides, tools, arguments, strict=True):
+        systems = self._optional(rows, "system", self._system_of)
+        sides = zip(*(self._read(rows, name, parse) for name in self._sides), strict=True)
+        for prompt, each, usable, own, system in zip(
+            prompts, sides, tools, arguments, systems, strict=True
+        ):
             own = given if isinstance(given, dict) else own or {}
             parted = [([], each[0])] if stage.messages else _parted(prompt, each)
-            yield [Chat([*asked, *rest], len(asked), usable, own) for asked, rest in parted]
+            chats = (Chat([*asked, *rest], len(asked), usable, own) for asked, rest in parted)
+            yield [chat.with_system(system) for chat in chats]
+
+    def _system_of(self, value: Any) -> str | None:
+        if value and self._stage.system is None:
+            raise ValueError(
+                "it may be the conversation's system prompt. Pass system='system' to use it, or "
+                "system=False"
+            )
+        if not isinstance(value, (str, type(None))):
+            raise TypeError(f"it must hold text, not {value!r:.80}")
+        return value
 
     def _read(self, rows: Rows, name: Any, parse: Callable[[Any], Any]) -> list[Any]:
         """A column's values, or None for each row if there is no such column."""
@@ -158,37 +176,22 @@ class Examples:
         return rows.converted(name, lambda c: list(map(parse, as_written(c, fields))), self._stage)
 
     def _optional(self, rows: Rows, option: str, parse: Callable[[Any], Any]) -> list[Any]:
-        """The column that an option names. Without that, warns of one that trl would have used."""
-        name, usual = getattr(self._stage, option), _USUAL_COLUMNS[option]
+        """The values of the column that an option names, or by default of its usual one."""
+        name = getattr(self._stage, option)
         if isinstance(name, str):
-            warn_of_unknown(self._stage, option, [name], rows.columns)
-        elif name is None and usual in rows.columns:
-            values = columns.to_python(rows.columns[usual])
-            if any(
-                isinstance(v, (str, list, dict)) and v not in ("", "[]", "{}", [], {})
-                for v in values
-            ):
-                self._warn(f"the column {usual!r} is not used. To use it, pass {option}={usual!r}.")
-        return self._read(rows, name, parse)
+            self._named.require(option, [name], rows.columns)
+        return self._read(rows, USUAL_COLUMNS[option] if name is None else name, parse)
 
     def _encoded(
         self, chats: Chats, chat: Chat, name: str, rows: Rows, at: int, tokenizing: Any
     ) -> tuple[np.ndarray, np.ndarray]:
         messages, is_last = chat.messages, self._stage.learn == "last"
         turns = [n for n in range(chat.first, len(messages)) if messages[n]["role"] == "assistant"]
-        weights = [messages[turn].get("weight") for turn in turns]
-        if any(weight not in (None, 0, 1) for weight in weights):
-            self._warn("a turn's weight counts as 1 unless it is 0.")
-        learnt = [turn for turn, weight in zip(turns, weights, strict=True) if weight != 0]
         with self._blaming(name, rows, at):
+            learnt = [turn for turn in turns if is_learnt(messages[turn])]
             ids, labels = chats.encode(chat, learnt[-1:] if is_last else learnt, tokenizing)
-        if (labels == IGNORED).all() and (learnt or not turns):
-            self._warn_of_no_labels(messages[chat.first :], rows.where(at))
-        elif odd := {str(message["role"]) for message in messages} - _USUAL_ROLES:
-            self._warn(
-                f"turns with the roles {sorted(odd)} have no labels. If they are the assistant's, "
-                "rename the roles with Map."
-            )
+            if learnt and (labels == IGNORED).all():
+                raise ValueError("it has no labels, since the template shows none of its answers")
         return ids, labels
 
     def _ended(self, chat: Chat, ids: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -196,7 +199,7 @@ class Examples:
         encoder, last = self._stage._encoder, chat.messages[-1]
         if not self._stage.add_eos or encoder.has_ended(ids) or encoder.eos_id in ids[-2:]:
             return ids, labels
-        answered = last["role"] == "assistant" and last.get("weight") != 0
+        answered = last["role"] == "assistant" and is_learnt(last)
         label = encoder.eos_id if answered else IGNORED
         return np.append(ids, encoder.eos_id), np.append(labels, label)
 
@@ -209,26 +212,28 @@ class Examples:
                 f"{self._stage} cannot encode column {name!r} in {rows.where(at)}: {error}."
             ) from error
 
-    def _warn_of_unshown(self, chats: Chats) -> None:
-        if chats.unshown:
-            self._warn(f"the chat template does not show {' or '.join(sorted(chats.unshown))}.")
 
-    def _warn_of_no_labels(self, messages: list[Message], where: str) -> None:
-        roles = sorted({str(message["role"]) for message in messages})
-        fix = "Rename the roles with Map" if set(roles) - _USUAL_ROLES else "Drop those with Filter"
-        self._warn(
-            f"{where} has no labels, since the template shows none of its answers."
-            if "assistant" in roles
-            else f"a conversation with the roles {roles} has no labels, since only turns with the "
-            f"role 'assistant' are learnt. {fix}."
-        )
-
-    def _warn(self, problem: str) -> None:
-        warnings.warn(f"{self._stage}: {problem}", stacklevel=1)
+def _prompt_of(parse: Callable[[Any], list[Message]], value: Any) -> list[Message] | str:
+    return value if isinstance(value, str) and not dicts_of(value) else parse(value)
 
 
-def _prompt_of(value: Any) -> list[Message] | str:
-    return value if isinstance(value, str) and not dicts_of(value) else messages_of(value)
+def _repeated_length(prompt: str, sides: Sequence[str]) -> int:
+    """The length of a prompt if both sides of a pair begin with it again, and else 0."""
+    is_telling = len(sides) > 1 and len(prompt) >= _TELLING_LENGTH
+    return len(prompt) if is_telling and all(text.startswith(prompt) for text in sides) else 0
+
+
+def _shared_prompt(sides: Sequence[str]) -> str:
+    """What the sides of a pair begin with, up to the last whole word.
+
+    >>> _shared_prompt(["Tea? Sure", "Tea? Sorry"]), _shared_prompt(["A cat.", "A cat!"])
+    ('Tea?', 'A cat')
+    """
+    count = shared_length(sides)
+    shared = sides[0][:count]
+    if any(text[count : count + 1].isalnum() for text in sides):
+        return shared[: _LAST_WORD.search(shared, max(count - 200, 0)).start()]  # type: ignore[union-attr]
+    return shared.removesuffix(" ")  # which belongs to the next word
 
 
 def _parted(
@@ -246,11 +251,13 @@ def _parted(
 
 def holds_messages(kind: pa.DataType) -> bool:
     """Whether a column of this type has conversations, and not text."""
-    return is_list(kind) or isinstance(kind, pa.JsonType)
+    return is_list(kind) or isinstance(kind, (pa.JsonType, pa.StructType))
 
 
 def _are_chats(values: Column) -> np.ndarray:
     """Which values are conversations. Text stays text, even if it looks like JSON."""
     if isinstance(values, list):
-        return np.array([isinstance(each, (list, tuple, np.ndarray)) for each in values], bool)
+        return np.array(
+            [isinstance(each, (list, tuple, dict, np.ndarray)) for each in values], bool
+        )
     return np.full(len(values), holds_messages(values.type))

@@ -32,11 +32,12 @@ def size_of(picture: Any) -> tuple[int, int]:
     return (width, height) if is_on_its_side and not is_turned_already else (height, width)
 
 
-def decoded(picture: Any) -> Any:
-    """A picture upright and in RGB, as transformers loads one."""
-    from transformers.image_utils import load_image
+def decoded(picture: Any, as_rgb: bool) -> Any:
+    """A picture upright. A processor that converts it to RGB has its own way with transparency."""
+    from PIL import ImageOps
 
-    return load_image(_opened(picture))
+    upright: Any = ImageOps.exif_transpose(_opened(picture))
+    return upright.convert("RGB") if as_rgb else upright
 
 
 def _opened(picture: Any) -> Any:

@@ -97,7 +97,8 @@ class Processor:
 
     def fields(self, text: str, images: Sequence[Any]) -> dict[str, Any]:
         """All that the processor gives for one conversation's text, without special tokens."""
-        return self._call(text, list(map(pictures.decoded, images)))
+        as_rgb = not getattr(self._own.image_processor, "do_convert_rgb", False)
+        return self._call(text, [pictures.decoded(image, as_rgb) for image in images])
 
     def _call(self, text: str, images: list[Any], **options: Any) -> dict[str, Any]:
         with self._guard:  # its tokenizer keeps the settings of a call

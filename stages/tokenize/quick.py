@@ -9,7 +9,6 @@ import contextlib
 import functools
 import importlib.util
 import os
-import re
 import threading
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -49,19 +48,19 @@ _UNTESTED_IN_MODELS = (
     "end_of_word_suffix",
     "byte_fallback",
 )
+_LONG_S = "\u017f"  # only `tokenizers` takes it for an "s" where case is ignored
 _UNTESTED_IN_TOKENS = ("single_word", "lstrip", "rstrip")
 _NO_IDS = Ragged(np.zeros(0, np.int32), np.zeros(1, np.int64))
 
 
 class Quick:
-    """One tokenizer in the quick engine. It is loaded when it is first used."""
+    """One tokenizer in the quick engine. A copy loads it when it is first used."""
 
     def __init__(self, settings: dict[str, Any], encode_special_tokens: bool) -> None:
         self._splits_special, self._guard = encode_special_tokens, Guard()
         self._composes = settings["normalizer"] is not None
         self._added = {token["id"]: token["content"] for token in settings["added_tokens"]}
-        odd = [t for t in settings["added_tokens"] if any(map(t.get, _UNTESTED_IN_TOKENS))]
-        self._odd = re.compile("|".join(re.escape(t["content"]) for t in odd)) if odd else None
+        self._odd = _untested_in_texts(settings, encode_special_tokens)
         self.has_plain_offsets = not _trims_offsets(settings["post_processor"])
         bare = dict.fromkeys(("normalizer", "post_processor", "truncation", "padding"))
         self._json = msgspec.json.encode(settings | bare).decode()
@@ -69,7 +68,7 @@ class Quick:
 
     @classmethod
     def of(cls, json: str, encode_special_tokens: bool) -> Quick | None:
-        """The engine for a `tokenizer.json`, if that is of a tested kind and it is installed."""
+        """The engine for a `tokenizer.json`, if that is of a tested kind, and it loads."""
         if not importlib.util.find_spec(NAME):
             return None
         parts = msgspec.json.decode(json, type=dict[str, msgspec.Raw])
@@ -81,7 +80,12 @@ class Quick:
         )
         if not _is_tested(settings, model):
             return None
-        return cls(settings | {"model": model | large}, encode_special_tokens)
+        engine = cls(settings | {"model": model | large}, encode_special_tokens)
+        try:
+            engine._loaded()
+        except ValueError:  # as for a vocabulary with an empty token, or with a gap in its ids
+            return None
+        return engine
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_engine"}
@@ -112,7 +116,7 @@ class Quick:
 
     def _takes(self, text: str) -> bool:
         """The two libraries compose characters by other versions of Unicode."""
-        if self._odd and self._odd.search(text):
+        if any(odd in text for odd in self._odd):
             return False
         return not self._composes or unicodedata.is_normalized("NFC", text)
 
@@ -158,6 +162,30 @@ def _is_tested(settings: dict[str, Any], model: dict[str, Any]) -> bool:
     added = (token["content"] for token in settings.get("added_tokens", ()))
     are_composed = all(unicodedata.is_normalized("NFC", content) for content in added)
     return is_plain_bpe and composes and are_composed and steps in KINDS.values()
+
+
+def _untested_in_texts(settings: dict[str, Any], splits_special: bool) -> list[str]:
+    """What a text must not hold for the two libraries to give it the same ids.
+
+    `tokenizers` matches added tokens in two passes, and the quick engine in one. So they may differ
+    where a token of the second pass overlaps one of the first.
+    """
+    added = settings["added_tokens"]
+    odd = {token["content"] for token in added if any(map(token.get, _UNTESTED_IN_TOKENS))}
+    passes = [("normalized", True), *[("special", False)] * splits_special]
+    for key, later in passes:
+        first = [token["content"] for token in added if token.get(key, False) != later]
+        second = [token["content"] for token in added if token.get(key, False) == later]
+        odd.update(token for token in second if any(_may_overlap(token, each) for each in first))
+    if "(?i:" in str(settings["pre_tokenizer"]):
+        odd.add(_LONG_S)
+    return sorted(odd)
+
+
+def _may_overlap(a: str, b: str) -> bool:
+    """Whether two tokens can share a character of a text."""
+    sizes = range(1, min(len(a), len(b)))
+    return a in b or b in a or any(a[-n:] == b[:n] or b[-n:] == a[:n] for n in sizes)
 
 
 def _trims_offsets(processor: Any) -> bool:

@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     lengths: Ints
 
     @classmethod
-    def of(cls, ids: Ragged, most: int | None = None, side: str = "right") -> Piece:
+    def of(cls, ids: Ragged, most: Ints | None = None, side: str = "right") -> Piece:
         """Each row's ids, cut on one side to at most so many."""
         lengths = ids.lengths if most is None else np.minimum(ids.lengths, most)
         starts = ids.bounds[:-1] if side == "right" else ids.bounds[1:] - lengths

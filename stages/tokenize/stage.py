@@ -7,9 +7,8 @@ import dataclasses
 import datetime
 import functools
 import os
-import warnings
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import pyarrow as pa
 
@@ -19,13 +18,15 @@ from pipeline.data.fields import IDS, LABELS, MASK
 from pipeline.data.ragged import refuse_null
 from pipeline.data.rows import Rows, columns_of
 from pipeline.planning.context import Context
+from pipeline.planning.layout import Layout, Padding
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import span
 from pipeline.util.memo import lazy
+from stages.tokenize.content_key import ContentKey
 from stages.tokenize.encoder import Encoder, is_tokenizer, settings_of
-from stages.tokenize.examples import Examples, holds_messages
+from stages.tokenize.examples import USUAL_COLUMNS, Examples, holds_messages
 from stages.tokenize.processor import Processor, is_processor
 from stages.tokenize.sequences import Piece, as_column, joined
 
@@ -52,12 +53,22 @@ class Tokenize(Stage):
         messages: A column of conversations, which get `labels` on the assistant's turns.
         images: A column of one or several pictures for each conversation. It needs a processor, and
             the rows then have all its fields, such as `pixel_values`.
-        tools: A column of the tools that each conversation may call.
+        tools: A column of the tools that each conversation may call. By default it is `tools`, if
+            the rows have that. `False` means none.
+        system: A column of system prompts, for the conversations that have no system turn. Rows
+            with a column `system` are refused until this names it, or is `False`.
+        roles: What the template calls each role that is not a usual one, as in
+            `{"bot": "assistant"}`. Only the assistant's turns are learnt.
+        drop: What the template may leave out, by the name that the error gives, such as
+            `"reasoning"` or `"system"`. Otherwise a conversation that would lose it is refused.
         learn: With `"last"`, only the assistant's last turn has labels.
-        add_eos: Ends each sequence that lacks it with the tokenizer's EOS, or `eos_token`.
+        add_eos: Ends each sequence that lacks it with the tokenizer's EOS, or `eos_token`. By
+            default that is done for completions of plain text, and for texts that are packed.
         max_length: Cuts plain columns, and keeps their special tokens.
-        template_kwargs: Arguments for the chat template, or the name of a column of those.
-        date: The date that a template tells, such as "2025-01-31"; else today's, with a warning.
+        template_kwargs: Arguments for the chat template, or the name of a column of those. By
+            default that is `chat_template_kwargs`, if the rows have it. `False` means none.
+        date: The date that a template tells, such as "2025-01-31". Without it the template is
+            told none, so that its tokens are the same every day.
         engine: `"tokenizers"` turns the quick engine off.
     """
 
@@ -68,17 +79,22 @@ class Tokenize(Stage):
     completion: str | Sequence[str] | None = None
     messages: str | None = None
     images: str | None = None
-    tools: str | None = None
+    tools: str | Literal[False] | None = None
+    system: str | Literal[False] | None = None
+    roles: Mapping[str, str] | None = None
+    drop: Sequence[str] | None = dataclasses.field(default=None, metadata={"key": False})
     learn: Literal["all", "last"] = "all"
-    add_eos: bool = False
+    add_eos: bool | None = None
     eos_token: str | None = None
     add_special_tokens: bool = True
     max_length: int | None = None
-    template_kwargs: Mapping[str, Any] | str | None = None
+    template_kwargs: Mapping[str, Any] | str | Literal[False] | None = None
     date: datetime.date | str | None = None
     engine: Literal["auto", "tokenizers"] = dataclasses.field(
         default="auto", metadata={"key": False}
     )
+    # What a later `Pack` has between documents: "nothing", or its "separator". None without one.
+    _packed_with: str | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not is_tokenizer(self.tokenizer):
@@ -99,17 +115,20 @@ class Tokenize(Stage):
             raise ValueError("Tokenize: prompt and completion go together, unless that is a pair.")
         if isinstance(self.template_kwargs, Mapping):
             self._settle("template_kwargs", copy.deepcopy(dict(self.template_kwargs)))
-        elif not isinstance(self.template_kwargs, (str, type(None))):
+        elif self.template_kwargs and not isinstance(self.template_kwargs, str):
             raise TypeError("Tokenize: template_kwargs must be a dict, or the name of a column.")
         forms = [self.columns != "text", bool(self.completion), bool(self.messages)]
         if sum(forms) > 1 or not self.columns:
             raise ValueError("Tokenize takes one of: columns, prompt with completion, or messages.")
         self._require_choice("learn", ("all", "last"))
         self._require_choice("engine", ("auto", "tokenizers"))
-        if (self.tools or self.template_kwargs or self.learn != "all") and not self._labelled:
+        self._require_names("drop")
+        self._settle("roles", self.roles and dict(self.roles))
+        for_chats = (self.tools, self.template_kwargs, self.system, self.roles, self.drop)
+        if (any(for_chats) or self.learn != "all") and not self._labelled:
             raise ValueError(
-                "Tokenize: tools and learn need messages, or prompt with completion, and so does "
-                "template_kwargs."
+                "Tokenize: tools and learn need messages, or prompt with completion, and so do "
+                "template_kwargs, system, roles and drop."
             )
         if (self.images or is_processor(self.tokenizer)) and (
             not (self.messages and is_processor(self.tokenizer)) or self.add_eos
@@ -128,10 +147,8 @@ class Tokenize(Stage):
 
     @property
     def columns_read(self) -> list[str]:
-        return [
-            *self._inputs,
-            *(n for n in (self.images, self.tools, self.template_kwargs) if isinstance(n, str)),
-        ]
+        optional = (self.images, self.tools, self.template_kwargs, self.system)
+        return [*self._inputs, *(name for name in optional if isinstance(name, str))]
 
     @property
     def columns_written(self) -> dict[str, pa.DataType | None]:
@@ -139,13 +156,36 @@ class Tokenize(Stage):
 
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         if self._labelled:
-            made = self._with_labels((), Rows.at(span(0, len(rows)), columns_of(rows)))
+            given = Rows.at(span(0, len(rows)), columns_of(rows))
+            made = self._with_labels(Examples(self, Layout()), given)
             return made.to_batch(self, self._outputs)
         return pa.record_batch([self._of_texts(rows[name]) for name in self._inputs], self._outputs)
 
     def _of_texts(self, texts: pa.Array) -> pa.Array:
         ids = self._encoder.sequences(texts.to_pylist(), self.add_special_tokens)
-        return as_column(joined(Piece.of(ids), self._encoder.endings(ids)) if self.add_eos else ids)
+        return as_column(joined(Piece.of(ids), self._encoder.endings(ids)) if self._ends else ids)
+
+    def _followed_by(self, later: Sequence[Stage]) -> Tokenize:
+        pack: Any = next((stage for stage in later if stage._packs), None)
+        if pack is None or self._packed_with or self.add_eos is not None or self.messages:
+            return self
+        between = "nothing" if pack.separator is None else "separator"
+        return dataclasses.replace(self, _packed_with=between)
+
+    def _wants_eos(self, encoder: Encoder) -> bool:
+        """Whether sequences of plain text are to end in EOS."""
+        if self.add_eos is not None:
+            return self.add_eos
+        if self._packed_with == "separator" or self.messages:
+            return False
+        if self.completion:
+            return True
+        is_marked = self.add_special_tokens and any(encoder.frame) if self._packed_with else True
+        return self._packed_with is not None and (encoder.eos_id is not None or not is_marked)
+
+    @property
+    def _ends(self) -> bool:
+        return self._wants_eos(self._encoder)
 
     def _traits(self, upstream: Traits) -> Traits:
         traits = upstream.but(tokenizing=self, labelled=self if self._labelled else None)
@@ -183,39 +223,47 @@ class Tokenize(Stage):
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         schema = upstream.layout.schema
         upstream.layout.require(self, self._inputs)
-        plan = self._transforming(upstream, _ContentKey(self, self._has_newer_forms(schema)))
+        plan = self._transforming(upstream, self._content_key(schema))
         known = schema if self.completion else None
         chats = [name for name in self._inputs if known and holds_messages(known.field(name).type)]
         if schema is not None and not self.messages and not chats:
             for name in self._inputs:
                 self._require_text(name, schema.field(name).type)
-        encoder = self._encoder
-        plan.layout = plan.layout.but(
-            padding=encoder.padding, python=plan.layout.python or bool(chats)
-        )
+        encoder, is_text_alone = self._encoder, not (self.messages or chats)
+        if self._labelled:  # the usual columns are read too, if the rows have them
+            usual = self._usual_columns(schema)
+            plan.reads = None if schema is None else [*self.columns_read, *usual]
+        padding = self._padding(encoder) if is_text_alone else encoder.padding
+        plan.layout = plan.layout.but(padding=padding, python=plan.layout.python or bool(chats))
         plan.details = lambda: {"engine": encoder.engine}
+        examples = Examples(self, upstream.layout)
         if is_processor(self.tokenizer):
             media = self._processor.media
             plan.writes = [*(plan.writes or ()), *media.fields, *media.token_fields]
             plan.layout = plan.layout.but(schema=None, media=media)
-            plan.change_by(functools.partial(self._with_images, upstream.layout.struct_fields))
+            plan.change_by(functools.partial(self._with_images, examples))
         elif self._labelled:
-            plan.change_by(functools.partial(self._with_labels, upstream.layout.struct_fields))
+            plan.change_by(functools.partial(self._with_labels, examples))
         return plan
 
-    def _has_newer_forms(self, schema: pa.Schema | None) -> bool:
-        """Whether rows may be in a form for which version 2 of a census or `Cache` is wrong.
+    def _padding(self, encoder: Encoder) -> Padding:
+        """How the tokenizer pads, and the special tokens around each sequence of plain text."""
+        before, after = encoder.frame if self.add_special_tokens else ([], [])
+        if after and self._ends and after[-1] != encoder.eos_id:
+            after = [*after, encoder.eos_id]
+        eos = encoder.eos_id if self._ends else None
+        return encoder.padding._replace(opening=tuple(before), closing=tuple(after), eos=eos)
 
-        Those are weights, function calls, content in parts, and completions that repeat a prompt.
-        """
-        if not self._labelled or not getattr(self._encoder.wrapper, "chat_template", None):
-            return False
-        if schema is None or not self.messages:
-            return schema is None or any(holds_messages(schema.field(n).type) for n in self._inputs)
-        kind = getattr(schema.field(self.messages).type, "value_type", None)
-        fields = {f.name: f.type for f in kind} if isinstance(kind, pa.StructType) else {}
-        is_plain = "content" in fields and is_text(fields["content"])
-        return not is_plain or not fields.keys().isdisjoint(("weight", "function_call"))
+    def _usual_columns(self, schema: pa.Schema | None) -> list[str]:
+        """The columns that no option names, and that conversations would heed if they had them."""
+        names = [name for option, name in USUAL_COLUMNS.items() if getattr(self, option) is None]
+        return [name for name in names if schema is None or name in schema.names]
+
+    def _content_key(self, schema: pa.Schema | None) -> ContentKey:
+        has_template = bool(getattr(self._encoder.wrapper, "chat_template", None))
+        inputs = None if schema is None else [schema.field(name).type for name in self._inputs]
+        usual = self._usual_columns(schema)
+        return ContentKey.of(self, inputs, has_template, usual)
 
     def _renewed(self) -> Tokenize:
         is_stale = "_encoder" in vars(self) and self._encoder.settings != settings_of(
@@ -228,11 +276,10 @@ class Tokenize(Stage):
         encoder = Encoder(self.tokenizer, self.eos_token, self.date, self.engine)
         if self.max_length:
             ends_itself = self.add_special_tokens and encoder.frame[1][-1:] == [encoder.eos_id]
-            encoder.cut_to(max(self.max_length - (self.add_eos and not ends_itself), 1))
-        if self.add_eos and encoder.eos_id is None:
-            raise ValueError(
-                f"{self} finds no EOS token. Give one of the tokenizer's as eos_token."
-            )
+            is_added = self._wants_eos(encoder) and not ends_itself
+            encoder.cut_to(max(self.max_length - is_added, 1))
+        if self.add_eos or not self.completion:  # a completion may turn out to be a conversation
+            self._require_eos(encoder)
         if self.messages:
             self._require_template(encoder)
         return encoder
@@ -244,11 +291,13 @@ class Tokenize(Stage):
     def _require_template(self, encoder: Encoder) -> None:
         if not getattr(encoder.wrapper, "chat_template", None):
             raise ValueError(f"{self} needs a transformers tokenizer that has a chat template.")
-        if encoder.tells_date and self.date is None:
-            warnings.warn(
-                f"The chat template of {self} tells today's date, by strftime_now. So a run that "
-                "resumes on another day gets other tokens. State the date with Tokenize(date=...).",
-                stacklevel=1,
+
+    def _require_eos(self, encoder: Encoder) -> None:
+        if encoder.eos_id is None and self._wants_eos(encoder):
+            ended = "its completions" if self.completion else "the documents that are packed"
+            instead = "" if self.add_eos else f" to end {ended}, or pass add_eos=False"
+            raise ValueError(
+                f"{self} finds no EOS token. Give one of the tokenizer's as eos_token{instead}."
             )
 
     def _transformed(self, rows: Rows) -> Rows:
@@ -256,14 +305,12 @@ class Tokenize(Stage):
             rows.holding({**rows.columns, **{n: self._checked(rows, n) for n in self._inputs}})
         )
 
-    def _with_labels(self, struct_fields: Collection[str], rows: Rows) -> Rows:
-        made = [
-            as_column(field) for side in Examples(self, struct_fields).of(rows) for field in side
-        ]
+    def _with_labels(self, examples: Examples, rows: Rows) -> Rows:
+        made = [as_column(field) for side in examples.of(rows) for field in side]
         return self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
 
-    def _with_images(self, struct_fields: Collection[str], rows: Rows) -> Rows:
-        made = Examples(self, struct_fields).with_images(rows) if len(rows) else {}
+    def _with_images(self, examples: Examples, rows: Rows) -> Rows:
+        made = examples.with_images(rows) if len(rows) else {}
         return rows.holding({**rows.without([self.images or "", *self._outdated]).columns, **made})
 
     def _checked(self, rows: Rows, name: str) -> pa.Array:
@@ -281,25 +328,3 @@ class Tokenize(Stage):
             chat = is_list(kind) and pa.types.is_struct(kind.value_type)
             fix = f"For conversations, pass messages={name!r}" if chat else "Convert it with Map"
             raise TypeError(f"{self} needs text in column {name!r}, not {kind}{where}. {fix}.")
-
-
-class _ContentKey(NamedTuple):
-    """What decides the ids. It is spelt out only when something is stored, which takes a while."""
-
-    stage: Tokenize
-    has_newer_forms: bool
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        s = self.stage
-        options = (s.columns, s.prompt, s.completion, s.messages, s.add_eos, s.add_special_tokens)
-        key = [s._encoder.content_key, options]
-        # Version 1 of a census or Cache holds wrong tokens for these, and must not be found.
-        if s.messages or s.tools or s.learn != "all" or (s.prompt and s._encoder.unspaced):
-            key.append([2, s.tools, s.learn])
-        if self.has_newer_forms or s.template_kwargs:
-            key.append([3, s.template_kwargs])
-        if is_processor(s.tokenizer):
-            key.append([s.images, s._processor.content_key])
-        if s._labelled and s._encoder.tells_date:
-            key.append(s._encoder.date.isoformat())
-        return tuple, (key,)

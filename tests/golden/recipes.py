@@ -103,7 +103,9 @@ STORED_WITH_CODE = {
     "mapped cache": lambda kept: rows() | Map(doubled, remove_columns="name") | Cache(kept),
     "tokens": lambda _: tokens("texts", add_eos=True) | Pack(8),
     "cached tokens": lambda kept: tokens("texts", add_eos=True) | Cache(kept),
-    "answers": lambda kept: tokens("texts", prompt="text", completion="text") | Cache(kept),
+    "answers": lambda kept: (
+        tokens("texts", prompt="text", completion="text", add_eos=False) | Cache(kept)
+    ),
 }
 # That release added a second EOS to these texts.
 FAULTY = {

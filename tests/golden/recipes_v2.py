@@ -113,7 +113,7 @@ STORED = {
 }
 # Their keys could stand for other rows.
 UNTRUSTED = {
-    "blocks without a version": lambda kept: Numbers(None) | Cache(kept),
+    "blocks without a version": lambda kept: Numbers(None) | Cache(kept, version=1),
     "cached index": lambda kept: rows() | Map(place, with_index=True) | Cache(kept),
     "index": lambda _: rows() | Map(place, with_index=True) | Filter(odd),
     "after generate": lambda _: rows() | Generate(pairs, run=8) | Filter(odd),
