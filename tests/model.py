@@ -102,7 +102,7 @@ def tokenized():
     def change(row):
         return row | {"input_ids": list(map(int, row["text"].split()))}
 
-    return Case(Tokenize(NUMBERS), lambda rows, _: (each_row(change, rows), 0))
+    return Case(Tokenize(NUMBERS, add_eos=False), lambda rows, _: (each_row(change, rows), 0))
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,7 @@ def small_world():
         "stages.cache.parts._BATCH_ROWS": 4,
         "stages.cache.parts._PART_BATCHES": 2,
         "stages.mix.weaving._WINDOW": 8,
+        "stages.mix.token_shares._TOLERANCE": 1,
         "stages.files.json_lines._STEP_BYTES": 150,
         "stages.files.read_json.GROUP_BYTES": 400,
         "stages.files.read_csv.GROUP_BYTES": 400,
@@ -279,7 +280,7 @@ def draw_cases(draw, write, traits):
     if not traits.shuffled and not traits.named and draw(st.integers(0, 4)) == 0:
         cases += some(model.ROW_WISE, 2)
         cases += [draw(model.PACKS), draw(model.MAPS)] if draw(st.booleans()) else []
-        cases.append(Case(Cache(write.root / "cache"), lambda items, _: (items, 0)))
+        cases.append(Case(Cache(write.root / "cache", version=1), lambda items, _: (items, 0)))
     early = len(cases) if any(isinstance(case.stage, (Cache, Generate)) for case in cases) else 0
     cases += some([model.SHUFFLES, *model.ROW_WISE, *model.ON_ANY_ITEMS], 4)
     packing = draw(st.integers(0, 3)) == 0
@@ -310,7 +311,11 @@ def rows_of(item):
 def join(source, cases, epoch, **split):
     recipe = source
     for case in cases:
-        recipe = recipe | (SplitByNode(**split) if case is SPLIT else case.stage)
+        try:
+            recipe = recipe | (SplitByNode(**split) if case is SPLIT else case.stage)
+        except ValueError as error:  # tests/test_hold_outs.py has those
+            assume("hold-out would leak" not in str(error))
+            raise
     return recipe.at_epoch(epoch)
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import shutil
-import warnings
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -236,8 +235,11 @@ def edit(draw, corpora, steps):
 def run(corpora, steps, folder):
     """The length and the batches, as they come with the census and the Cache in some folder."""
     recipe = corpora[0].source() if len(corpora) == 1 else Mix([c.source() for c in corpora])
+    version = 1 if any(corpus.kind == "unversioned" for corpus in corpora) else None
     for name, k in steps:
-        recipe = recipe | (Cache(folder / "kept") if name == "cache" else STAGES[name](k))
+        recipe = recipe | (
+            Cache(folder / "kept", version=version) if name == "cache" else STAGES[name](k)
+        )
     with census_in(folder):
         return len(recipe), plains(recipe)
 
@@ -347,37 +349,6 @@ def test_a_census_asks_a_source_only_for_columns_that_it_has():
             return pa.record_batch({"letters": pc.utf8_length(rows["text"])})
 
     assert len(Words() | Letters() | BatchByTokens(2, column="letters")) == 2
-
-
-@dataclasses.dataclass(frozen=True)
-class Backwards(Stage):
-    def select(self, size, epoch):
-        return range(size)[::-1]
-
-
-@pytest.mark.parametrize("place", ["filter", "map", "mix", "select"])
-def test_a_state_warns_of_a_changed_function_that_decides_the_order(write, place):
-    rows = ReadParquet(write(200))
-
-    def loader(blocked):
-        class Chosen(Backwards):
-            def select(self, size, epoch):
-                return [n for n in range(size) if n != blocked]
-
-        kept = Filter(lambda row: row["id"] != blocked)
-        recipes = {
-            "filter": rows | kept,
-            "map": rows | Map(lambda row: {"ok": row["id"] != blocked}) | Filter(pc.field("ok")),
-            "mix": Mix({"a": rows | kept}),
-            "select": rows | Chosen(),
-        }
-        return Loader(recipes[place] | Batch(4))
-
-    state = json.loads(json.dumps(loader(150).state_dict()))
-    with warnings.catch_warnings(action="error"):
-        loader(150).load_state_dict(state)
-    with pytest.warns(UserWarning, match=r"The code of .*(Filter|Chosen)"):
-        loader(151).load_state_dict(state)
 
 
 @pytest.mark.parametrize("new", "ace")

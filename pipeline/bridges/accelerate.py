@@ -36,6 +36,7 @@ def prepare_loader(accelerator: Accelerator, loader: Loader, *, checkpoint: bool
     model_parallel = config.non_data_parallel_size // ulysses_size(accelerator) if config else 1
     kind = _PreparedMicroBatches if updates.makes_updates(loader) else Prepared
     prepared = kind(accelerator, loader, "accelerate", model_parallel)
+    prepared._is_for_evaluation = not checkpoint
     if checkpoint:
         tell_deepspeed(accelerator, loader)
     if not isinstance(accelerator.backward, functools.partial):
@@ -82,6 +83,7 @@ class Prepared(Loader):
 
     end_of_dataloader = False
     remainder = 0
+    _is_for_evaluation = False
 
     def __init__(
         self, accelerator: Accelerator, loader: Loader, framework: str, model_parallel: int
@@ -101,6 +103,9 @@ class Prepared(Loader):
             self.device = accelerator.device
 
     def __iter__(self) -> Iterator[Item]:
+        if self._is_for_evaluation:
+            self.set_epoch(self.epoch)  # so it begins at the start, also after a break
+        self._leave_broken_pass()
         epoch, start = self.epoch, self._start()
         self._state._add_dataloader(self)
         try:

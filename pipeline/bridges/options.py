@@ -1,17 +1,17 @@
 """Trainers' options about data. A recipe decides the batches, so each is met by it or reported.
 
-An option that would have changed what is learnt is refused. One that concerns only how rows are
-drawn or batched gives a warning.
+An option that would have changed what is learnt is refused. One that concerns only speed or memory
+gives a warning.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pipeline.stage.traits import Traits
+from pipeline.util.warning import CostWarning, warn
 
 
 class Option(NamedTuple):
@@ -19,7 +19,11 @@ class Option(NamedTuple):
 
     advice: str
     is_met: Callable[[Any, Traits], Any] = lambda value, traits: False
-    changes_the_lesson: bool = False
+    affects_training: Callable[[Traits], Any] = lambda traits: True
+
+
+def _never(traits: Traits) -> bool:
+    return False
 
 
 def _has_size(size: int, traits: Traits) -> bool:
@@ -47,8 +51,10 @@ def _drawn_as(sampler: Any, traits: Traits) -> bool:
 
 
 FOR_TRAINING = {
-    "per_device_train_batch_size": Option("use Batch(size), or GlobalBatch's micro", _has_size),
-    "auto_find_batch_size": Option("use Batch(size)"),
+    "per_device_train_batch_size": Option(
+        "use Batch(size), or GlobalBatch's micro", _has_size, lambda traits: not traits.updating
+    ),
+    "auto_find_batch_size": Option("use Batch(size)", affects_training=_never),
     "data_seed": Option(
         "use Shuffle(seed)", lambda seed, t: getattr(t.shuffled, "seed", None) == seed
     ),
@@ -59,13 +65,13 @@ FOR_TRAINING = {
         ),
     ),
     "shuffle_dataset": Option("use Shuffle()", lambda _, traits: traits.shuffled),
-    "packing": Option("add Pack to it", changes_the_lesson=True),
+    "packing": Option("add Pack to it"),
     "batch_sampler": Option("use Batch(size, dedup=...) or Batch(size, by=...)", _drawn_as),
     "multi_dataset_batch_sampler": Option("give Mix equal weights, and until='first'"),
 }
 FOR_EVALUATION = {
-    "per_device_eval_batch_size": Option("use Batch(size)", _has_size),
-    "eval_packing": Option("add Pack to it", lambda on, traits: on == bool(traits.packed), True),
+    "per_device_eval_batch_size": Option("use Batch(size)", _has_size, _never),
+    "eval_packing": Option("add Pack to it", lambda on, traits: on == bool(traits.packed)),
 }
 FOR_BOTH = {
     "dataloader_drop_last": Option(
@@ -74,7 +80,7 @@ FOR_BOTH = {
     "split_batches": Option(
         "use SplitByNode(split_batches=True)", lambda _, t: getattr(t.split, "split_batches", False)
     ),
-    "dispatch_batches": Option("each rank reads for itself", lambda on, _: not on),
+    "dispatch_batches": Option("each rank reads for itself", lambda on, _: not on, _never),
     "dataset_text_field": Option(
         "use Tokenize(tokenizer, column)",
         lambda name, t: getattr(t.tokenizing, "columns", name) == name,
@@ -83,23 +89,20 @@ FOR_BOTH = {
     "pad_to_multiple_of": Option(
         "use Collate(pad_to_multiple_of=...)",
         lambda n, traits: n in (None, getattr(traits.collated, "pad_to_multiple_of", None)),
+        _never,
     ),
     "truncation_mode": Option(
         "use Collate(truncation_side='left')",
         lambda _, traits: getattr(traits.collated, "truncation_side", None) == "left",
-        True,
     ),
-    "padding_free": Option("use Collate(padding='flatten')", changes_the_lesson=True),
+    "padding_free": Option("use Collate(padding='flatten')"),
     "completion_only_loss": Option(
         "labels are on the completion after Tokenize(prompt=..., completion=...), and only then",
         _labels_only_answers,
-        True,
     ),
-    "assistant_only_loss": Option("use Tokenize(messages=...)", _labels_only_answers, True),
-    "precompute_ref_log_probs": Option(
-        "a stream has no rows to store them in", changes_the_lesson=True
-    ),
-    "prompts": Option("put each prompt before its text with Map", lambda given, _: not given, True),
+    "assistant_only_loss": Option("use Tokenize(messages=...)", _labels_only_answers),
+    "precompute_ref_log_probs": Option("a stream has no rows to store them in"),
+    "prompts": Option("put each prompt before its text with Map", lambda given, _: not given),
 }
 
 
@@ -114,6 +117,9 @@ def check_options(arguments: Any, traits: Traits, training: bool) -> None:
             value = option and getattr(holder, field.name)
             if option is None or value == field.default or option.is_met(value, traits):
                 continue
-            if option.changes_the_lesson:
-                raise ValueError(f"{field.name} does not work with a recipe: {option.advice}.")
-            warnings.warn(f"{field.name} has no effect on a recipe: {option.advice}.", stacklevel=1)
+            if option.affects_training(traits):
+                raise ValueError(
+                    f"{field.name} does not work with a recipe: {option.advice}, or leave "
+                    f"{field.name} out."
+                )
+            warn(CostWarning, f"{field.name} has no effect on a recipe: {option.advice}.")

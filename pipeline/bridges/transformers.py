@@ -23,7 +23,7 @@ from pipeline.bridges.common import is_filler
 from pipeline.bridges.options import check_options
 from pipeline.core import Pipeline
 from pipeline.data.columns import is_tensor
-from pipeline.data.fields import IGNORED, LABELS, POSITIONS
+from pipeline.data.fields import BOUNDS, IGNORED, LABELS, NO_CACHE, POSITIONS
 from pipeline.data.rows import Item, changed
 from pipeline.data.update import Update, batches_of
 from pipeline.epoch.resume import Position
@@ -57,7 +57,7 @@ class TrainerMixin(_Base):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         positional = inspect.signature(super().__init__).bind_partial(*args).arguments
-        self._has_collator = {**positional, **kwargs}.get("data_collator") is not None
+        self._given_collator = {**positional, **kwargs}.get("data_collator")
         self._loader: Any = None
         self._evaluated: Prepared | None = None
         self._indices: list[np.ndarray] = []
@@ -117,6 +117,7 @@ class TrainerMixin(_Base):
         check_options(self.args, data.pipeline._traits_so_far(), training)
         model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
         loader = Prepared(self.accelerator, data, "Trainer", model_parallel // self._turns)
+        loader._is_for_evaluation = not training
         loader._without_filler = True  # not every loss knows -100
         return loader
 
@@ -127,17 +128,13 @@ class TrainerMixin(_Base):
 
     def _check_batches(self, loader: Loader) -> None:
         traits = loader.pipeline._traits_so_far()
-        if not loader._options.get("collate_fn"):
-            if not traits.batched:
-                raise ValueError(
-                    "Trainer needs batches. End the recipe with Batch(size) | Collate()."
-                )
-            if not traits.collated:
-                warnings.warn("The recipe has no Collate, so the model gets lists.", stacklevel=1)
-        if self._has_collator:
-            warnings.warn(
-                "data_collator is not used for a recipe. Pass it as Collate(fn=...) instead.",
-                stacklevel=1,
+        if not traits.batched and not loader._options.get("collate_fn"):
+            raise ValueError("Trainer needs batches. End the recipe with Batch(size) | Collate().")
+        given = self._given_collator
+        if given is not None and given is not getattr(traits.collated, "fn", None):
+            raise ValueError(
+                "data_collator does not reach a recipe, which collates by itself. End the recipe "
+                "with Collate(fn=data_collator), or leave data_collator out."
             )
 
     # Epochs. Trainer takes them all for as long as the first, and finds its place by division.
@@ -250,6 +247,10 @@ class TrainerMixin(_Base):
         for name in self._label_columns:
             if name in batch and self._label_key not in batch:
                 batch[self._label_key] = batch.pop(name)
+        if NO_CACHE in batch:  # `documents_apart` sees to these, and only where a model takes them
+            for name in (NO_CACHE, *(() if batch._row_tokens else BOUNDS)):
+                batch.pop(name, None)
+            batch.update({name: int(batch[name]) for name in BOUNDS[1::2] if name in batch})
         vars(batch)["_all_filler"] = is_filler(loader._last_marks.valid)
         return batch
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from stages import Batch, Cache, Collate, Filter, Map, Pack, ReadParquet, Shuffle, Tokenize
+from stages import Batch, Cache, Collate, Map, Pack, ReadParquet, Shuffle, Tokenize
 from tests.helpers import source
 
 LARGE = 2**63 - 25
@@ -90,9 +90,3 @@ def test_a_number_and_a_string_are_not_stacked_as_strings():
     assert [row["copy"] for row in seen] == [1, "a"]
     with pytest.raises(TypeError, match="column 'y' in source row 1"):
         list(rows | Batch(2) | Collate())
-
-
-@pytest.mark.parametrize("answer", [{"keep": False}, None])
-def test_a_filter_that_answers_neither_yes_nor_no_is_warned_of(answer):
-    with pytest.warns(UserWarning, match="Filter.* returns (a dict|None)"):
-        len(source({"x": 1}) | Filter(lambda _: answer))

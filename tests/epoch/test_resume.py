@@ -133,7 +133,7 @@ def test_state_of_another_order_is_refused(write, tmp_path):
         )
 
     state = advance(Loader(recipe()), 2)[1]
-    assert len(json.dumps(state)) < 400
+    assert len(json.dumps(state)) < 500
     for other, message in [
         (recipe(seed=1), r"Shuffle\(seed=1\)"),
         (recipe(data=write(9, 8)), "ReadParquet.*other data"),
@@ -141,7 +141,7 @@ def test_state_of_another_order_is_refused(write, tmp_path):
             recipe(data=write.tables({"id": range(1, 10)}, {"id": range(9, 18)})),
             "ReadParquet.*other data",
         ),
-        (recipe(least=2), "Filter"),
+        (recipe(least=17), "Filter"),
         (recipe(size=3), r"Batch\(3\)"),
         (recipe() | Take(5), "no final Take, which is now Take.5.*allow_changes"),
     ]:

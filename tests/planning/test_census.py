@@ -67,7 +67,9 @@ def test_a_second_run_reads_no_row(write, log, tokenizer, decoded):
 
     def lengths(seed, world, size, epoch):
         rows = ReadParquet(data) | Shuffle(seed) | Map(log) | SplitByNode(0, world)
-        rows = (rows | Filter(lambda row: row["id"] % 4) | Tokenize(tokenizer)).at_epoch(epoch)
+        rows = (
+            rows | Filter(lambda row: row["id"] % 4) | Tokenize(tokenizer, add_eos=False)
+        ).at_epoch(epoch)
         return (
             len(rows | Batch(size, dedup="key")),
             len(rows | Pack(size)),
@@ -246,9 +248,10 @@ from stages import *
 from tests.helpers import Log
 log = Log(sys.argv[2])
 def keep(row):
-    if str(row["id"]) == os.getenv("KILL_AT"):
+    if str(row["id"]) == os.getenv("EVENFEED_TEST_KILL_AT"):
         os.kill(os.getpid(), signal.SIGKILL)
-    return log(row) or {{"odd": row["id"] % 2}}
+    log(row)
+    return {{"odd": row["id"] % 2}} if "Map" in {stages!r} else True
 print(len(ReadParquet(sys.argv[1]) | {stages}))
 """
 
@@ -257,7 +260,8 @@ print(len(ReadParquet(sys.argv[1]) | {stages}))
 def test_after_a_kill_it_goes_on_and_racing_does_no_harm(write, log, stages):
     data, script = write(3, 3, 3), KILLABLE.format(stages=stages)
     assert (
-        python("-c", script, data, log.path, KILL_AT="7", check=False).returncode == -signal.SIGKILL
+        python("-c", script, data, log.path, EVENFEED_TEST_KILL_AT="7", check=False).returncode
+        == -signal.SIGKILL
     )
     log.drain()
     command = [sys.executable, "-c", script, data, log.path]
@@ -270,7 +274,12 @@ def test_a_cache_computes_a_corpus_once_in_all(write, log, tokenizer, tmp_path):
     data = write(6, 6, **COLUMNS)
 
     def tokens():
-        rows = ReadParquet(data) | Filter(pc.field("id") != 3) | Map(log) | Tokenize(tokenizer)
+        rows = (
+            ReadParquet(data)
+            | Filter(pc.field("id") != 3)
+            | Map(log)
+            | Tokenize(tokenizer, add_eos=False)
+        )
         return rows | Cache(tmp_path / "tokens")
 
     for epoch in range(2):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 
-from pipeline import Loader, Stage
+from pipeline import Loader, Pipeline, Stage
 from stages import (
     Batch,
     BatchByTokens,
@@ -128,12 +128,14 @@ def test_an_error_in_a_function_keeps_its_type_and_gains_the_row(write, stage, w
     assert "in explode" in text
 
 
-def test_several_ranks_and_no_split_warn(write, monkeypatch):
+def test_several_ranks_and_no_split_are_refused(write, monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     rows = ReadParquet(write(4))
-    with pytest.warns(UserWarning, match="2 ranks and no SplitByNode"):
-        assert len(rows) == 4
+    for load in (Loader, Pipeline.to_torch):
+        with pytest.raises(ValueError, match="2 ranks and no SplitByNode"):
+            load(rows)
+    assert len(rows) == len(list(Loader(rows | SplitByNode(0, 1)))) == 4
     assert [row["id"] for row in rows | SplitByNode()] == [2, 3]
     with pytest.raises(ValueError, match="needs a rank too"):
         len(rows | SplitByNode(world_size=3))
@@ -154,8 +156,14 @@ def test_mistakes_in_a_stage_of_ones_own(write):
         run(select=lambda self, size, epoch: [True] * size)
     with pytest.raises(TypeError, match=r"must return a pyarrow.RecordBatch, not a dict"):
         run(transform=lambda self, batch: batch.to_pydict())
-    with pytest.warns(UserWarning, match=r"Mine\(\) does nothing"):
-        assert run(transfrom=lambda self, batch: batch) == list(rows)
+    with pytest.raises(TypeError, match=r"Mine\(\) does nothing"):
+        run(transfrom=lambda self, batch: batch)
+    with pytest.raises(TypeError, match="transfrom, which looks like a slip for transform"):
+        run(select=lambda self, size, epoch: [], transfrom=lambda self, batch: batch)
+    with pytest.raises(TypeError, match="column_read, which looks like a slip for columns_read"):
+        run(transform=lambda self, batch: batch, column_read=["id"])
+    with pytest.raises(TypeError, match="defines arrange, so it needs measure"):
+        run(transform=lambda self, batch: batch, arrange=lambda self, batch: batch)
 
 
 def test_numpy_takes_a_pipeline_for_one_object_and_does_not_read_it():

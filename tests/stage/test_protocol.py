@@ -83,15 +83,15 @@ def test_a_built_in_stage_has_no_method_that_it_is_not_written_on():
     )
 
 
-def test_a_stage_may_read_no_column_and_have_helpers_of_any_name(write):
+def test_a_stage_may_read_no_column_and_have_helpers(write):
     @dataclasses.dataclass(frozen=True)
     class Only(Stage):
         reads: str
 
         def transform(self, rows):
-            return self.arrange(rows)
+            return self.selected(rows)
 
-        def arrange(self, rows):
+        def selected(self, rows):
             return rows.select([self.reads])
 
     class Tagged(Stage):

@@ -7,7 +7,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from trl.data_utils import maybe_apply_chat_template, maybe_extract_prompt
 
-from stages import Cache, Pack, ReadParquet, Tokenize
+from stages import Cache, Map, Pack, ReadParquet, Tokenize
+from stages.tokenize.content_key import ContentKey
 from tests.helpers import source
 
 TEMPLATE = (
@@ -92,27 +93,47 @@ def test_template_arguments_for_all_rows_or_for_each(wrapper):
         ]
 
 
+SYSTEM = {"role": "system", "content": "Be kind"}
+
+
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        ({"tools": [{"name": "tide"}]}, {}, "pass tools='tools'"),
-        ({"tools": [{"name": "tide"}]}, {"tools": "tools"}, "does not show the tools"),
-        ({"chat_template_kwargs": {"terse": True}}, {}, "pass template_kwargs="),
-        ({"m": [Q, A | {"reasoning": "Hm"}]}, {}, "the key 'reasoning'"),
-        ({"m": [{"role": "system", "content": "Be kind"}, Q, A]}, {}, "with the role 'system'"),
-        ({"m": chat([{"type": "image"}], "A")}, {}, "parts of type 'image'"),
-        ({"m": [Q, A | {"weight": 0.5}]}, {}, "weight counts as 1"),
+        ({"tools": [{"name": "tide"}]}, {"tools": False}, "does not show its tools.*tools=False"),
+        ({"system": "Be kind"}, {"system": False}, "system='system'.*system=False"),
+        ({"m": [Q, A | {"reasoning": "Hm"}]}, {"drop": "reasoning"}, "the key 'reasoning'"),
+        ({"m": [SYSTEM, Q, A]}, {"drop": "system"}, "with the role 'system'.*drop=.'system'"),
+        ({"m": chat([{"type": "image"}], "A")}, {"drop": "image"}, "parts of type 'image'"),
+        ({"m": [Q, A | {"role": "bot"}]}, {"roles": {"bot": "assistant"}}, "'bot' is unknown"),
+        ({"m": [Q, A | {"weight": 0.5}]}, None, "weight=0.5"),
     ],
 )
-def test_what_does_not_reach_the_text_is_named(wrapper, row, options, message):
-    with pytest.warns(UserWarning, match=message):
-        list(source({"m": [Q, A], **row}) | Tokenize(wrapper, messages="m", **options))
+def test_what_does_not_reach_the_text_is_refused_until_it_is_named(wrapper, row, options, message):
+    rows = source({"m": [Q, A], **row})
+    with pytest.raises(ValueError, match=message):
+        list(rows | Tokenize(wrapper, messages="m"))
+    if options:
+        (made,) = rows | Tokenize(wrapper, messages="m", **options)
+        assert seen(wrapper, made)[1] == "A</s>"
 
 
-@pytest.mark.parametrize("strategy", ["concat", "best_fit"])
-def test_parting_an_answer_from_its_question_is_named(wrapper, strategy):
-    with pytest.warns(UserWarning, match="without its question.*overlong"):
-        list(source({"m": [Q, A]}) | Tokenize(wrapper, messages="m") | Pack(9, strategy))
+def test_a_messages_metadata_is_no_loss(wrapper):
+    (row,) = source({"m": [Q, A | {"language": "English"}]}) | Tokenize(wrapper, messages="m")
+    assert seen(wrapper, row)[1] == "A</s>"
+
+
+def test_an_answer_is_packed_with_its_question_unless_that_is_stated(wrapper):
+    rows = source(*[{"m": [Q, A]}] * 3) | Tokenize(wrapper, messages="m")
+    length = len(next(iter(rows))["input_ids"])
+    assert [len(pack["input_ids"]) for pack in rows | Pack(2 * length + 3)] == [2 * length, length]
+    assert len(next(iter(rows | Pack(length + 3, "concat")))["input_ids"]) == length + 3
+    for strategy in (None, "best_fit"):
+        with pytest.raises(ValueError, match="overlong='split' or 'truncate'"):
+            list(rows | Pack(length - 1, strategy))
+    assert len(rows | Pack(length - 1, overlong="truncate")) == 3
+    tokenized_elsewhere = source(*map(dict, rows | Map(dict, remove_columns="m")))
+    with pytest.raises(ValueError, match=r"source row 1 from its question"):
+        list(tokenized_elsewhere | Pack(length + 3))
 
 
 WHOLE = {"chosen": chat("Q", "A", "R", "Yes"), "rejected": chat("Q", "A", "R", "No")}
@@ -132,7 +153,12 @@ ANSWERS = {name: messages[3:] for name, messages in WHOLE.items()}
 )
 def test_a_pair_is_parted_as_trl_parts_it(wrapper, write, pair, for_trl):
     theirs = maybe_apply_chat_template(maybe_extract_prompt(for_trl or pair), wrapper)
-    stage = Tokenize(wrapper, prompt="prompt" if "prompt" in pair else None, completion=list(WHOLE))
+    stage = Tokenize(
+        wrapper,
+        prompt="prompt" if "prompt" in pair else None,
+        completion=list(WHOLE),
+        add_eos=False,
+    )
     (row,) = ReadParquet(write.tables({name: [value] for name, value in pair.items()})) | stage
     for side in WHOLE:
         assert seen(wrapper, row, f"{side}_") == (theirs["prompt"] + theirs[side], theirs[side])
@@ -145,25 +171,13 @@ def test_only_forms_that_were_wrong_have_new_keys(wrapper, write, tmp_path, monk
 
     sources = [ReadParquet(write(1, m=lambda _: m)) for m in ([Q, A], [Q, A | {"weight": 0}])]
     with monkeypatch.context() as patch:
-        patch.setattr(Tokenize, "_has_newer_forms", lambda *_: False)
+        patch.setattr(ContentKey, "of", lambda stage, *_: ContentKey(stage, False, frozenset()))
         assert list(map(shards, sources)) == [1, 2]
     assert list(map(shards, sources)) == [2, 3]
 
 
 def sharegpt(*turns):
     return source({"c": [{"from": who, "value": value} for who, value in turns]})
-
-
-@pytest.mark.parametrize(
-    ("turns", "message"),
-    [
-        ([("human", "Q"), ("claude", "A"), ("gpt", "B")], r"roles \['claude'\] have no labels"),
-        ([("human", "Q")], "has no labels.*Drop those with Filter"),
-    ],
-)
-def test_turns_that_are_not_learnt_are_warned_of(wrapper, turns, message):
-    with pytest.warns(UserWarning, match=message):
-        list(sharegpt(*turns) | Tokenize(wrapper, messages="c"))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from pipeline import SkipWarning
 from stages import Batch, Collate, Map, Pack, ReadParquet, SplitByNode
 from tests.helpers import plain, source
 
@@ -65,7 +66,7 @@ def test_widths(collate, stage, width):
 
 
 def test_by_default_it_gives_what_a_model_takes(collate):
-    others = {"text": ["a", "b"], "score": [0.5, 1.0], "vector": [[1.0, 2.0], [3.0, 4.0]]}
+    others = {"text": ["a", "b"], "score": [0.5, 1.0], "tags": [[1, 2], [3, 4]]}
     batch = collate(
         Collate(pad_id=9),
         input_ids=[[1], [2, 3]],
@@ -79,8 +80,15 @@ def test_by_default_it_gives_what_a_model_takes(collate):
         "token_type_ids": [[1, 0], [0, 1]],
         "label": [0, 1],
     }
-    assert collate(Collate(1), **others) == {"score": [0.5, 1.0], "vector": others["vector"]}
-    assert collate(Collate(2, 7), tokens=[[1, 2, 3], [4]]) == {"tokens": [[1, 2], [4, 7]]}
+    assert collate(Collate(1), **others) == {
+        "score": [0.5, 1.0],
+        "tags": [[1], [3]],
+        "attention_mask": [[1], [1]],
+    }
+    assert collate(Collate(2, 7), tokens=[[1, 2, 3], [4]]) == {
+        "tokens": [[1, 2], [4, 7]],
+        "attention_mask": [[1, 1], [1, 0]],
+    }
 
 
 def test_columns_names_exactly_what_to_give(collate):
@@ -165,7 +173,7 @@ def test_filler_has_no_labels(write):
         ({"input_ids": [[1], None]}, "'input_ids' has a null in source row 1"),
         ({"input_ids": [[1, 2], [3, None]]}, "'input_ids' has a null in source row 1"),
         ({"input_ids": [[1], [2]], "label": [0, None]}, "'label' has a null in source row 1"),
-        ({"score": [0.5, None]}, "'score' has a null in source row 1"),
+        ({"labels": [0.5, None]}, "'labels' has a null in source row 1"),
         ({"boxes": [[[1, 2]], [[1, 2], [3]]]}, "'boxes'"),
         ({"text": ["a"]}, "Add Tokenize"),
     ],
@@ -176,10 +184,12 @@ def test_errors_name_the_column_and_the_row(write, columns, message):
         list(ReadParquet(write.tables(columns)) | Batch(2) | Collate())
 
 
-def test_cutting_away_every_label_warns(collate):
+def test_a_row_whose_labels_are_all_cut_away_becomes_filler(write):
     columns = {"input_ids": [[1, 2, 3]] * 3, "labels": [[X, X, X], [X, 2, 3], [X, X, 3]]}
-    with pytest.warns(UserWarning, match="every label of source row 2"):
-        collate(Collate(2), **columns)
+    with pytest.warns(SkipWarning, match="no label left in source row 2"):
+        assert next(
+            iter(ReadParquet(write.tables(columns)) | Batch(3) | Collate(2))
+        ).valid.tolist() == [True, True, False]
 
 
 def test_padding_that_came_with_the_rows_is_not_learnt(collate):
@@ -195,7 +205,9 @@ def test_padding_that_came_with_the_rows_is_not_learnt(collate):
 def test_lists_that_are_not_per_token(collate):
     ids = [[1, 2, 3]] * 2
     assert (
-        collate(Collate(2), input_ids=ids, labels=[[0.0, 1.0, 0.0]] * 2)["labels"]
+        collate(Collate(2, 0, per_row="labels"), input_ids=ids, labels=[[0.0, 1.0, 0.0]] * 2)[
+            "labels"
+        ]
         == [[0, 1, 0]] * 2
     )
     others = {"labels": [[0, 1, 0]] * 2, "starts": [[7, 8, 9, 6], [5]]}

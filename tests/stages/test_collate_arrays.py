@@ -44,18 +44,6 @@ def test_a_waveform_is_cut_as_its_mask_is(kind):
     )
 
 
-@pytest.mark.parametrize(
-    "extra", [{"pixel_values": np.zeros((3, 2, 2), np.uint8)}, {"weight": 0.5}]
-)
-def test_an_input_that_is_left_out_is_warned_of(extra):
-    rows, (name,) = source({"input_ids": [1], "id": 3, "text": "a", **extra}) | Batch(1), extra
-    with pytest.warns(UserWarning, match=rf"leaves out \['{name}'\]"):
-        list(rows | Collate())
-    assert [list(batch) for batch in rows | Collate(columns=["input_ids", name])] == [
-        ["input_ids", name]
-    ]
-
-
 def test_a_transformers_collator_gives_its_own_batch_without_fillers_labels(tokenizer):
     rows = [{"input_ids": [4, 5, 6], "labels": [7]}, {"input_ids": [8], "labels": [9, 10]}]
     collator = DataCollatorForSeq2Seq(fast(tokenizer))
@@ -77,8 +65,6 @@ def test_a_transformers_collator_gives_its_own_batch_without_fillers_labels(toke
 @pytest.mark.parametrize(("name", "shape"), [("input_features", (2,)), ("input_values", ())])
 def test_clips_that_happen_to_be_as_long_are_still_sequences(name, shape):
     rows = source(*({name: np.ones((n, *shape), np.float32)} for n in (5, 2, 4, 4, 6))) | Batch(2)
-    for stage in (Collate({name: 3}), Collate(3, columns=[name, "attention_mask"])):
+    for stage in (Collate(3), Collate({name: 3}), Collate(3, columns=[name, "attention_mask"])):
         shapes = [(b[name].shape[:2], b["attention_mask"].shape) for b in rows | stage]
         assert shapes == [((count, 3), (count, 3)) for count in (2, 2, 1)]
-    with pytest.warns(UserWarning, match=f"pass max_length={{'{name}': 3}}"):
-        list(rows | Collate(3))

@@ -95,7 +95,7 @@ def test_prompts_and_conversations_have_the_same_labels(kind, texts, template):
     roles = ("user", "assistant")
     chats = [[{"role": r, "content": t} for r, t in zip(roles, p, strict=True)] * 2 for p in pairs]
     rows = source(*({"m": m, "p": p, "c": c} for m, (p, c) in zip(chats, pairs, strict=True)))
-    for form in ({"prompt": "p", "completion": "c"}, {"messages": "m"}):
+    for form in ({"prompt": "p", "completion": "c", "add_eos": False}, {"messages": "m"}):
         ours, theirs = (stage_of(kind, template, engine=e, **form) for e in ("auto", "tokenizers"))
         assert list(rows | ours) == list(rows | theirs)
     if template == MARKED:

@@ -55,7 +55,7 @@ def test_an_iterable_is_counted_once_unless_its_length_is_given(tmp_path):
     counted = FromIterable(rows) | Shuffle(window=100)
     assert (len(counted), len(counted.at_epoch(1)), log.drain()) == (600, 600, [0])
     assert (sorted(real(counted)), log.drain()) == (list(range(600)), [0])
-    cached = FromIterable(rows, 600) | Cache(tmp_path / "cached") | Shuffle()
+    cached = FromIterable(rows, 600) | Cache(tmp_path / "cached", version=1) | Shuffle()
     assert (sorted(real(Loader(cached, 2))), log.drain()) == (list(range(600)), [0])
 
 

@@ -96,9 +96,6 @@ def test_a_repeated_source_needs_a_row_for_each_virtual_rank(rank):
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
-        (SPLIT | Take(2) | GlobalBatch(8), "Take.2. counts for each of the 8 virtual"),
-        (SPLIT | Skip(2) | GlobalBatch(8), "Put Skip before SplitByNode"),
-        (SPLIT | GlobalBatch(8) | Collate() | Map(lambda *_: {}, with_rng=True), "each micro"),
         (ROWS | SplitByNode(0, 3) | GlobalBatch(6), "2 virtual ranks, and the job has 3"),
     ],
 )
@@ -129,13 +126,13 @@ def test_explain_says_when_ranks_share_a_virtual_one():
     ("ending", "expected"),
     [
         (Map(lambda _: {}), 8),
-        (Collate(), 8),
+        (Collate(pad_id=0), 8),
         (Collate(causal_labels=True), 12),
         (Collate(causal_labels=True, padding="flatten"), 12),
         (Collate(shift_labels=True), 12),
         (Map(lambda row: {"labels": [-100, *row["input_ids"]]}), 20),
-        (Map(lambda row: {"labels": 0.5}) | Collate(), 8),
-        (Collate() | Map(lambda batch: {"labels": batch["input_ids"][:, :1] * 0 - 100}), 0),
+        (Map(lambda row: {"labels": 0.5}) | Collate(pad_id=0), 8),
+        (Collate(pad_id=0) | Map(lambda batch: {"labels": batch["input_ids"][:, :1] * 0 - 100}), 0),
     ],
 )
 @pytest.mark.parametrize("workers", [0, 1])
@@ -287,3 +284,10 @@ def test_the_census_is_saved_once_for_the_windows_of_all_virtual_ranks(write):
         with mock.patch.object(Census, "save", autospec=True, side_effect=Census.save) as save:
             assert len(list(itertools.islice(updates, 24))) == 24
     assert save.call_count == 2  # 10,000 rows and a few more, in rounds of 4 windows
+
+
+def test_take_and_skip_count_for_each_virtual_rank_only_if_those_are_stated():
+    for stage in (Take(2), Skip(2)):
+        with pytest.raises(ValueError, match=r"each of the 8 virtual ranks.*virtual_ranks=8"):
+            SPLIT | stage | GlobalBatch(8)
+    assert (SPLIT | Take(1) | GlobalBatch(8, virtual_ranks=2)).meta.total_rows == 2

@@ -213,15 +213,6 @@ def test_what_cannot_work_is_named(sources, tmp_path):
             build()
 
 
-def test_a_weight_that_gives_no_row_is_warned_of(sources):
-    for mix in (
-        Mix(sources, {"a": 1, "b": 1e-6}, 100),
-        Mix(list(sources.values()), [1, 1e-6, 0], 100),
-    ):
-        with pytest.warns(UserWarning, match="source ('b'|1) .* too small to give a single row"):
-            assert len(mix) == 100
-
-
 def test_a_source_that_was_dealt_row_by_row_goes_on_on_one_rank(write):
     rows, kept = ReadParquet(write(40)), Filter(pc.field("id") > 5)
 

@@ -35,32 +35,40 @@ from tests.test_laws import seeded, small_world
 IDS = {"input_ids": [1, 2]}
 PICTURES = [{"pixel_values": np.ones((channels, 5, 5))} for channels in (1, 3)]
 SOUNDS = [{"input_values": np.ones(length)} for length in (3, 4)]
-WARNED_OF = {
-    "pixels": ([IDS | PICTURES[0]], Pack(4), r"leaves \['pixel_values'\] behind"),
-    "named": ([IDS | {"t": np.ones((2, 2))}], Pack(4, columns=["t"]), r"leaves \['t'\] behind"),
-    "Pack": ([IDS], Pack(4, columns=["typo"]), r"columns names \['typo'\]"),
-    "Map": ([IDS], Map(dict, remove_columns="typo"), r"names \['typo'\]"),
-    "batched": ([IDS], Map(dict, True, remove_columns="typo"), r"names \['typo'\]"),
-    "FlatMap": ([IDS], FlatMap(lambda _: [{}], "typo"), r"names \['typo'\]"),
-    "per_row": ([IDS], Batch(1) | Collate(per_row="typo"), r"per_row names \['typo'\]"),
+REFUSED = {
+    "pixels": ([IDS | PICTURES[0]], Pack(4), r"cannot pack 'pixel_values'"),
+    "named": ([IDS | {"t": np.ones((2, 2))}], Pack(4, columns=["t"]), r"cannot pack 't'"),
+    "Pack": ([IDS], Pack(4, columns=["typo"]), r"columns names 'typo'"),
+    "Map": ([IDS], Map(dict, remove_columns="typo"), r"names 'typo'"),
+    "batched": ([IDS], Map(dict, True, remove_columns="typo"), r"names 'typo'"),
+    "FlatMap": ([IDS], FlatMap(lambda _: [{}], "typo"), r"names 'typo'"),
+    "per_row": ([IDS], Batch(1) | Collate(per_row="typo"), r"per_row names 'typo'"),
     "pad_values": ([IDS], Batch(1) | Collate(pad_values={"typo": 1}), "pad_values names"),
     "max_length": ([IDS], Batch(1) | Collate({"typo": 1}), "max_length names"),
-    "hub image": ([IDS | {"p": [{"bytes": b""}]}], Batch(1) | Collate(), r"leaves out \['p'\]"),
-    "PIL image": ([IDS | {"p": Image.new("L", (1, 1))}], Batch(1) | Collate(), "leaves out"),
-    "channels": (PICTURES, Batch(2) | Collate(), "'pixel_values' along their channels"),
-    "no mask": (SOUNDS, Batch(2) | Collate(), "'input_values' without a mask"),
-    "dedup": ([{"n": ["a", "b"]}], Batch(2, dedup="n"), "lists in 'n' as wholes"),
+    "hub image": ([IDS | {"p": [{"bytes": b""}]}], Batch(1) | Collate(), r"needs 'p'"),
+    "PIL image": ([IDS | {"p": Image.new("L", (1, 1))}], Batch(1) | Collate(), "needs 'p'"),
+    "channels": (PICTURES, Batch(2) | Collate(), "cannot stack column 'pixel_values'"),
+    "no mask": (
+        SOUNDS,
+        Batch(2) | Collate(columns="input_values"),
+        "'input_values' without a mask",
+    ),
+    "weights": ([IDS | {"weight": 0.5}], Batch(1) | Collate(), "needs 'weight'"),
+    "loss mask": ([IDS | {"loss_mask": [0, 1]}], Batch(1) | Collate(), "needs 'loss_mask'"),
+    "dict": ([IDS], Filter(lambda _: {"keep": False}), "returns a dict"),
+    "dicts": ([IDS], Filter(lambda _: {"keep": [False]}, True), "returns a dict"),
+    "other keys": ([{"x": 1}, {"x": 1, "y": 2}], Batch(1) | Collate(), "in some batches"),
 }
 
 
-@pytest.mark.parametrize("case", WARNED_OF)
-def test_a_loss_or_an_unknown_name_is_warned_of(case):
-    rows, stages, message = WARNED_OF[case]
-    with pytest.warns(UserWarning, match=message):
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_loss_or_an_unknown_name_is_refused(case):
+    rows, stages, message = REFUSED[case]
+    with pytest.raises((TypeError, ValueError), match=message):
         list(source(*rows) | stages)
 
 
-def test_the_fixes_that_the_warnings_name_end_them():
+def test_the_fixes_that_the_errors_name_end_them():
     with warnings.catch_warnings(action="error"):
         list(source(IDS | PICTURES[0] | {"mixed": [1, "a"]}) | Pack(4, columns=["input_ids"]))
         list(source(IDS | {"text": "a", "score": 0.5, "mixed": [1, "a"]}) | Pack(4))
@@ -167,16 +175,15 @@ def test_a_filter_on_a_partition_key_reads_only_its_partition(tmp_path):
     assert real(iter(ReadParquet(tmp_path / "data") | Filter(pc.field("part") == 2))) == [0, 1]
 
 
-def test_short_packs_that_move_a_share_are_warned_of(write):
+def test_short_packs_that_move_a_share_are_refused(write):
     def mix(*repeat):
         packs = SplitByNode(0, 4) | (repeat[0] | Pack(10) if repeat else Pack(10))
         sizes = {"large": 1200, "small": 8}
         sources = {n: ReadParquet(write(sizes[n], input_ids=lambda _: [1, 2])) for n in sizes}
         return Mix({n: sources[n] | packs for n in sizes}, {"large": 1, "small": 1}, until=400)
 
-    with pytest.warns(UserWarning, match=r"'small'.* 29% .* 50%.*Repeat\(\) before") as caught:
+    with pytest.raises(ValueError, match=r"'small'.* 29% .* 50%.*Repeat\(\) before"):
         list(mix())
-    assert len(caught) == 1
     with warnings.catch_warnings(action="error"):
         assert {len(pack["input_ids"]) for pack in mix(Repeat())} == {10}
 

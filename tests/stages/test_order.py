@@ -139,7 +139,15 @@ def test_without_clashes_dedup_is_a_plain_batch(write):
 
 
 @pytest.mark.parametrize(
-    "values", [("a", "b", "c"), (1, 2, 3), (b"a", b"b", b"c"), ([1], [1, 2], [2]), (0.5, 1, 2.0)]
+    "values",
+    [
+        ("a", "b", "c"),
+        (1, 2, 3),
+        (b"a", b"b", b"c"),
+        ([1], [2, 4], [3]),
+        ([0.5], [0.5, 2.5], [2.5]),
+        (0.5, 1, 2.0),
+    ],
 )
 def test_a_value_clashes_across_columns(values):
     a, b, c = values
@@ -200,13 +208,3 @@ def test_pipelines_cut_from_one_source_share_its_files(write):
     assert len(rows | Take(9)) == 5
     (write(3) / "000.parquet").rename(folder / "new.parquet")
     assert len(rows | Skip(1)) == 4 and len(ReadParquet(folder)) == 8
-
-
-def test_orders_that_are_alike_or_unlike_by_accident_are_warned_of(write, monkeypatch):
-    a, b = (ReadParquet(write(9)) for _ in "ab")
-    with pytest.warns(UserWarning, match="same seed.*Give each its own seed"):
-        list(Mix([a | Shuffle(), b | Shuffle()]))
-    monkeypatch.setattr("pipeline.planning.layout.WINDOW_BYTES", 4000)
-    wide = ReadParquet(write(9, text=lambda n: f"{n}" * 999), "id")
-    with pytest.warns(UserWarning, match="hold-out set leaks"):
-        list(wide | Shuffle(reshuffle=False) | Skip(2))

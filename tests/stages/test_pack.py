@@ -49,7 +49,11 @@ def test_a_model_sees_each_document_alone(padding):
     }
     model = LlamaForCausalLM(LlamaConfig(vocab_size=32, initializer_range=0.5, **sizes)).eval()
     alone = model(batch["input_ids"][:, 3:]).logits
-    assert torch.allclose(model(**batch, use_cache=False).logits[:, 3:], alone, atol=1e-4)
+    assert torch.allclose(
+        model(**{name: each.to("cpu") for name, each in batch.items()}).logits[:, 3:],
+        alone,
+        atol=1e-4,
+    )
     assert not torch.allclose(model(batch["input_ids"]).logits[:, 3:], alone, atol=1e-4)
 
 

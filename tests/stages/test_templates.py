@@ -1,5 +1,6 @@
 """Every chat template that trl ships, against transformers' text and the templates' own masks."""
 
+import datetime
 import functools
 import importlib.util
 import json
@@ -79,6 +80,11 @@ def rendered(tokenizer, chat, tools):
         return None
 
 
+# These tests are about the labels of what a template does show, on the day of transformers' text.
+DROPPED = ["assistant", "reasoning", "system", "tool", "tool_calls", "user"]
+LENIENT = {"date": datetime.date.today(), "drop": DROPPED}
+
+
 def learnt_runs(tokenizer, ids, learnt):
     runs = re.finditer("1+", "".join("01"[bool(each)] for each in learnt))
     return [tokenizer.decode(ids[run.start() : run.end()]) for run in runs]
@@ -95,17 +101,17 @@ def encoded(write, name, kind, **options):
     if "Zsay1" not in (rendered(tokenizer, [ASK, SAY], None) or ""):
         chats = map(with_parts, chats)
     chats = [chat for chat in chats if rendered(tokenizer, chat, tools)]
+    shows_tools = "tools" in TEMPLATES[name]
     if chats:
         table = pa.table({"m": chats, "t": [json.dumps(tools)] * len(chats)})
         rows = ReadParquet(write.tables(table)) | Tokenize(
-            tokenizer, messages="m", tools="t", **options
+            tokenizer, messages="m", tools=shows_tools and "t", **LENIENT, **options
         )
         for chat, row in zip(chats, rows, strict=True):
             learnt = [label != -100 for label in row["labels"]]
             yield chat, tools, row["input_ids"], learnt_runs(tokenizer, row["input_ids"], learnt)
 
 
-@pytest.mark.filterwarnings("ignore:.*shows none of its answers")
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_assistants_words_are_learnt_and_no_others(write, name):
     tokenizer, seen = tokenizer_for(name), 0
@@ -151,7 +157,7 @@ def test_an_answer_without_words_of_its_own(write, name, answer):
         tokenizer_for(name),
         [[ASK, said("assistant", a), AGAIN, MORE] for a in ("Z", answer)],
     )
-    rows = ReadParquet(write.tables({"m": chats})) | Tokenize(tokenizer, messages="m")
+    rows = ReadParquet(write.tables({"m": chats})) | Tokenize(tokenizer, messages="m", **LENIENT)
     usual, odd = (
         learnt_runs(tokenizer, row["input_ids"], [label != -100 for label in row["labels"]])
         for row in rows

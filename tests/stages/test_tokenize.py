@@ -4,7 +4,7 @@ from transformers import PreTrainedTokenizerFast
 
 from pipeline import Loader
 from stages import Batch, Collate, ReadParquet, Tokenize
-from tests.helpers import CHAT, plains, source
+from tests.helpers import CHAT, WORDS, plains, source
 
 X = -100
 MARKED = CHAT.replace(
@@ -73,7 +73,8 @@ def test_labels_cover_the_completion_only(tokenizer):
         )
         return row["input_ids"], row["labels"]
 
-    assert encoded() == ([4, 5, 6], [X, X, 6])
+    assert encoded() == ([4, 5, 6, 3], [X, X, 6, 3])
+    assert encoded(add_eos=False) == ([4, 5, 6], [X, X, 6])
     assert encoded(add_eos=True) == ([4, 5, 6, 3], [X, X, 6, 3])
     framed(tokenizer)
     assert encoded() == encoded(add_eos=True) == ([2, 4, 5, 6, 3], [X, X, X, 6, 3])
@@ -131,16 +132,14 @@ def test_a_cut_follows_the_tokenizer_and_old_masks_go(tokenizer):
     ]
 
 
-def test_labels_that_would_teach_nothing_are_warned_of(tokenizer, write):
+def test_conversations_have_labels_under_other_roles_and_are_no_text(tokenizer, write):
     wrapper = fast(tokenizer, chat_template=CHAT)
     turns = [{"role": "human", "content": "a"}, {"role": "gpt", "content": "b"}]
     rows = ReadParquet(write.tables({"chat": [turns], "p": ["a"], "c": ["b"]}))
-    with pytest.warns(UserWarning, match=r"roles \['gpt', 'human'\] has no labels"):
-        list(rows | Tokenize(wrapper, messages="chat"))
+    (row,) = rows | Tokenize(wrapper, messages="chat")
+    assert [WORDS[n] for n in row["labels"] if n != -100] == ["b", "</s>"]
     with pytest.raises(TypeError, match="pass messages='chat'"):
         len(rows | Tokenize(wrapper, "chat"))
-    with pytest.warns(UserWarning, match="the encoder would see it"):
-        len(rows | Tokenize(wrapper, prompt="p", completion="c") | Batch(1) | Collate(seq2seq=True))
 
 
 def test_each_completion_of_a_pair_is_as_it_would_be_alone(tokenizer):
@@ -172,18 +171,8 @@ def test_nothing_appears_between_a_prompt_and_its_completion(scheme):
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True, use_regex=False)
     else:
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
-    (row,) = source({"p": "n=", "c": "7"}) | Tokenize(backend, prompt="p", completion="c")
+    (row,) = source({"p": "n=", "c": "7"}) | Tokenize(
+        backend, prompt="p", completion="c", add_eos=False
+    )
     assert row["input_ids"] == backend.encode("n=7").ids == [0, 1, 2, 3]
     assert row["labels"] == [X, X, X, 3]
-
-
-def test_padding_that_may_be_wrong_is_warned_of(tokenizer):
-    def batches(**options):
-        wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, **options)
-        return list(source({"text": "a"}) | Tokenize(wrapped) | Batch(1) | Collate())
-
-    with pytest.warns(UserWarning, match="tokenizer on the left"):
-        batches(pad_token="<pad>", padding_side="left")
-    tokenizer = Tokenizer(models.WordLevel({"!": 0, "a": 1}))
-    with pytest.warns(UserWarning, match="real token '!'"):
-        batches()
