@@ -20,6 +20,7 @@ nav:
       - stages.md
       - api.md
       - laws.md
+      - warnings.md
       - files.md
       - distributed.md
       - GlobalBatch: global-batch.md
