@@ -7,7 +7,7 @@ gives a warning.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from pipeline.stage.traits import Traits
@@ -106,9 +106,15 @@ FOR_BOTH = {
 }
 
 
-def check_options(arguments: Any, traits: Traits, training: bool) -> None:
-    """Raise or warn for each option that a trainer's arguments set, and that a recipe ignores."""
-    options = FOR_BOTH | (FOR_TRAINING if training else FOR_EVALUATION)
+def check_options(
+    arguments: Any, traits: Traits, training: bool, self_set: Collection[str] = ()
+) -> None:
+    """Raise or warn for each option that a trainer's arguments set, and that a recipe ignores.
+
+    `self_set` names the options that the trainer sets by itself, which say nothing of the user.
+    """
+    known = FOR_BOTH | (FOR_TRAINING if training else FOR_EVALUATION)
+    options = {name: option for name, option in known.items() if name not in self_set}
     for holder in filter(
         dataclasses.is_dataclass, (arguments, getattr(arguments, "accelerator_config", None))
     ):

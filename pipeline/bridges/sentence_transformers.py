@@ -50,6 +50,11 @@ class SentenceTransformerTrainer(TrainerMixin, sentence_transformers.SentenceTra
             return dataset
         return super().preprocess_dataset(dataset, *args, **kwargs)
 
+    @property
+    def _self_set_options(self) -> tuple[str, ...]:
+        """It drops last batches lest ranks hang, which those of a recipe do not."""
+        return ("dataloader_drop_last",) if self.args.world_size > 1 else ()
+
     def _take_updates(self, loader: Loader, training: bool) -> None:
         why = (
             "its losses take their negatives from a rank's batch, so an update would depend on the "

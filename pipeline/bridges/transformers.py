@@ -114,12 +114,17 @@ class TrainerMixin(_Base):
         self._check_batches(data)
         if updates.makes_updates(data):
             self._take_updates(data, training)
-        check_options(self.args, data.pipeline._traits_so_far(), training)
+        check_options(self.args, data.pipeline._traits_so_far(), training, self._self_set_options)
         model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
         loader = Prepared(self.accelerator, data, "Trainer", model_parallel // self._turns)
         loader._is_for_evaluation = not training
         loader._without_filler = True  # not every loss knows -100
         return loader
+
+    @property
+    def _self_set_options(self) -> tuple[str, ...]:
+        """The arguments that the trainer's library changes by itself."""
+        return ()
 
     @property
     def _turns(self) -> int:

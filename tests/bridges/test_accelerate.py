@@ -13,7 +13,7 @@ pytestmark = pytest.mark.frameworks
 
 def job(folder, data):
     accelerator, results = Accelerator(cpu=True, gradient_accumulation_steps=3), {}
-    ending = Batch(4) | Collate(columns=["input_ids", "attention_mask", "label", "id"])
+    ending = Batch(4) | Collate(pad_id=0, columns=["input_ids", "attention_mask", "label", "id"])
     recipe = ReadParquet(data) | SplitByNode() | ending
     results["untouched"] = real(accelerator.prepare(Loader(recipe)))
 

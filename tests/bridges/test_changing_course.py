@@ -21,7 +21,9 @@ def loader_for(data, changed):
     own = Shuffle() | SplitByNode()
     sources = {name: ReadParquet(f"{data}/00{n}.parquet") | own for n, name in enumerate("ab")}
     weights = {"a": 1, "b": 3} if changed else {"a": 3, "b": 1}
-    ending = Batch(4 if changed else 3) | Collate(columns=[*COLUMNS, "attention_mask", "id"])
+    ending = Batch(4 if changed else 3) | Collate(
+        pad_id=0, columns=[*COLUMNS, "attention_mask", "id"]
+    )
     return Loader(Mix(sources, weights, ROWS) | ending, allow_changes=True)
 
 

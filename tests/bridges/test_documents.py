@@ -119,7 +119,7 @@ def gradients(model, tried):
     loader = Loader(PACKED)
     with documents_apart([model] * tried, loader):
         for batch in [*loader] * 2:
-            model(**batch, use_cache=False).loss.backward()
+            model(**batch).loss.backward()
     local = (getattr(each.grad, "to_local", each.grad.clone)() for each in model.parameters())
     return [each.tolist() for each in local], torch.rand(1).item(), model.lm_head.training
 

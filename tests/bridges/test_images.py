@@ -136,6 +136,7 @@ def test_a_picture_is_decoded_once_and_not_for_the_census(rows):
     assert plains(Loader(recipe, 2)) == expected
 
 
+@pytest.mark.filterwarnings("ignore:To find its place")
 def test_with_a_cache_a_mix_and_a_resume(rows, tmp_path):
     ending = Pack(260, "best_fit") | Batch(2) | Collate()
     chats = tokenized("qwen2_vl", rows)
@@ -185,7 +186,7 @@ GOOD = ROWS[0]["images"][0]["bytes"]
         ([tiny_vlm.picture("red", 99, 99)], Batch(1), "MAX_IMAGE_PIXELS"),
         (["http://127.0.0.1:1/a.png"], Batch(1), "is not followed"),
         ([GOOD], Batch(1) | Collate(9), "cut through the images.*Raise max_length"),
-        ([GOOD], Pack(9), "cut through the images.*best_fit"),
+        ([GOOD], Pack(9, "concat"), "cut through the images.*best_fit"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:.*(cuts|decompression bomb)")

@@ -58,7 +58,7 @@ def job(folder, data):
         for name in ["epoch=0", *(f"step={n}" for n in steps)]
     }
     with pytest.raises(ValueError, match=r"Lightning runs as data-parallel rank \d of 2"):
-        fitted(folder, ReadParquet(data) | SplitByNode(0, 3) | Batch(2) | Collate())
+        fitted(folder, ReadParquet(data) | SplitByNode(0, 3) | Batch(2) | Collate(pad_id=0))
     done = dict(zip(resumed, [lengths[0], *steps], strict=True))
     return {"unbroken": unbroken, "resumed": resumed, "done": done, "lengths": lengths}
 
@@ -95,7 +95,7 @@ def evaluation(folder, data):
         accelerator="cpu", devices=2, strategy="ddp", logger=False, callbacks=[EvenfeedCallback()]
     )
     kept = ReadParquet(data) | SplitByNode() | Filter(lambda row: row["id"] < 15)
-    loader = Loader(kept | Batch(4, "pad") | Collate())
+    loader = Loader(kept | Batch(4, "pad") | Collate(pad_id=0))
     means = [run(Evaluating(), loader)[0]["mean"] for run in (trainer.validate, trainer.test)]
     return means, torch.cat(trainer.predict(Evaluating(), loader)).tolist()
 

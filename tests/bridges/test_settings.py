@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import warnings
 
 import lightning
 import pytest
@@ -41,7 +40,9 @@ def own_accelerator():
 @pytest.fixture
 def recipe(write):
     columns = ["input_ids", "attention_mask", "label", "id"]
-    return ReadParquet(write(8, **COLUMNS)) | Shuffle() | Batch(1) | Collate(columns=columns)
+    return (
+        ReadParquet(write(8, **COLUMNS)) | Shuffle() | Batch(1) | Collate(pad_id=0, columns=columns)
+    )
 
 
 @pytest.mark.parametrize("hook", ["on_step_begin", "on_substep_end", "on_pre_optimizer_step"])
@@ -223,18 +224,16 @@ def test_every_option_about_data_is_known(kind):
 
 
 @pytest.mark.parametrize(
-    ("option", "value", "met_by", "is_refused"),
+    ("option", "value", "met_by"),
     [
-        ("per_device_train_batch_size", 3, Batch(3) | Collate(), False),
-        ("dataloader_drop_last", True, Batch(1, "drop") | Collate(), False),
-        ("data_seed", 5, Shuffle(5) | Batch(1) | Collate(), False),
-        ("max_length", 7, Batch(1) | Collate(7), False),
-        ("truncation_mode", "keep_end", Batch(1) | Collate(truncation_side="left"), True),
+        ("per_device_train_batch_size", 3, Batch(3) | Collate()),
+        ("dataloader_drop_last", True, Batch(1, "drop") | Collate()),
+        ("data_seed", 5, Shuffle(5) | Batch(1) | Collate()),
+        ("max_length", 7, Batch(1) | Collate(7)),
+        ("truncation_mode", "keep_end", Batch(1) | Collate(truncation_side="left")),
     ],
 )
-def test_an_option_is_reported_unless_the_recipe_meets_it(
-    tmp_path, wrapper, option, value, met_by, is_refused
-):
+def test_an_option_is_refused_unless_the_recipe_meets_it(tmp_path, wrapper, option, value, met_by):
     def build(ending):
         arguments = trl.SFTConfig(tmp_path, **{option: value}, **QUIET)
         SFTTrainer(
@@ -244,15 +243,9 @@ def test_an_option_is_reported_unless_the_recipe_meets_it(
             processing_class=wrapper,
         )
 
-    with (
-        pytest.raises(ValueError, match=option)
-        if is_refused
-        else pytest.warns(match=f"{option} has no effect")
-    ):
+    with pytest.raises(ValueError, match=option):
         build(Batch(1) | Collate())
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        build(met_by)
-    assert not [each for each in caught if "no effect" in str(each.message)]
+    build(met_by)
 
 
 def test_sentence_transformers_routes_and_scores_as_it_does_by_itself(tmp_path, wrapper):
@@ -315,6 +308,6 @@ def test_a_stated_date_is_told_and_is_part_of_the_keys(write, wrapper):
     rows = ReadParquet(write(1, messages=lambda _: turns))
     for day in (2, 3):
         tokens = Tokenize(wrapper, messages="messages", date=f"2025-01-0{day}")
-        assert len(rows | tokens | Pack(1)) == 6 + day
-    with pytest.warns(UserWarning, match=r"strftime_now.*date="):
+        assert len(rows | tokens | Pack(1, "concat")) == 6 + day
+    with pytest.raises(Exception, match=r"strftime_now.*date="):
         list(rows | Tokenize(wrapper, messages="messages"))

@@ -49,14 +49,14 @@ def job(folder, data):
         | SplitByNode()
         | Repeat()
         | Batch(4)
-        | Collate(columns=["input_ids", "attention_mask", "label", "id"])
+        | Collate(pad_id=0, columns=["input_ids", "attention_mask", "label", "id"])
     )
     results["endless"] = [
         trained(folder / "endless", endless, step, max_steps=5) for step in (None, 3)
     ]
 
     recipe = ReadParquet(data) | SplitByNode() | Filter(lambda row: row["id"] < 35) | Batch(4)
-    output = Trainer(Classifier(), arguments(folder)).predict(recipe | Collate())
+    output = Trainer(Classifier(), arguments(folder)).predict(recipe | Collate(pad_id=0))
     results["predicted"] = (
         output.predictions.tolist(),
         output.label_ids.tolist(),
@@ -74,7 +74,7 @@ def job(folder, data):
     results["causal rows"] = len(trainer.predict(causal).predictions)
 
     with pytest.raises(ValueError, match=r"Trainer runs as data-parallel rank \d of 2.*no SplitBy"):
-        trained(folder, ReadParquet(data) | Batch(4) | Collate())
+        trained(folder, ReadParquet(data) | Batch(4) | Collate(pad_id=0))
     return results
 
 
@@ -94,7 +94,9 @@ def test_trainer(torchrun, write):
             assert resumed["seen"] == whole["seen"][-len(resumed["seen"]) :]
             assert resumed["weights"] == whole["weights"]
 
-    (batch,) = ReadParquet(data) | Filter(lambda row: row["id"] < 35) | Batch(35) | Collate()
+    (batch,) = (
+        ReadParquet(data) | Filter(lambda row: row["id"] < 35) | Batch(35) | Collate(pad_id=0)
+    )
     expected = Classifier()(
         *(torch.tensor(batch[n]) for n in ("input_ids", "attention_mask", "label"))
     )
@@ -110,15 +112,15 @@ def test_what_the_trainer_cannot_use_is_named(write, tmp_path):
     rows, options = ReadParquet(write(4, **COLUMNS)), arguments(tmp_path)
     with pytest.raises(ValueError, match=r"End the recipe with Batch\(size\) \| Collate"):
         Trainer(Classifier(), options, train_dataset=rows).train()
-    with pytest.warns(UserWarning, match="no Collate"):
-        Trainer(Classifier(), options, train_dataset=rows | Batch(2)).get_train_dataloader()
-    with pytest.warns(UserWarning, match="data_collator is not used"):
-        Trainer(Classifier(), options, list, rows | Batch(2) | Collate()).get_train_dataloader()
+    with pytest.raises(ValueError, match="data_collator does not reach a recipe"):
+        Trainer(
+            Classifier(), options, list, rows | Batch(2) | Collate(pad_id=0)
+        ).get_train_dataloader()
 
 
 def test_the_workers_start_as_the_arguments_say(write, tmp_path):
     options = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "spawn"}
-    recipe = ReadParquet(write(4, **COLUMNS)) | Batch(2) | Collate()
+    recipe = ReadParquet(write(4, **COLUMNS)) | Batch(2) | Collate(pad_id=0)
     trainer = Trainer(Classifier(), arguments(tmp_path, **options), train_dataset=recipe)
     context = trainer.get_train_dataloader()._workers._loader.multiprocessing_context
     assert context.get_start_method() == "spawn"
@@ -143,11 +145,15 @@ def test_only_deepspeeds_sequence_parallel_ranks_load_rows_of_their_own(write, b
 
 def test_filler_is_found_without_reading_from_the_device(write, tmp_path):
     """A tensor on the meta device has no values, so whatever would wait for a GPU raises."""
-    recipe = ReadParquet(write(7, **COLUMNS)) | SplitByNode(2, 3) | Batch(2, "pad") | Collate()
+    recipe = (
+        ReadParquet(write(7, **COLUMNS)) | SplitByNode(2, 3) | Batch(2, "pad") | Collate(pad_id=0)
+    )
     trainer = Trainer(Classifier(), arguments(tmp_path))
     loader = Loader(recipe, device="meta")
     batches = [trainer._for_model(batch, loader) for batch in loader]
     assert [batch._all_filler for batch in batches] == [False, True]
-    loader = Loader(ReadParquet(write(3, **COLUMNS)) | Batch(2, "pad") | Collate(), device="meta")
+    loader = Loader(
+        ReadParquet(write(3, **COLUMNS)) | Batch(2, "pad") | Collate(pad_id=0), device="meta"
+    )
     loader._without_filler = True
     assert [len(trainer._for_model(batch, loader).index) for batch in loader] == [2, 1]

@@ -57,7 +57,12 @@ def test_ddp_killed_and_resumed_reaches_the_same_weights(torchrun, write):
 def collectives(folder, data):
     dist.init_process_group("gloo")
     rank, results = dist.get_rank(), {}
-    recipe = ReadParquet(data) | SplitByNode() | Batch(4) | Collate(columns=["input_ids", "id"])
+    recipe = (
+        ReadParquet(data)
+        | SplitByNode()
+        | Batch(4)
+        | Collate(pad_id=0, columns=["input_ids", "id"])
+    )
     results["gathered"] = [
         gather(
             batch,
@@ -72,7 +77,7 @@ def collectives(folder, data):
     )
 
     alone = [dist.new_group([r]) for r in range(2)][rank]  # as under tensor parallelism
-    whole = ReadParquet(data) | SplitByNode(group=alone) | Batch(4) | Collate()
+    whole = ReadParquet(data) | SplitByNode(group=alone) | Batch(4) | Collate(pad_id=0)
     results["group"] = [
         n for batch in Loader(whole) for n in gather(batch, batch.index, alone).tolist()
     ]
