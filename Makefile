@@ -3,10 +3,13 @@ VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
 
-.PHONY: test test-frameworks test-tokenizers-1 test-lowest lint docs demo bench
+.PHONY: test test-slow test-frameworks test-tokenizers-1 test-lowest lint docs demo bench
 
 test: $(VENV)/has-dev
-	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks"
+	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks and not slow"
+
+test-slow: $(VENV)/has-dev
+	$(VENV)/bin/pytest -n 2 --dist worksteal -m "slow and not frameworks"
 
 test-frameworks: $(VENV)/has-dev
 	$(VENV)/bin/pytest -m frameworks
@@ -17,7 +20,7 @@ test-tokenizers-1: $(VENV)/has-dev
 	PYTHONPATH=$(VENV)/tokenizers-1 $(VENV)/bin/pytest --noconftest tests/stages/test_any_tokenizers.py
 
 test-lowest: $(LOWEST_VENV)/has-lowest
-	$(LOWEST_VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks"
+	$(LOWEST_VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks and not slow"
 
 lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .
@@ -71,6 +74,6 @@ $(LOWEST_VENV)/has-lowest: pyproject.toml
 	$(PYTHON) -m venv $(LOWEST_VENV)
 	$(LOWEST_VENV)/bin/pip install --quiet uv
 	$(LOWEST_VENV)/bin/python -m uv pip install --quiet --resolution lowest-direct \
-		--editable ".[gcs,http,lightning,s3,sentence-transformers,torchdata,trl]"
+		--editable ".[delta,gcs,http,lightning,s3,sentence-transformers,torchdata,trl]"
 	$(LOWEST_VENV)/bin/python -m uv pip install --quiet --editable ".[dev]"
 	touch $@

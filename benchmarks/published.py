@@ -1,6 +1,7 @@
-"""CSV and flat token files, each against the usual way to read them."""
+"""CSV, text, Delta tables and flat token files, each against the usual way to read them."""
 
 import functools
+import importlib
 import shutil
 import sys
 import tempfile
@@ -17,7 +18,7 @@ import torch
 from harness import Result, isolated, medians, show, timed, versus
 
 from pipeline import Loader
-from stages import Batch, Collate, ReadCsv, ReadTokens, Shuffle
+from stages import Batch, Collate, ReadCsv, ReadParquet, ReadText, ReadTokens, Shuffle
 
 SIZE, LENGTH, PACKS = 64, 2048, 8
 
@@ -35,6 +36,37 @@ def datasets_csv(paths: list[str]) -> Result:
     rows = datasets.load_dataset("csv", data_files=paths, streaming=True, split="train")
     loader = torch.utils.data.DataLoader(rows.shuffle(0, buffer_size=contenders.BUFFER), SIZE)
     return timed(lambda: (len(batch["text"]) for batch in loader))
+
+
+def ours_text(paths: list[str]) -> Result:
+    """Lines a second, with the indexing."""
+    recipe = ReadText(paths) | Shuffle(window=contenders.BUFFER) | Batch(SIZE)
+    return timed(lambda: (len(batch["text"]) for batch in Loader(recipe)))
+
+
+def datasets_text(paths: list[str]) -> Result:
+    """The same from `datasets` streaming and a DataLoader."""
+    import datasets
+
+    rows = datasets.load_dataset("text", data_files=paths, streaming=True, split="train")
+    loader = torch.utils.data.DataLoader(rows.shuffle(0, buffer_size=contenders.BUFFER), SIZE)
+    return timed(lambda: (len(batch["text"]) for batch in loader))
+
+
+def _token_job(paths: str | list[str]) -> Result:
+    recipe = ReadParquet(paths) | Shuffle() | Batch(SIZE) | Collate(contenders.LONGEST)
+    return timed(lambda: contenders.sizes(Loader(recipe)))
+
+
+def with_log(paths: list[str]) -> Result:
+    """The token job from a Delta table. Reading its log is on the clock."""
+    importlib.import_module("deltalake")
+    return _token_job(str(Path(paths[0]).parent))
+
+
+def without_log(paths: list[str]) -> Result:
+    """The same from a list of that table's files."""
+    return _token_job(paths)
 
 
 def ours_tokens(paths: list[str]) -> Result:
@@ -74,16 +106,21 @@ def gathering_loop(paths: list[str]) -> Result:
 
 
 def _write(root: Path) -> dict[str, list[str]]:
-    """Ten copies each of the text as CSV and of half the tokens."""
+    """Ten copies each of the text as CSV, of it as lines and of half the tokens; and a table."""
+    import deltalake
+
     texts = pa.concat_tables([pq.read_table(data.files("text"))] * 2)
     pyarrow.csv.write_csv(texts.append_column("id", [range(len(texts))]), root / "0.csv")
+    (root / "0.txt").write_text("\n".join(texts["text"].to_pylist()), errors="replace")
     values, _, lengths = contenders.ragged(pq.read_table(data.files("tokens")))
     values[: lengths.sum() // 2 // LENGTH * LENGTH].astype("<u2").tofile(root / "0.bin")
-    files = {kind: [str(root / f"{n}.{kind}") for n in range(10)] for kind in ("csv", "bin")}
+    files = {kind: [str(root / f"{n}.{kind}") for n in range(10)] for kind in ("csv", "txt", "bin")}
     for first, *others in files.values():
         for other in others:
             shutil.copy(first, other)
-    return files
+    table = shutil.copytree(Path(data.files("tokens")[0]).parent, root / "table")
+    deltalake.convert_to_deltalake(table)
+    return files | {"table": sorted(map(str, table.glob("*.parquet")))}
 
 
 def measures(root: Path, rounds: int) -> Iterator[list[str]]:
@@ -91,6 +128,8 @@ def measures(root: Path, rounds: int) -> Iterator[list[str]]:
     files = _write(root)
     for label, target, paths, *both in [
         ("CSV, over `datasets` and DataLoader", 3, files["csv"], ours_csv, datasets_csv),
+        ("Text, over `datasets` and DataLoader", 5, files["txt"], ours_text, datasets_text),
+        ("A Delta table, over its files", 0.95, files["table"], with_log, without_log),
         ("Flat tokens, over stacking rows", 0.9, files["bin"][:1], ours_tokens, stacking_loop),
         ("Flat tokens, over one gather", 0.9, files["bin"][:1], ours_tokens, gathering_loop),
     ]:

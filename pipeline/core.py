@@ -19,7 +19,7 @@ from pipeline.epoch.trace import trace
 from pipeline.planning.context import Context
 from pipeline.planning.order import Setting
 from pipeline.runtime.stream import stream
-from pipeline.stage.base import Stage
+from pipeline.stage.base import Stage, Swaps
 from pipeline.stage.source import BlockSource
 from pipeline.stage.traits import Traits
 from pipeline.storage.folder import Folder
@@ -139,8 +139,9 @@ class Pipeline:
         recipe, position = self, resume.Position(self._epoch)
         if state is not None:
             state = resume.unwrapped(state)
+            recipe = self._as_saved_in(state)
             if not self._traits_so_far().updating:  # updates are the same on any ranks
-                recipe = self._variant(self._epoch, Topology(0, resume.world_size_of(state)))
+                recipe = recipe._variant(self._epoch, Topology(0, resume.world_size_of(state)))
             position = resume.load(state, recipe._schedule)
             if position.ended:  # saved as the run ended
                 *legs, last = position.ended
@@ -205,9 +206,14 @@ class Pipeline:
         other._epoch, other._topology_override, other._memory = epoch, topology, self._memory
         return other
 
-    def _renewed_recipe(self) -> Pipeline:
+    def _renewed_recipe(self, swaps: Swaps) -> Pipeline:
         """This pipeline, or a fresh one if some stage has `_renewed` itself."""
-        return self._holding(tuple(stage._renewed() for stage in self._stages))
+        return self._holding(tuple(stage._renewed(swaps) for stage in self._stages))
+
+    def _as_saved_in(self, state: Mapping[str, Any]) -> Pipeline:
+        """This pipeline, with each table at the version that a state was saved on."""
+        swaps = resume.restored(state, self._schedule)
+        return self._renewed_recipe(swaps) if swaps else self
 
     def _before(self, later: Sequence[Stage]) -> Pipeline:
         """This pipeline, with the defaults that its stages have if some others follow."""

@@ -15,6 +15,7 @@ import functools
 import inspect
 import itertools
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from pipeline.planning.order import Mark, Setting, fields_of, value_of
@@ -44,7 +45,15 @@ class Keys:
 
         A shard's `index` values move when an earlier shard does, so they count only if read.
         """
-        identity = self._identity(shards, shard)
+        return self._placed(self._identity(shards, shard), shards, shard, reads_index)
+
+    def of_shard_so_far(self, shards: Shards, shard: int, reads_index: bool) -> Iterator[Any]:
+        """`of_shard`, and then what that may have been before later shards brought new columns."""
+        yield self.of_shard(shards, shard, reads_index)
+        for identity in shards.earlier_identities(shard):
+            yield self._placed(identity, shards, shard, reads_index)
+
+    def _placed(self, identity: Any, shards: Shards, shard: int, reads_index: bool) -> Any:
         if identity is None or not reads_index:
             return identity
         return [identity, "from index", int(shards.first_indices[shard])]

@@ -18,6 +18,7 @@ from stages.files.read_hub import ReadHub
 from stages.files.read_json import ReadJson
 from stages.files.read_parquet import ReadParquet
 from stages.files.read_tar import ReadTar
+from stages.files.read_text import ReadText
 from stages.files.read_tokens import ReadTokens
 from stages.filter import Filter
 from stages.flat_map import FlatMap
@@ -58,6 +59,7 @@ __all__ = [
     "ReadJson",
     "ReadParquet",
     "ReadTar",
+    "ReadText",
     "ReadTokens",
     "Repeat",
     "Shuffle",

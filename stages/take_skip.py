@@ -91,6 +91,13 @@ class _Part(Slice):
         run = stage.select(ENDLESS, context.epoch)
         super().__init__(upstream, run.start, run.stop)
         self.order_key = {"skipped": run.start, "until": run.stop}
+        traits = stage._upstream_traits(context)
+        is_side = traits.fixed or (run.start and not traits.shuffled)
+        if upstream.layout.moving and is_side and not upstream.layout.batched:
+            raise ValueError(
+                f"{stage} would choose other rows after the table's next commit, so a hold-out "
+                f"would leak. State {upstream.layout.moving} in its source, or use Holdout."
+            )
         if upstream.layout.unsteady and not upstream.layout.batched:
             raise ValueError(
                 f"{stage} follows a fixed Shuffle, so the two sides of a hold-out could overlap: "

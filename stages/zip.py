@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import operator
 import threading
 from collections.abc import Collection, Generator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Fact, Plan, RowFetcher, Work
 from pipeline.scanning.shards import Alignment, Shards, in_runs
+from pipeline.stage.base import Swaps
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import Ints, run_sizes, span
 
@@ -55,6 +57,10 @@ class Zip(Source):
     def _traits(self, upstream: Traits) -> Traits:
         return Traits.joined([source._traits(upstream) for source in self.sources])
 
+    def _renewed(self, swaps: Swaps) -> Zip:
+        sources: list[Any] = [source._renewed(swaps) for source in self.sources]
+        return self if all(map(operator.is_, sources, self.sources)) else Zip(*sources)
+
     def _open(self, context: Context) -> Shards:
         places = (context.but(path=(*context.path, number)) for number in range(len(self.sources)))
         sides = [source._open(place) for source, place in zip(self.sources, places, strict=True)]
@@ -77,8 +83,8 @@ class Zip(Source):
             if all(origin and not origin & own.all for origin in origins) and own.written_from:
                 raise ValueError(
                     f"Zip: {source} was written from other files than those beside it, or from "
-                    "another order of them, or its parts are out of order. So its rows do not line "
-                    "up with theirs."
+                    "another order of them, or through a FlatMap, or its parts are out of order. "
+                    "So its rows do not line up with theirs."
                 )
         _require_apart([side.column_names() or () for side in sides])
 
@@ -97,6 +103,7 @@ class _Zipped(Shards):
             struct_fields=frozenset().union(*(each.struct_fields for each in layouts)),
             row_bytes=sum(each.row_bytes for each in layouts),
             widest_row_bytes=sum(each.widest_row_bytes for each in layouts),
+            moving=next(filter(None, (each.moving for each in layouts)), None),
             remote=any(each.remote for each in layouts),
             whole_blocks=lead.layout.whole_blocks,
             blocks_vary=not np.array_equal(lead.group_bounds, widest.group_bounds),

@@ -15,7 +15,7 @@ TOKEN_TYPES = {"uint8": 1, "int32": 4, "int64": 5, "float32": 7, "uint16": 8}
 def write_json(path, rows):
     """Compressed as the suffix says."""
     with pa.output_stream(path) as file:
-        file.write("\n".join(map(json.dumps, rows)).encode() + b"\n")
+        file.write("".join(f"{json.dumps(row)}\n" for row in rows).encode())
     return path
 
 

@@ -99,6 +99,7 @@ def going_on(recipe, state):
 
 @settings(seeded, max_examples=EXAMPLES // 6)
 @given(st.data())
+@pytest.mark.slow
 def test_an_endless_recipe_gives_every_token_of_a_pass_once(data):
     draw = data.draw
     with small_world() as write:
@@ -207,6 +208,7 @@ def draw_mixer(draw, write, thinned=False):
 
 @settings(seeded, max_examples=EXAMPLES // 12)
 @given(st.data())
+@pytest.mark.slow
 def test_a_mix_keeps_its_shares_and_gives_every_token_of_a_pass_once(data):
     draw = data.draw
     with small_world() as write:
@@ -236,6 +238,7 @@ def test_a_mix_keeps_its_shares_and_gives_every_token_of_a_pass_once(data):
 
 @settings(seeded, max_examples=EXAMPLES // 6)
 @given(st.data())
+@pytest.mark.slow
 def test_without_weights_every_token_comes_once_through_any_changes(data):
     draw = data.draw
     with small_world() as write:

@@ -57,6 +57,7 @@ def rows_of_side(draw, side):
 @pytest.mark.filterwarnings("ignore::pipeline.CostWarning")
 @settings(seeded, max_examples=EXAMPLES * 2)
 @given(st.data())
+@pytest.mark.slow
 def test_both_sides_of_a_hold_out_are_apart_or_refused(data):
     draw = data.draw
     with small_world() as write, mock.patch("pipeline.planning.layout.WINDOW_BYTES", 4096):

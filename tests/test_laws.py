@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from datasets import Dataset
+from deltalake import write_deltalake
 from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
 from hypothesis import strategies as st
 
@@ -39,6 +40,7 @@ from stages import (
     ReadJson,
     ReadParquet,
     ReadTar,
+    ReadText,
     ReadTokens,
     SplitByNode,
     Zip,
@@ -88,6 +90,7 @@ def small_world():
         "stages.files.json_lines._STEP_BYTES": 150,
         "stages.files.read_json.GROUP_BYTES": 400,
         "stages.files.read_csv.GROUP_BYTES": 400,
+        "stages.files.read_text.GROUP_BYTES": 400,
         "stages.files.read_tar.GROUP_BYTES": 4000,
         "stages.files.read_tokens.GROUP_BYTES": 40,
         "stages.files.read_files._BLOCK_FILES": 3,
@@ -149,6 +152,9 @@ READERS = {
     "hub": ReadHub,
     "zip": Zip,
     "written": ReadParquet,
+    "delta": ReadParquet,
+    "text": ReadText,
+    "text.gz": ReadText,
 }
 KINDS = list(READERS)
 
@@ -171,6 +177,8 @@ def draw_source(draw, write, first=1, kinds=KINDS):
     elif kind == "written":
         ReadParquet(write.tables(*files, group=group)).write(folder := write.tables())
         source, files = ReadParquet(folder), [f for f in files if len(f)]
+    elif kind == "delta":
+        source, files = write_delta(write.tables(), files), [f for f in files if len(f)]
     elif kind == "own":
         source = Tables(tuple(files), draw(st.booleans()))
     elif kind == "dataset":
@@ -180,7 +188,7 @@ def draw_source(draw, write, first=1, kinds=KINDS):
             FromIterable(lambda: rows, draw(st.sampled_from([None, len(rows)]))),
             [table],
         )
-    elif kind.startswith(("json", "tar", "files", "tokens", "flat", "csv")):
+    elif kind.startswith(("json", "tar", "files", "tokens", "flat", "csv", "text")):
         source, files = write_other_format(kind, write.tables(), files, first)
     else:
         source = ReadArrow(folder := write.tables())
@@ -188,6 +196,19 @@ def draw_source(draw, write, first=1, kinds=KINDS):
             with getattr(pa.ipc, f"new_{kind}")(folder / f"{number}.arrow", SCHEMA) as writer:
                 writer.write_table(part, group)
     return source, rows, [file["id"].to_pylist() for file in files]
+
+
+def write_delta(folder, files):
+    """A table that once had other rows. Its files' random names are replaced by ones in order."""
+    write_deltalake(folder, pa.Table.from_pylist([make_row(999)], SCHEMA))
+    for number, table in enumerate(filter(len, files), 1):
+        write_deltalake(folder, table, mode="append" if number > 1 else "overwrite")
+        log = folder / f"_delta_log/{number:020}.json"
+        actions = map(json.loads, log.read_text().splitlines())
+        (name,) = (action["add"]["path"] for action in actions if "add" in action)
+        (folder / name).rename(folder / f"{number}.parquet")
+        log.write_text(log.read_text().replace(name, f"{number}.parquet"))
+    return ReadParquet(folder, table_version=number)
 
 
 def write_other_format(kind, folder, files, first):
@@ -215,6 +236,10 @@ def write_other_format(kind, folder, files, first):
     if kind.startswith("csv"):
         decode = Map(lambda row: json.loads(row["json"]), remove_columns=["number", "json"])
         return ReadCsv(folder) | decode, files
+    if kind.startswith("text"):
+        return ReadText(folder, "line") | Map(
+            lambda row: json.loads(row["line"]), remove_columns=["line"]
+        ), files
     if kind.endswith("tokens"):
         return ReadTokens(folder) | Map(
             functools.partial(with_fields, first), with_index=True
@@ -359,6 +384,7 @@ def test_every_recipe_keeps_the_laws():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_every_source_keeps_the_laws(kind):
     used = set()
 

@@ -116,8 +116,11 @@ def to_python(column: Column) -> list[Any]:
     """The values, as objects that no other row shares."""
     if isinstance(column, list):
         return [detached(value) for value in column]
-    if isinstance(column.type, pa.FixedShapeTensorType) and not column.null_count:
-        return list(column.to_numpy_ndarray().copy())
+    if isinstance(column.type, pa.FixedShapeTensorType):
+        if not column.null_count:
+            return list(column.to_numpy_ndarray().copy())
+        arrays = iter(to_python(column.drop_null()) if column.null_count < len(column) else ())
+        return [next(arrays) if is_valid else None for is_valid in column.is_valid().to_pylist()]
     if is_list(column.type) and pa.types.is_integer(column.type.value_type):
         # The way through numpy is much the quickest for token ids.
         values, bounds = flatten(column)

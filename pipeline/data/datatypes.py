@@ -94,8 +94,11 @@ def _rewritten(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) 
     return pa.large_list(fields[0]) if is_list(kind) else kind
 
 
-def common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+def common_type(a: pa.DataType, b: pa.DataType, as_floats: bool = False) -> pa.DataType:
     """The type that holds the values of both unchanged.
+
+    With `as_floats`, integers beside floats are floats. A cast then raises for one that is too
+    large.
 
     >>> common_type(pa.list_(pa.int32()), pa.large_list(pa.int64()))
     LargeListType(large_list<item: int64>)
@@ -108,18 +111,25 @@ def common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType:
     if pa.types.is_null(a):
         return b
     if pa.types.is_dictionary(a) or pa.types.is_dictionary(b):
-        return common_type(*(t.value_type if pa.types.is_dictionary(t) else t for t in (a, b)))
+        a, b = (t.value_type if pa.types.is_dictionary(t) else t for t in (a, b))
+        return common_type(a, b, as_floats)
+    if as_floats and _is_integer_and_float(a, b):
+        return pa.float64()
     if is_text(a) and is_text(b):
         return pa.large_string()
     if is_bytes(a) and is_bytes(b):
         return pa.large_binary()
     if is_list(a) and is_list(b):
         small = isinstance(a, pa.ListType) and isinstance(b, pa.ListType)
-        return (pa.list_ if small else pa.large_list)(common_type(a.value_type, b.value_type))
+        return (pa.list_ if small else pa.large_list)(
+            common_type(a.value_type, b.value_type, as_floats)
+        )
     if pa.types.is_struct(a) and pa.types.is_struct(b):
         fields = {field.name: field.type for field in a}
         for field in b:
-            fields[field.name] = common_type(fields.get(field.name, pa.null()), field.type)
+            fields[field.name] = common_type(
+                fields.get(field.name, pa.null()), field.type, as_floats
+            )
         return pa.struct(fields)
     families = (
         pa.types.is_integer,
@@ -136,3 +146,7 @@ def common_type(a: pa.DataType, b: pa.DataType) -> pa.DataType:
         except pa.ArrowException:
             pass
     raise SchemaConflictError(f"{a} and {b}")
+
+
+def _is_integer_and_float(*kinds: pa.DataType) -> bool:
+    return any(map(pa.types.is_integer, kinds)) and any(map(pa.types.is_floating, kinds))

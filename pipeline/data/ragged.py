@@ -88,7 +88,7 @@ class Ragged(NamedTuple):
 
 def _is_empty_table(value: object) -> bool:
     """Whether a value is an array of shape (0, ...), whose other axes Arrow would forget."""
-    shape = getattr(value, "shape", ())
+    shape: tuple[int, ...] = getattr(value, "shape", ())
     return len(shape) > 1 and not shape[0]
 
 

@@ -26,6 +26,7 @@ from pipeline.legacy import state as legacy
 from pipeline.planning import order
 from pipeline.planning.order import Setting
 from pipeline.planning.plans import Steerable
+from pipeline.stage.base import Swaps
 from pipeline.stage.traits import Traits
 from pipeline.util import distributed
 from pipeline.util.integers import ENDLESS
@@ -145,6 +146,18 @@ def save(position: Position, schedules: Schedules) -> dict[str, Any]:
         "legs": [{"world_size": now.world_size, "batch_size": now.batch_size, "steps": now.steps}],
         "order": json.loads(json.dumps(rest)),
     }
+
+
+def restored(state: Mapping[str, Any], schedules: Schedules) -> Swaps:
+    """The stages that have moved on since a state was saved, each with a copy as it was then."""
+    epoch, saved, *_ = _parse(state)
+    swaps = {}
+    with _reading_options():
+        for each in order.beside(saved, _ordering(schedules(epoch))):
+            restore = getattr(each.option, "restore", None)
+            if restore and each.value not in (None, each.option.value()):
+                swaps[id(each.option.subject)] = restore(msgspec.convert(each.value, _Count))
+    return swaps
 
 
 def world_size_of(state: Mapping[str, Any]) -> int:

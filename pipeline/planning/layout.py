@@ -59,6 +59,7 @@ class Layout(Record):
     whole_blocks: bool = False  # whether it is costly to begin reading inside a row group
     window_parts: int = 1  # see `Context.window_parts`
     shuffled_rows: int = 0  # the window of the last shuffle
+    moving: str | None = None  # if the next run may have other rows, the option that prevents it
     blocks_vary: bool = False  # whether the blocks would be others if all columns were read
     unsteady: str | None = None  # why a fixed shuffle's order depends on the columns that are read
 

@@ -46,6 +46,8 @@ class Mark(NamedTuple):
     subject: Any = None  # what it stands for
     # If it stands for other stages: from its saved value to pairs of their descriptions and them.
     inner: Callable[[Any], Iterable[tuple[list[Any], Ordering]]] | None = None
+    # If its stage can go back to a saved value: gives a copy of `subject` that has that value.
+    restore: Callable[[Any], Any] | None = None
 
 
 class Setting(NamedTuple):
@@ -159,7 +161,8 @@ def difference(saved: list[Any], stages: Ordering, lenient: bool = False) -> str
             changeable = plan.changeable if lenient else ()
             if name in changeable or name in (CODE, METHODS):
                 continue
-            if name not in then and (changeable or name == SAMPLE or isinstance(option, Setting)):
+            is_brought = isinstance(option, Setting) or getattr(option, "restore", None)
+            if name not in then and (changeable or name == SAMPLE or is_brought):
                 continue  # a source may have joined a mix, or the state does not go by this
             if then.get(name) != (now := _now(option)):
                 how: str | None = "other options"

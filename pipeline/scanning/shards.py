@@ -108,6 +108,10 @@ class Shards(Root):
         """Something that changes whenever a shard's rows do; None if there is no such thing."""
         return None
 
+    def earlier_identities(self, shard: int) -> Iterator[Any]:
+        """What a shard's `identity` may have been before later shards brought further columns."""
+        return iter(())
+
     def column_names(self) -> Collection[str] | None:
         """The columns, if they are known without reading a row."""
         return self.layout.schema and self.layout.schema.names

@@ -22,6 +22,9 @@ from pipeline.stage.traits import Traits
 from pipeline.util.distributed import Topology
 from pipeline.util.integers import Ints
 
+Swaps = Mapping[int, "Stage"]
+"""Stages to put in the places of others, by the `id` of those."""
+
 _METHODS = ("select", "transform", "measure", "arrange")
 _DECLARATIONS = ("columns_read", "columns_written", "thread_safe")
 _ALIKE = 0.85  # `difflib`'s ratio, from which a name is taken for a misspelt one
@@ -141,9 +144,9 @@ class Stage(Options):
     def _class_mark(self, context: Context) -> Mark:
         return code_mark(lambda: context.once("class code", lambda: class_code(type(self))))
 
-    def _renewed(self) -> Stage:
-        """This stage, or a fresh copy if an argument has changed since the stage copied it."""
-        return self
+    def _renewed(self, swaps: Swaps) -> Stage:
+        """This stage, its replacement, or a copy if an argument has changed since it was used."""
+        return swaps.get(id(self), self)
 
     def _followed_by(self, later: Sequence[Stage]) -> Stage:
         """This stage, or a copy whose defaults suit the stages that follow it."""

@@ -94,20 +94,26 @@ class Folder:
             draft.write_bytes(content)
 
     @contextlib.contextmanager
-    def creating(self, name: str) -> Iterator[Path]:
-        """A local path to write to. If the block ends well, that becomes the file."""
+    def creating(self, name: str, replace: bool = True) -> Iterator[Path]:
+        """A local path to write to. If the block ends well, that becomes the file.
+
+        Without `replace`, a file that is there by then stays, since someone may be reading it.
+        """
         path = self._inside(name)
         drafts = Path(tempfile.gettempdir() if self.remote else self.path)
         drafts.mkdir(parents=True, exist_ok=True)
         draft = drafts / f".{name}.{uuid.uuid4().hex}"
         try:
             yield draft
+            if not replace and self.file(name):
+                return
             if isinstance(self.system, Remote):
                 self.system.call(path, lambda fs: fs.put_file(str(draft), path))
             else:
                 with draft.open("rb+") as written:
                     os.fsync(written.fileno())
-                draft.replace(path)
+                if replace or not _linked(draft, path):
+                    draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
 
@@ -137,3 +143,14 @@ class Folder:
 def census_folder() -> Folder:
     """The folder or URL in `EVENFEED_CACHE`, else the user's cache folder."""
     return Folder.at(os.environ.get("EVENFEED_CACHE") or local_root())
+
+
+def _linked(draft: Path, path: str) -> bool:
+    """Give a file a second name, unless that is taken. False if the file system has no links."""
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        pass
+    except OSError:
+        return False
+    return True

@@ -7,8 +7,8 @@ import fnmatch
 import functools
 import glob
 import json
+import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,17 +30,33 @@ class Ignored(NamedTuple):
 
 _DESKTOP = r"thumbs\.db|desktop\.ini|.*_\$folder\$"
 _NOTES = (
-    r".*\.(md|txt|ya?ml|toml|crc|log|lock|py|ipynb|sql|png|jpe?g|pdf|md5|sha\d*)"
-    rf"|readme|licen[cs]e|notice|manifest|{_DESKTOP}"
+    r".*\.(md|ya?ml|toml|crc|lock|py|ipynb|sql|png|jpe?g|pdf|md5|sha\d*)"
+    rf"|(readme|licen[cs]e|notice|manifest)(\.txt)?|{_DESKTOP}"
 )
 
+_TEXTS = r".*\.(txt|log)"
+_DELTA_LOG = "_delta_log"
 _SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev)(?![a-z])")
 
 # What writers and repositories leave beside their shards. Anything else is taken for a shard, so
 # that an unusual name gives an error and not a silent loss of rows.
-BESIDE_SHARDS = Ignored((".", "_"), rf"{_NOTES}|.*\.json")
-BESIDE_JSON = Ignored((".", "_"), rf"{_NOTES}|(dataset_(infos?|dict)|state|manifest)\.json")
+BESIDE_SHARDS = Ignored((".", "_"), rf"{_NOTES}|{_TEXTS}|.*\.json")
+BESIDE_TEXT = Ignored((".", "_"), rf"{_NOTES}|.*\.json")
+BESIDE_JSON = Ignored(
+    (".", "_"), rf"{_NOTES}|{_TEXTS}|(dataset_(infos?|dict)|state|manifest)\.json"
+)
 BESIDE_ANY = Ignored((".", "__MACOSX"), _DESKTOP)
+
+
+class DeltaTableError(ValueError):
+    """A search has come to a Delta table, in which only the log tells which files count."""
+
+    def __init__(self, system: System, path: str) -> None:
+        super().__init__(
+            f"{system.show(path)} is a Delta table, whose folder also keeps rows that were "
+            "deleted. Give ReadParquet that folder alone, and choose partitions with Filter."
+        )
+        self.system, self.path = system, path
 
 
 class Found(NamedTuple):
@@ -123,21 +139,66 @@ def _find(
             advice = f"For files such as {others[0].name}, use {reader}."
         raise FileNotFoundError(f"No shard matches {redact(pattern)!r}. {advice}")
     unique = sorted({file.path: file for file in files}.values(), key=lambda file: file.path)
-    if ignored is not BESIDE_ANY:
-        _warn_of_splits(redact(pattern), [file.path.removeprefix(root) for file in unique])
+    if ignored is not BESIDE_ANY and not web:
+        _require_no_table_above(system, root.rstrip("/"))
+    paths = [file.path.removeprefix(root).lstrip("/") for file in unique]
+    _require_one_split(redact(pattern), paths, by_folders=ignored is BESIDE_ANY)
     sized = functools.partial(_sized, may_be_broken=broken_links)
     return [Found(file, root) for file in mapped(sized, unique, REQUESTS * web)]
 
 
-def _warn_of_splits(pattern: str, paths: list[str]) -> None:
-    """Warn if the files are named for both training and evaluation, as in a hub's repository."""
-    splits = {found[1] for path in paths if (found := _SPLIT.search(path))}
-    if "train" in splits and len(splits) > 1:
-        warnings.warn(
-            f"The splits {sorted(splits)} in {pattern} are all read as one source. Name the files "
-            "of one split, as in 'data/train-*', or list those that are meant.",
-            stacklevel=1,
-        )
+def _require_one_split(pattern: str, paths: list[str], by_folders: bool) -> None:
+    """Raise if files are named for both training and evaluation, as in a hub's repository.
+
+    Where any file is a row, names such as `train.jpg` mean nothing, and only top folders count.
+    """
+    splits: dict[str, list[str]] = {}
+    for path in paths:
+        found = _SPLIT.fullmatch(path.partition("/")[0]) if by_folders else _SPLIT.search(path)
+        if found:
+            splits.setdefault(found[1], []).append(path)
+    if len(splits) < 2 or ("train" not in splits and splits.keys() <= {"dev", "test"}):
+        return
+    patterns = {name: _pattern_for(name, own, paths) for name, own in sorted(splits.items())}
+    raise ValueError(
+        f"{pattern} has the splits {sorted(splits)}, which would be read as one. Below that "
+        f"folder, their patterns are {patterns}. Give one of them, or a list of those that are "
+        "meant."
+    )
+
+
+def _pattern_for(split: str, own: list[str], paths: list[str]) -> str:
+    start = os.path.commonprefix(own)  # noqa: RUF071 (a part of a name is wanted)
+    if sum(path.startswith(start) for path in paths) == len(own):
+        return start if own == [start] else f"{start}*"
+    return f"**/*{split}*"
+
+
+def _require_no_table(system: System, folder: str, children: Sequence[File]) -> None:
+    """Raise if a folder is that of a table, and so may hold files that no longer belong to it."""
+    names = {child.path.rpartition("/")[2] for child in children if child.is_folder}
+    if _DELTA_LOG in names:
+        raise DeltaTableError(system, folder)
+    metadata = system.children(f"{folder}/metadata") if "metadata" in names else []
+    if any(file.path.endswith(".metadata.json") for file in metadata):
+        kind, way = "an Iceberg", "[task.file.file_path for task in table.scan().plan_files()]"
+    elif ".hoodie" in names:
+        kind, way = "a Hudi", "inputFiles() of a read-optimized query in Spark"
+    else:
+        return
+    raise ValueError(
+        f"{system.show(folder)} is {kind} table, whose folder also keeps rows that were deleted. "
+        f"Compact it, and pass a list of its current files, such as {way}."
+    )
+
+
+def _require_no_table_above(system: System, folder: str) -> None:
+    """The same for a partition of a table, or for the `data` folder of one."""
+    parent, _, name = folder.rpartition("/")
+    while parent and ("=" in name or (name == "data" and not system.remote)):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            _require_no_table(system, parent, system.children(parent))
+        parent, _, name = parent.rpartition("/")
 
 
 def _match(system: System, root: str, pattern: list[str], ignored: Ignored) -> list[File]:
@@ -145,7 +206,10 @@ def _match(system: System, root: str, pattern: list[str], ignored: Ignored) -> l
     files: list[File] = []
     level = [(root, pattern)]
     while level:
-        listings = mapped(lambda at: system.children(at[0]), level, REQUESTS * system.remote)
+        listings = list(mapped(lambda at: system.children(at[0]), level, REQUESTS * system.remote))
+        for (folder, _), children in zip(level, listings, strict=True):
+            if ignored is not BESIDE_ANY:
+                _require_no_table(system, folder, children)
         steps = [
             step
             for (_, rest), children in zip(level, listings, strict=True)
@@ -167,10 +231,9 @@ def _steps(
     if "dataset_dict.json" in named and part in ("*", "**"):
         splits = sorted(name for name, child in named.items() if child.is_folder)
         if len(splits) > 1:
-            warnings.warn(
-                f"The splits {splits} beside {named['dataset_dict.json'].name} are all read as "
-                "one source. Name the folder of one split, or list those that are meant.",
-                stacklevel=1,
+            raise ValueError(
+                f"The splits {splits} beside {named['dataset_dict.json'].name} would be read as "
+                "one. Give the folder of one split, or a list of those that are meant."
             )
     listed = _saved_dataset(named)
 

@@ -19,7 +19,16 @@ _PINNED = {
     "Map": ("stages.map", "fn batched format remove_columns with_rng seed_globals seed"),
     "Pack": ("stages.pack", "length strategy separator overlong columns window"),
 }
-REMEMBERED = ("_memory", "_schedules", "_listing", "_encoder", "_processor", "_reader", "_reads")
+REMEMBERED = (
+    "_memory",
+    "_schedules",
+    "_listing",
+    "_encoder",
+    "_processor",
+    "_reader",
+    "_reads",
+    "_delta",
+)
 """The attributes in which stages keep what they have worked out."""
 
 

@@ -158,6 +158,7 @@ class _Pass(_Steps):
         return resume.save(self._position(), self._pipeline._schedule)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pipeline = self._dataset._pipeline = self._pipeline._as_saved_in(state)
         position = resume.load(state, self._pipeline._schedule, vouch=self._dataset._vouch)
         if position.legs:
             raise ValueError(

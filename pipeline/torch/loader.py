@@ -145,8 +145,10 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved place, which may be from another world size."""
-        schedules = self.pipeline._schedule
-        position = resume.load(resume.unwrapped(state), schedules, self.allow_changes, self._vouch)
+        state = resume.unwrapped(state)
+        pipeline = self.pipeline._as_saved_in(state)
+        position = resume.load(state, pipeline._schedule, self.allow_changes, self._vouch)
+        self._use(pipeline)
         self._go_to(position, "The state is at")
 
     def __len__(self) -> int:
@@ -216,12 +218,13 @@ class Loader:
 
     def _follow_tokenizers(self) -> None:
         """Plan anew if a trainer has changed a tokenizer since the recipe was first used."""
-        if (renewed := self.pipeline._renewed_recipe()) is not self.pipeline:
+        self._use(self.pipeline._renewed_recipe({}))
+
+    def _use(self, pipeline: Pipeline) -> None:
+        if pipeline is not self.pipeline:
             options = {**self._options, "pin_memory": self.pin_memory}
-            self.pipeline, self._workers = (
-                renewed,
-                Workers(renewed._stages, self.num_workers, options),
-            )
+            self.pipeline = pipeline
+            self._workers = Workers(pipeline._stages, self.num_workers, options)
 
     def _state_at(self, position: Position) -> dict[str, Any]:
         for census in self._schedule(position).censuses:

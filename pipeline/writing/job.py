@@ -77,6 +77,8 @@ class _Job:
     def __init__(self, stages: Sequence[Stage], context: Context, target: Target) -> None:
         self._folder, given = target.folder, target.columns
         self._names = [given] if isinstance(given, str) else given and list(given)
+        if self._names == []:
+            raise ValueError("write needs at least one column. Leave columns out to write all.")
         self._making = making = Making(stages, context, self._names)
         self._stated = {field.name: field.type for field in pa.schema(target.schema or [])}
         self._is_whole_schema = isinstance(target.schema, pa.Schema)
@@ -96,16 +98,23 @@ class _Job:
         rows = self._earlier.part_rows if self._earlier else rows
         self.parts = list(self._parts(recipe, rows))
         sources = sorted(making.shards.alignment().all)
+        if making.traits.multiplied:  # as many rows may come out, but not each beside its own
+            sources = [f"{making.shards.size} rows that have moved"]
         self._record = records.Record(recipe, rows, len(self.parts), sources)
 
     def _parts(self, recipe: str, rows: int) -> Iterator[_Part]:
         shards, numbers = self._making.shards, itertools.count()
+        stored = {records.number_of(name): name for name in self._folder.names()}
         for shard, (first, end) in enumerate(itertools.pairwise(shards.shard_bounds.tolist())):
-            identity = first < end and KEYS.of_shard(shards, shard, self._making.fact.reads_index)
             for start in range(first, end, rows):
                 number, stop = next(numbers), min(start + rows, end)
-                key = digest([recipe, identity, start - first, stop - first, end - first])
-                yield _Part(number, records.name_of(number, key), start, stop)
+                place = start - first, stop - first, end - first
+                identities = KEYS.of_shard_so_far(shards, shard, self._making.fact.reads_index)
+                names = (records.name_of(number, digest([recipe, i, *place])) for i in identities)
+                name = next(names)
+                if stored.get(number, name) != name and stored[number] in names:
+                    name = stored[number]
+                yield _Part(number, name, start, stop)
 
     def _adopt_finished(self) -> records.Record | None:
         """The record of a finished part, if there is one. From then on its schema is the one."""
@@ -231,7 +240,25 @@ class _Job:
                 self._adopt_finished()
             if self._schema is None:
                 self._schema = values.table_of(rows, self._stated, None).schema
-        return values.table_of(rows, self._stated, self._schema)
+            rows = self._with_new_columns(rows)
+            schema = self._schema
+        return values.table_of(rows, self._stated, schema)
+
+    def _with_new_columns(self, rows: Rows) -> Rows:
+        """Add to the schema the columns that appended files have brought, once a row tells a type.
+
+        Returns the rows without those that are still all null. Earlier parts read as null there
+        too.
+        """
+        known = self._making.shards.column_names() or () if self._earlier else ()
+        schema: Any = self._schema
+        new = [name for name in rows.columns if name in known and name not in schema.names]
+        blank = [name for name in new if rows.arrow(name, "write").type == pa.null()]
+        if told := {name: rows.columns[name] for name in new if name not in blank}:
+            self._schema = pa.schema(
+                [*schema, *values.table_of(rows.holding(told), {}, None).schema]
+            )
+        return rows.without(blank)
 
     def _settled(self) -> pa.Schema:
         """The schema, for a part whose rows cannot tell it."""
@@ -258,9 +285,14 @@ class _Job:
         schema = first.schema.with_metadata({records.KEY: msgspec.json.encode(self._record)})
         count = 0
         try:
-            with self._folder.creating(part.name) as draft:
+            with self._folder.creating(part.name, replace=False) as draft:
                 with _parquet_file(draft, schema) as append:
                     for table in filter(len, itertools.chain([first], tables)):
+                        if table.schema.names != schema.names:
+                            raise TypeError(
+                                f"write learns of {table.schema.names[-1]!r} only in the middle of "
+                                f"{part.name}. Name the columns to write, or use a new folder."
+                            )
                         append(table)
                         count += len(table)
                 self._require_agreement()

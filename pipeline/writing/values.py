@@ -6,8 +6,10 @@ field has Evenfeed give them back as arrays.
 
 from __future__ import annotations
 
+import datetime
 import functools
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +22,7 @@ from pipeline.data.columns import Column
 from pipeline.data.datatypes import SchemaConflictError, common_type
 from pipeline.data.rows import Rows
 
+_MERGING_TYPES = re.compile("binary|date|timestamp")  # which take text, or times of another kind
 _ARRAYS = {b"evenfeed": b"arrays"}
 
 
@@ -43,6 +46,7 @@ def table_of(rows: Rows, stated: Mapping[str, pa.DataType], settled: pa.Schema |
 
 def _stored(rows: Rows, name: str, stated: Any, known: pa.Field | None) -> tuple[Any, pa.Array]:
     array = rows.arrow(name, "write")
+    _require_unchanged(rows, name, array)
     are_lists = known is not None and not known.metadata  # though these may all be of one length
     found = stated or (not are_lists and _tensor_type(rows.columns[name])) or array.type
     field = as_stored(pa.field(name, found))
@@ -62,6 +66,27 @@ def _stored(rows: Rows, name: str, stated: Any, known: pa.Field | None) -> tuple
             f"on{others}. State a pyarrow type that holds all its values, with "
             f"schema={{{name!r}: ...}}, and if parts are finished, write to a new folder."
         ) from error
+
+
+def _require_unchanged(rows: Rows, name: str, array: pa.Array) -> None:
+    """Raise if Arrow has given Python values of several kinds the type of the first."""
+    column = rows.columns[name]
+    if not isinstance(column, list) or not _MERGING_TYPES.search(str(array.type)):
+        return
+    for row, (value, back) in enumerate(zip(column, array.to_pylist(), strict=True)):
+        if not _is_kept(value, back):
+            raise TypeError(
+                f"write would turn {value!r:.80} into {back!r:.80}, in column {name!r} of "
+                f"{rows.where(row)}. Give all its values one type with Map."
+            )
+
+
+def _is_kept(value: Any, back: Any) -> bool:
+    if isinstance(value, Mapping) and isinstance(back, dict):
+        return all(_is_kept(each, back.get(key)) for key, each in value.items())
+    if isinstance(value, (list, tuple)) and isinstance(back, list):
+        return all(map(_is_kept, value, back))
+    return not isinstance(value, (str, datetime.date)) or value != value or bool(value == back)
 
 
 def is_told(kind: pa.DataType) -> bool:

@@ -4,73 +4,126 @@ from __future__ import annotations
 
 import codecs
 import collections
-import contextlib
 import csv
 import io
 import itertools
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from stages.files.csv_quoting import Dialect
 from stages.files.foreign import BadFileError
 
-SAMPLE_BYTES = 2**16
+MOST_HEADER_BYTES = 2**24
+_SAMPLE_BYTES = 2**16
+_SAMPLE_LINES = 4
 
 _DELIMITERS = ",;\t|"
-_NUMBER = re.compile(r"-?\d+([.,]\d+)?")
+_NUMBER = re.compile(r" *-?\d+([.,]\d+)?([eE][-+]?\d+)? *")
 
 
 class Header(NamedTuple):
     """How a file's rows are to be read."""
 
-    delimiter: str
+    dialect: Dialect
     names: list[str]
     start: int  # the byte at which the rows begin
+
+
+class Stated(NamedTuple):
+    """The options of `ReadCsv` that say where the rows are. Each is None if it is not given."""
+
+    delimiter: str | None
+    skip_rows: int | None
+    names: Sequence[str] | None
+
+
+class Sample(NamedTuple):
+    """A file's first lines."""
+
+    content: bytes
+    is_whole: bool
+
+    @classmethod
+    def of(cls, stream: Any) -> Sample:
+        """Enough of a stream for its header and a few rows."""
+        content, size = stream.read(_SAMPLE_BYTES), _SAMPLE_BYTES
+        while len(content) == size < MOST_HEADER_BYTES and _lines_in(content) < _SAMPLE_LINES:
+            content, size = content + stream.read(size), 2 * size
+        return cls(content, len(content) < size)
+
+
+def _lines_in(content: bytes) -> int:
+    return content.count(b"\n") or content.count(b"\r")
 
 
 class _Row(NamedTuple):
     number: int  # of the rows above it, empty ones too
     cells: list[str]
+    start: int  # its first character
     stop: int  # the character after it
 
 
 def header_of(
-    name: str, sample: bytes, delimiter: str | None, skip_rows: int | None
+    name: str, sample: Sample, stated: Stated, quote: str | None, escape: str | None
 ) -> Header | None:
-    """The header in a file's first bytes, or None if they are blank. Raises if it is unclear."""
-    text = codecs.getincrementaldecoder("utf-8")().decode(sample)
-    start = int(text.startswith("\ufeff"))
+    """The header in a file's first lines, or None if they are blank. Raises if it is unclear."""
+    text = codecs.getincrementaldecoder("utf-8")().decode(sample.content)
+    delimiter, start = stated.delimiter, int(text.startswith("\ufeff"))
     if told := re.match(r'"?sep=(.)"?(\r\n?|\n)', text[start:]):  # a line that Excel heeds
         delimiter, start = delimiter or told[1], start + told.end()
-    is_whole = len(sample) < SAMPLE_BYTES
-    tables = {each: _rows(text, start, each, is_whole) for each in delimiter or _DELIMITERS}
-    tables = {
-        d: [row for row in rows if row.number >= (skip_rows or 0)] for d, rows in tables.items()
-    }
-    tables = {each: rows for each, rows in tables.items() if rows}
+    tables = {}
+    for each in delimiter or _DELIMITERS:
+        rows = _rows(text, start, Dialect(each, quote, escape), sample.is_whole)
+        if rows := [row for row in rows if row.number >= (stated.skip_rows or 0)]:
+            tables[each] = rows
     if not tables:
-        if not is_whole:
-            raise BadFileError(f"{name} has no whole header in its first {SAMPLE_BYTES:,} bytes")
+        if not sample.is_whole:
+            raise BadFileError(
+                f"{name} has no whole row in its first {len(sample.content):,} bytes"
+            )
         return None
-    places = {each: _place_of_header(rows, skip_rows is None) for each, rows in tables.items()}
-    is_sure, delimiter = bool(delimiter), _delimiter(name, tables, places)
+
+    may_have_titles = stated.skip_rows is None and stated.names is None
+    places = {each: _place_of_header(rows, may_have_titles) for each, rows in tables.items()}
+    if stated.names is not None:
+        fitting = {d: rows for d, rows in tables.items() if len(rows[0].cells) == len(stated.names)}
+        tables = fitting or tables
+    delimiter = _delimiter(name, tables, {each: places[each] for each in tables})
     rows, place = tables[delimiter], places[delimiter] or 0
-    if skip_rows is None:
-        # With the usual delimiter, a file of one column would have quotes around such values.
-        _require_clear(name, rows, place, is_sure or delimiter == ("\t" if ".tsv" in name else ","))
-    names = [cell.strip() or f"Unnamed: {n}" for n, cell in enumerate(rows[place].cells)]
+    if stated.names is not None:
+        names, stop = list(stated.names), rows[0].start
+    else:
+        if stated.skip_rows is None:
+            _require_clear(name, rows, place)
+        names = [cell.strip() or f"Unnamed: {n}" for n, cell in enumerate(rows[place].cells)]
+        stop = rows[place].stop
     if len(set(names)) < len(names):
-        raise BadFileError(f"{name} has two columns of one name, among {names}")
-    return Header(delimiter, names, len(text[: rows[place].stop].encode()))
+        raise BadFileError(
+            f"{name} has two columns of one name, among {names!r:.200}. Give ReadCsv its names, "
+            f"and skip_rows={rows[place].number + 1}"
+        )
+    return Header(Dialect(delimiter, quote, escape), names, len(text[:stop].encode()))
 
 
-def _rows(text: str, start: int, delimiter: str, is_whole: bool) -> list[_Row]:
+def _rows(text: str, start: int, dialect: Dialect, is_whole: bool) -> list[_Row]:
     """The rows that are not empty. Of a sample, the last may be cut, and is left out."""
     lines = list(io.StringIO(text[start:], newline=""))
-    stops, rows = list(itertools.accumulate(map(len, lines), initial=start)), []
-    reader = csv.reader(lines, delimiter=delimiter)
-    with contextlib.suppress(csv.Error):
+    stops, rows = list(itertools.accumulate(map(len, lines), initial=start)), list[_Row]()
+    reader = csv.reader(
+        lines,
+        delimiter=dialect.delimiter,
+        quotechar=dialect.quote,
+        quoting=csv.QUOTE_MINIMAL if dialect.quote else csv.QUOTE_NONE,
+        escapechar=dialect.escape,
+    )
+    try:
         for number, cells in enumerate(reader):
-            rows.append(_Row(number, cells, stops[reader.line_num]))
+            rows.append(
+                _Row(number, cells, rows[-1].stop if rows else start, stops[reader.line_num])
+            )
+    except csv.Error:  # a cell is too long for this module, so the rows before it have to tell
+        is_whole = True
     return [row for row in rows[: None if is_whole else -1] if "".join(row.cells).strip()]
 
 
@@ -104,7 +157,15 @@ def _heads_numbers(rows: list[_Row]) -> bool:
     )
 
 
-def _require_clear(name: str, rows: list[_Row], place: int, is_delimited: bool) -> None:
+def _has_number_over_numbers(rows: list[_Row]) -> bool:
+    """Whether some column is of numbers, and its first row does not differ in that."""
+    return any(
+        any(cells) and first and all(map(_NUMBER.fullmatch, filter(None, [first, *cells])))
+        for first, *cells in zip(*(row.cells for row in rows), strict=False)
+    )
+
+
+def _require_clear(name: str, rows: list[_Row], place: int) -> None:
     """Raise unless a row is plainly the header, and all above it are titles."""
     header, above = rows[place], rows[place - 1] if place else None
     filled = {n for row in rows[place + 1 :] for n, cell in enumerate(row.cells) if cell}
@@ -115,20 +176,21 @@ def _require_clear(name: str, rows: list[_Row], place: int, is_delimited: bool) 
     is_attached = above and above.number + 1 == header.number
     if all(map(_NUMBER.fullmatch, named)) and not is_numbered:
         why = "has only numbers"
+    elif not is_numbered and _has_number_over_numbers(rows[place:]):
+        why = "has a number above a column of numbers"
     elif any(n in filled and not cell for n, cell in enumerate(header.cells) if n):
         why = "leaves a column without a name"
     elif above and is_attached and len(above.cells) == len(header.cells) - 1:
         why = f"has one more field than the row above it, {above.cells!r:.80}"
-    elif (
-        is_attached and not rows[0].cells[1:] and not (is_delimited or _heads_numbers(rows[place:]))
-    ):
+    elif is_attached and not rows[0].cells[1:] and not _heads_numbers(rows[place:]):
         why = f"may be a value of one column, {rows[0].cells[0]!r:.80}"
     elif is_set_off and not above and (not header.cells[1:] or _heads_numbers(rows[place + 1 :])):
         why = "may be a title"
     else:
         return
     raise BadFileError(
-        f"{name} has no clear header: row {header.number + 1}, {header.cells!r:.80}, {why}. Give "
-        "ReadCsv the number of rows above the header as skip_rows, and its delimiter. A file "
-        "without a header needs one"
+        f"{name} has no clear header: row {header.number + 1}, {header.cells!r:.80}, {why}. If it "
+        f"is the header, pass skip_rows={header.number} to ReadCsv. If the file has none, pass "
+        "names=[...]. Otherwise pass the number of rows above the header as skip_rows, and the "
+        "delimiter"
     )

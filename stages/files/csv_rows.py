@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as pa_csv
 
 from pipeline.data.columns import unchunked
 from stages.files.csv_header import Header
+from stages.files.csv_quoting import quoting_error
 from stages.files.foreign import BadFileError
 
 MOST_BLOCK_BYTES = 2**27
 
 _LAST = "\x1fthe end\x1f"  # a row that is added to a block, and is lost if a quote is open there
 _MOST_LINES_TO_A_QUOTE = 10_000
+_FEW_TRIES = 2  # after which a block doubles with each try, so that the time stays linear
 
 
 class _OpenQuoteError(Exception):
@@ -25,43 +30,57 @@ class _OpenQuoteError(Exception):
 
 def blocks(
     name: str, stream: Any, header: Header, names: Collection[str], size: int, line: int = 1
-) -> Iterator[tuple[int, dict[str, pa.Array]]]:
-    """About `size` bytes of a stream's rows at a time: their bytes, and the named columns.
+) -> Iterator[tuple[bytearray, dict[str, pa.Array]]]:
+    """About `size` bytes of a stream's rows at a time: those bytes, and the named columns.
 
     A line break may be within quotes, and a quote may be a plain character. So the count of quotes
     only suggests where a row ends, and the parser has the last word. `names` may shrink meanwhile.
     """
+    quote = (header.dialect.quote or "").encode()
     while content := bytearray(stream.read(size)):
         content += stream.readline(MOST_BLOCK_BYTES)
-        is_open = content.count(b'"') % 2
-        while True:
+        is_open = bool(quote and content.count(quote) % 2)
+        checked = 0
+        for tries in itertools.count():
+            if tries > _FEW_TRIES:
+                content += stream.read(len(content)) + stream.readline(MOST_BLOCK_BYTES)
+                is_open = bool(content.count(quote) % 2)
             for _ in range(_MOST_LINES_TO_A_QUOTE * is_open):
                 content += (more := stream.readline(MOST_BLOCK_BYTES))
-                if not more or more.count(b'"') % 2 or len(content) > MOST_BLOCK_BYTES:
+                if not more or more.count(quote) % 2 or len(content) > MOST_BLOCK_BYTES:
                     break
-            try:
-                if len(content) > MOST_BLOCK_BYTES:
-                    raise _OpenQuoteError
-                yield len(content), parse(name, content, header, names, line)
-                break
-            except _OpenQuoteError:
-                if len(content) > MOST_BLOCK_BYTES or not stream.peek(1):
-                    raise BadFileError(
-                        f"{name} has a quote that is never closed, or a row of over "
-                        f"{MOST_BLOCK_BYTES:,} bytes, in line {line} or later"
-                    ) from None
-                is_open = 1
+            is_too_long = len(content) > MOST_BLOCK_BYTES
+            is_hopeless = tries and content.rfind(quote) < checked  # no quote has come since
+            with contextlib.suppress(_OpenQuoteError):
+                if not is_too_long and not is_hopeless:
+                    columns = parse(name, content, header, names, line)
+                    break
+            if is_too_long or not stream.peek(1):
+                problem = (
+                    f"has a quote that is never closed, or a row of over {MOST_BLOCK_BYTES:,} "
+                    f"bytes, in line {line} or later"
+                )
+                raise quoting_error(name, problem, content)
+            is_open, checked = True, len(content)
+        yield content, columns
         line += content.count(b"\n")
+
+
+def are_empty(texts: Mapping[str, pa.Array]) -> np.ndarray:
+    """Which rows have nothing in any of these columns."""
+    longest = pc.max_element_wise(*map(pc.binary_length, texts.values()))
+    return np.asarray(longest.to_numpy() == 0)
 
 
 def parse(
     name: str, content: Any, header: Header, names: Collection[str], line: int = 1
 ) -> dict[str, pa.Array]:
-    """At least the named columns of some whole rows, without the rows that are empty."""
-    delimiter, width, bad = header.delimiter, len(header.names), list[Any]()
-    whole = b"\n".join([b"", content, delimiter.join([_LAST] * width).encode()])
+    """The named columns of some whole rows, or all columns if a row may be wholly empty."""
+    dialect, width, bad = header.dialect, len(header.names), list[Any]()
+    delimiter = dialect.delimiter
+    whole = b"\n".join([b"", dialect.unescaped(content), delimiter.join([_LAST] * width).encode()])
     starts = (f"{end}{first}".encode() for end in "\n\r" for first in (delimiter, '""'))
-    may_have_empty = width > 1 and any(start in whole for start in starts)
+    may_have_empty = any(start in whole for start in starts)
     wanted = [each for each in header.names if may_have_empty or each in names] or header.names[:1]
 
     def note(row: Any) -> str:
@@ -71,7 +90,12 @@ def parse(
     table = pa_csv.read_csv(
         pa.BufferReader(whole),
         pa_csv.ReadOptions(use_threads=False, block_size=len(whole) + 1, column_names=header.names),
-        pa_csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=note),
+        pa_csv.ParseOptions(
+            delimiter=delimiter,
+            quote_char=dialect.quote or False,
+            newlines_in_values=True,
+            invalid_row_handler=note,
+        ),
         pa_csv.ConvertOptions(
             check_utf8=False,
             column_types=dict.fromkeys(wanted, pa.string()),
@@ -82,12 +106,11 @@ def parse(
         raise _OpenQuoteError
     if row := next((row for row in bad if row.text.strip(f"{delimiter} \t")), None):
         line += whole.count(b"\n", 0, whole.find(f"\n{row.text}".encode()))
-        raise BadFileError(
-            f"{name} has {row.actual_columns} fields in line {line}, {row.text!r:.80}, and "
-            f"{width} in its header. Check the quotes there, and ReadCsv's delimiter and skip_rows"
+        problem = (
+            f"has {row.actual_columns} fields in line {line}, {row.text!r:.80}, and {width} in its "
+            "header"
         )
-    table = table[:-1]
-    if may_have_empty:
-        filled = pc.max_element_wise(*map(pc.binary_length, table.columns))
-        table = table.filter(pc.greater(filled, 0))
-    return dict(zip(wanted, map(unchunked, table.columns), strict=True))
+        if dialect.flaw_in(bytes(content), strictly=True) is not None:
+            raise quoting_error(name, problem, bytes(content))
+        raise BadFileError(f"{name} {problem}. Check ReadCsv's delimiter, skip_rows and quote")
+    return dict(zip(wanted, map(unchunked, table[:-1].columns), strict=True))

@@ -15,9 +15,11 @@ from pipeline.data import columns
 from pipeline.data.columns import Column
 from pipeline.data.datatypes import (
     OBJECTS,
+    SchemaConflictError,
     is_bytes,
     is_list,
     is_text,
+    leaf_type,
     schema_without_views,
     with_wide_dictionaries,
 )
@@ -58,6 +60,10 @@ class Files(BlockSource):
     def identity(self, number: int) -> str:
         """Text that changes whenever the rows of the shard with this number do."""
         raise NotImplementedError
+
+    def earlier_identities(self, number: int) -> Iterator[str]:
+        """What `identity` may have been before later files brought further columns."""
+        return iter(())
 
     def widest_row_bytes(self) -> int:
         """About how many bytes a row would take with all the columns that the files have."""
@@ -132,9 +138,18 @@ class FileSet(Files):
         return self.identity(self.locate(block)[0])
 
     def identity(self, number: int) -> str:
-        file, footer, constants = shard = self.shards[number]
+        return self._identity(self.shards[number], self.names)
+
+    def earlier_identities(self, number: int) -> Iterator[str]:
+        shard = self.shards[number]
+        return (self._identity(shard, self.names[:count]) for count in range(1, len(self.names)))
+
+    def _identity(self, shard: Shard, names: list[str]) -> str:
+        file, footer, constants = shard
+        plain = {k: v if isinstance(v, str | int | None) else repr(v) for k, v in constants.items()}
+        options = self._kind.value_key(footer)
         return digest(
-            [file.content_mark, footer.digest, constants, self.names, *self.widened(shard)]
+            [file.content_mark, footer.digest, plain, names, *self.widened(shard), *options]
         )
 
     def widened(self, shard: Shard) -> list[str]:
@@ -208,11 +223,22 @@ class FileSet(Files):
             if column is None or (name in shard.constants and name not in stored):
                 column = pa.repeat(shard.constants.get(name), count)
             if kind is not None:
-                column = self._kind.cast(name, columns.to_arrow(column), kind)
+                column = self._cast(shard, name, columns.to_arrow(column), kind)
             elif not isinstance(column, list) and column.type not in columns.LOSSLESS:
                 column = columns.to_python(column)
             made[name] = column
         return made
+
+    def _cast(self, shard: Shard, name: str, column: pa.Array, kind: pa.DataType) -> pa.Array:
+        try:
+            return self._kind.cast(name, column, kind)
+        except pa.ArrowInvalid as error:
+            if not pa.types.is_integer(leaf_type(column.type)):
+                raise
+            raise SchemaConflictError(
+                f"Column {name!r} is {kind} in other files, which would change an integer of "
+                f"{shard.file.name}: {error}. Rewrite those, or leave it out with columns=[...]."
+            ) from None
 
     @contextlib.contextmanager
     def _blaming(self, current: Callable[[], Shard], where: str) -> Iterator[None]:

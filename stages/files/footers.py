@@ -72,6 +72,10 @@ class Format:
         """Each file's footer, or a `BadFileError`. `label` names the set of files between runs."""
         return read_footers(files, self, label, team)
 
+    def value_key(self, footer: Footer) -> list[Any]:
+        """The options that change a file's values, unless its footer's digest has them already."""
+        return []
+
     def lengths(self, file: File, footer: Footer, group: int) -> Any:
         """The length of each list in a row group of one column, if an index tells."""
         return None

@@ -52,7 +52,11 @@ def diagnosis(file: File, expected: str, reader: str, error: object) -> BadFileE
     what, right = found[0] if found else (f"in another format, and begins with {head[:16]!r}", None)
     if not file.size:
         what, right = "empty, as a failed download or write leaves it", None
-    elif codec and reader not in ("ReadCsv", "ReadJson", "ReadTar") and right in (reader, None):
+    elif (
+        codec
+        and reader not in ("ReadCsv", "ReadJson", "ReadTar", "ReadText")
+        and right in (reader, None)
+    ):
         what, right = f"compressed with {codec}; unpack it", None
     elif codec == "zstd" and "too much memory" in str(error):
         what, right = "compressed with zstd --long above 27; compress it again without that", None
@@ -62,3 +66,14 @@ def diagnosis(file: File, expected: str, reader: str, error: object) -> BadFileE
     bad = BadFileError(f"{file.name} cannot be read as {expected}: it is {what}{advice}")
     bad.is_foreign = bool(right)
     return bad
+
+
+def undecodable(file: File, encoding: str, error: UnicodeError) -> BadFileError:
+    """The error for a file that is not in the encoding which it was read in."""
+    near = ""
+    if isinstance(error, UnicodeDecodeError):
+        near = f", at {bytes(error.object[max(error.start - 20, 0) : error.end + 10])!r}"
+    return BadFileError(
+        f"{file.name} is not {encoding.upper()}{near}. State its encoding=, such as 'cp1252' or "
+        "'utf-16'"
+    )

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import re
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,9 +26,17 @@ MOST_BYTES = 2**30
 _ON_ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # within a string, both would be escaped
 
 
-class _Held(io.BytesIO):
-    def seekable(self) -> bool:
-        return False  # a place in it is no place in the file
+class _Unseekable(io.RawIOBase):
+    """The lines that a file was turned into. A place in them is no place in that file."""
+
+    def __init__(self, lines: Any) -> None:
+        self._lines = lines
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, room: Any) -> int:
+        return int(self._lines.readinto(room))
 
 
 @contextlib.contextmanager
@@ -50,7 +59,11 @@ def opened_as_lines(file: File) -> Iterator[tuple[Any, Ints | None]]:
             )
     lines, places = as_lines(file, whole) if is_array else (whole.replace(b"\r", b"\n"), None)
     del whole
-    yield io.BufferedReader(_Held(lines)), places if is_plain else None
+    with tempfile.TemporaryFile() as spare:  # not in memory: a shuffle has many files open at once
+        spare.write(lines)
+        del lines
+        spare.seek(0)
+        yield io.BufferedReader(_Unseekable(spare)), places if is_plain else None
 
 
 def _all_of(stream: Any) -> bytearray:

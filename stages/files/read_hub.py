@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-import json
+import itertools
 import os
+import re
 import tempfile
-from collections.abc import Collection, Generator, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import pyarrow as pa
-
 from pipeline.core import Source
-from pipeline.data.datatypes import OBJECTS
+from pipeline.data.datatypes import SchemaConflictError
 from pipeline.planning.context import Context
 from pipeline.scanning.shards import Shards
-from pipeline.stage.source import Piece
-from pipeline.storage.files import File
-from pipeline.storage.fingerprint import digest
+from pipeline.storage.listing import Found
 from pipeline.util.memo import lazy
-from stages.files.footers import Footer, Format, decode_schema, encode_schema
+from stages.files.csv_types import PandasTyping
+from stages.files.file_set import Files, Shard
+from stages.files.footers import Format
+from stages.files.foreign import BadFileError
+from stages.files.hub_features import FeaturedFiles
+from stages.files.hub_tars import ReadSamples
 from stages.files.read_arrow import ReadArrow
-from stages.files.read_csv import ReadCsv
+from stages.files.read_csv import Csv, ReadCsv
 from stages.files.read_json import ReadJson
 from stages.files.read_parquet import ReadParquet
-from stages.files.read_tar import Tar
 from stages.files.source import FileSource
 
 # The options of a card's config that are heeded, or that do not change the rows.
@@ -32,32 +33,7 @@ _KNOWN_OPTIONS = {
     *("name", "version", "data_dir", "data_files", "description", "features", "columns"),
     *("sep", "delimiter", "skiprows", "batch_size", "chunksize", "block_size"),
 }
-_MEDIA = [
-    "jpg",
-    "jpeg",
-    "png",
-    "webp",
-    "gif",
-    "bmp",
-    "tif",
-    "tiff",
-    "wav",
-    "flac",
-    "mp3",
-    "ogg",
-    "opus",
-    "mp4",
-    "mkv",
-    "mov",
-    "avi",
-    "webm",
-]
-_DECODERS = {
-    **dict.fromkeys(("txt", "text", "transcript"), (pa.string(), bytes.decode)),
-    **dict.fromkeys(("cls", "cls2", "index", "inx", "id"), (pa.int64(), int)),
-    **dict.fromkeys(("json", "jsn"), (OBJECTS, json.loads)),
-}
-_MEDIA_TYPE = pa.struct({"bytes": pa.large_binary(), "path": pa.string()})
+_OTHER_READERS_OPTIONS = re.compile(r"ReadCsv|on_bad_file|(?<!columns)=\S|with a pattern")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -67,9 +43,10 @@ class ReadHub(Source):
     These are the files that `datasets.load_dataset` would read, at one commit for the whole run.
     They may be Parquet, Arrow, JSON, CSV or WebDataset. It needs the `datasets` extra.
 
-    Values come as the files hold them. Pictures and sounds are not decoded: they are dicts of
-    `bytes` and `path`. Of a tar's other members, only text, classes and JSON are decoded. The
-    card's `features` are applied only to CSV, which is otherwise typed as `ReadCsv` does it.
+    The values are those of `load_dataset`, with the card's `features`. But pictures and sounds are
+    not decoded: they are dicts of `bytes` and `path`. And without features, JSON comes as it was
+    written: a date in it stays text, and an object has only its own keys. Text that the card
+    calls text keeps its leading zeros.
 
     Args:
         name: The config.
@@ -93,7 +70,20 @@ class ReadHub(Source):
     def _open(self, context: Context) -> Shards:
         with context.team.together():
             reader = self._reader
-        return reader._open(context)
+        try:
+            return reader._open(context)
+        except (BadFileError, SchemaConflictError) as error:
+            sentences = str(error).removesuffix(".").split(". ")
+            own = [
+                sentences[0],
+                *itertools.filterfalse(_OTHER_READERS_OPTIONS.search, sentences[1:]),
+            ]
+            raise type(error)(f"{'. '.join(own)}. {self._otherwise}") from None
+
+    @property
+    def _otherwise(self) -> str:
+        arguments = ", ".join(map(repr, filter(None, (self.path, self.name))))
+        return f"Use FromDataset(datasets.load_dataset({arguments}, split={self.split!r}))."
 
     @lazy
     def _reader(self) -> FileSource:
@@ -119,82 +109,53 @@ class ReadHub(Source):
         ]
         if kind not in _READERS or unheeded or any(f.endswith((".zip", ".xz")) for f in files):
             what = f"with the option {unheeded[0]}" if kind in _READERS and unheeded else "files"
-            arguments = ", ".join(map(repr, filter(None, (self.path, self.name))))
             raise ValueError(
-                f"{self} cannot stream {builder.name} {what}, such as {files[0]}. Use "
-                f"FromDataset(datasets.load_dataset({arguments}, split={self.split!r}))."
+                f"{self} cannot stream {builder.name} {what}, such as {files[0]}. {self._otherwise}"
             )
-        options = _csv_options(config, builder.info.features) if kind == "Csv" else {}
-        return _READERS[kind](files, self.columns or getattr(config, "columns", None), **options)
+        features = builder.info.features or {}
+        options = _csv_options(config, features) if kind == "Csv" else {}
+        names = self.columns or getattr(config, "columns", None)
+        return _OfHub(files, names, reader=_READERS[kind](files, **options), features=features)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _OfHub(FileSource):
+    """The files of a split, in the format of another reader."""
+
+    _: dataclasses.KW_ONLY
+    reader: FileSource
+    features: Any
+
+    def __str__(self) -> str:
+        return "ReadHub"
+
+    def _format(self) -> Format:
+        return self.reader._format()
+
+    def _table(self, found: list[Found], shards: list[Shard], types: Mapping[str, Any]) -> Files:
+        return FeaturedFiles(shards, self._format(), self.columns, types, self.features)
 
 
 def _csv_options(config: Any, features: Any) -> dict[str, Any]:
-    stated = {
-        name: each.pa_type for name, each in (features or {}).items() if each._type == "Value"
+    """What has `ReadCsv` read a file as pandas does. In a card, a tab may be spelt as `\\t`."""
+    return {
+        "delimiter": config.sep.replace("\\t", "\t"),
+        "skip_rows": config.skiprows or 0,
+        "quote": '"',
+        "empty_rows": "keep",
+        "types": {name: each.pa_type for name, each in features.items() if each._type == "Value"},
     }
-    return {"delimiter": config.sep, "skip_rows": config.skiprows or 0, "types": stated}
 
 
-class _ReadSamples(FileSource):
+class _ReadTable(ReadCsv):
     def _format(self) -> Format:
-        return _DecodedTar()
-
-
-class _DecodedTar(Tar):
-    """Texts, classes and JSON are decoded by their extensions. Nothing is ever unpickled."""
-
-    key = "decoded"
-
-    def footer(self, file: File) -> Footer:
-        footer = super().footer(file)
-        types = {
-            field.name: _decoding(field.name)[0] or field.type
-            for field in decode_schema(footer.schema)
-        }
-        schema = encode_schema(pa.schema({**types, "__url__": pa.string()}))
-        return footer._replace(
-            schema=schema, weights=[*footer.weights, 0], digest=digest([footer.digest])
-        )
-
-    def batches(
-        self, file: File, footer: Footer, group: int, names: Collection[str], rows: int
-    ) -> Generator[Piece, None, None]:
-        for piece in super().batches(file, footer, group, ["__key__", *names], rows):
-            yield _decoded(file, piece)
-
-    def take(
-        self, file: File, footer: Footer, rows: list[int], names: Collection[str]
-    ) -> Iterator[Piece]:
-        return (_decoded(file, p) for p in super().take(file, footer, rows, ["__key__", *names]))
-
-
-def _decoding(name: str) -> tuple[Any, Any]:
-    """A member's type and what decodes it, or None for each."""
-    extension = name.rpartition(".")[2]
-    return (_MEDIA_TYPE, None) if extension in _MEDIA else _DECODERS.get(extension, (None, None))
-
-
-def _decoded(file: File, piece: Any) -> Piece:
-    keys, made = piece["__key__"], dict(piece)
-    for name, column in piece.items():
-        kind, decode = _decoding(name)
-        if decode:
-            try:
-                made[name] = [None if each is None else decode(each) for each in column.to_pylist()]
-            except ValueError as error:
-                raise pa.ArrowInvalid(f"a member's {name} cannot be decoded: {error}") from None
-        elif kind:
-            paths = pa.array([f"{key}.{name}" for key in keys.to_pylist()], pa.string())
-            made[name] = pa.StructArray.from_arrays(
-                [column, paths], fields=kind, mask=column.is_null()
-            )
-    return made | {"__url__": pa.repeat(file.name, len(keys))}
+        return Csv(self, PandasTyping(self.types or {}))
 
 
 _READERS: dict[str, type[FileSource]] = {
     "Parquet": ReadParquet,
     "Arrow": ReadArrow,
     "Json": ReadJson,
-    "Csv": ReadCsv,
-    "WebDataset": _ReadSamples,
+    "Csv": _ReadTable,
+    "WebDataset": ReadSamples,
 }

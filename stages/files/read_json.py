@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
@@ -78,7 +77,7 @@ class _JsonLines(Format):
         if last:
             (row,) = last.rows()  # a file that is cut short shows there
             if sum(sizes) == 1:
-                _require_no_data_frame(file, row)
+                _require_no_data_frame(file, row, is_stated=bool(self._columns))
         if sum(sizes) and not 0 < len(types) <= _MOST_KEYS:
             raise BadFileError(f"{file.name} has {len(types)} keys. Name those to read in columns")
         weights = [-(-size // max(sum(sizes) * len(types), 1))] * len(types)
@@ -155,14 +154,16 @@ def _require_lines(file: File, stream: Any) -> None:
         raise pa.ArrowInvalid("it does not begin with an object")
 
 
-def _require_no_data_frame(file: File, row: dict[str, Any]) -> None:
-    """Refuse a file's only row if it is a whole pandas table, or warn if it may be one."""
+def _require_no_data_frame(file: File, row: dict[str, Any], is_stated: bool) -> None:
+    """Refuse a file's only row if it is a whole pandas table, or may be one and is not stated."""
     indexes = {tuple(value) if isinstance(value, dict) else () for value in row.values()}
     index = indexes.pop() if len(indexes) == 1 else ()
     advice = "Save it with to_json(orient='records', lines=True)"
     is_numbered = "".join(index).isdigit() or (index and "".join(row).isdigit())
     if is_numbered or (row.keys() in _TABLES and isinstance(row["data"], list)):
         raise BadFileError(f"{file.name} holds a whole pandas table in one object. {advice}")
-    if index:
-        message = f"{file.name} is read as one row. If it is a whole pandas table: {advice}."
-        warnings.warn(message, stacklevel=1)
+    if index and not is_stated:
+        raise BadFileError(
+            f"{file.name} may hold a whole pandas table in one object. {advice}. If it is one row, "
+            "name its keys in columns"
+        )

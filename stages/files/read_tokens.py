@@ -141,8 +141,10 @@ def _shards(pattern: str, options: Mapping[str, Any]) -> list[Found]:
                 files += find_files([each], options)
         return files
 
-    stem = _PAIRED.sub("", pattern + "/*" * pattern.endswith("**"))
-    files = named(f"{stem}.bin", f"{stem}.idx") or find_files([pattern], options)
+    # A path may be one of Megatron's two files, or their name without an extension.
+    stem = _PAIRED.sub("", pattern)
+    files = named(pattern) if stem == pattern else []
+    files = files or named(f"{stem}.bin", f"{stem}.idx") or find_files([pattern], options)
     if pattern.endswith(".ds"):
         files += named(f"{pattern}.index", f"{pattern}.metadata")
     families: dict[str, list[Found]] = {}

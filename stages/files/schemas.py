@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import re
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 from urllib.parse import unquote
@@ -22,17 +21,36 @@ _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 def unify(
     named: Iterable[tuple[str, dict[str, pa.DataType]]], columns: Sequence[str] | None
 ) -> pa.Schema:
-    """The schema that holds the given columns, or all of them, of files with these types."""
+    """The schema that holds the given columns, or all of them, of files with these types.
+
+    A column that a file lacks is null there.
+    """
     files = list(named)
+    _require_related([(file, set(types)) for file, types in files], None)
     fields = {}
     for column in columns or dict.fromkeys(column for _, types in files for column in types):
+        is_index = not columns and _PANDAS_INDEX.fullmatch(column)
+        if is_index and not all(column in types for _, types in files):
+            continue  # pandas stores its row labels for some frames and not for others
         try:
             fields[column] = _type_of(column, files)
         except SchemaConflictError:
-            # pandas stores its row labels for some frames and not for others.
-            if columns or not _PANDAS_INDEX.fullmatch(column):
+            if not is_index:
                 raise
     return pa.schema(fields)
+
+
+def _require_related(files: list[tuple[str, set[str]]], columns: Sequence[str] | None) -> None:
+    """Raise if a file has none of the `columns`, or else none that another file has."""
+    holders = collections.Counter(name for _, names in files for name in names)
+    shared = columns or [name for name, count in holders.items() if count > 1]
+    for file, names in files[::-1] if len(files) > 1 else ():  # of two, the first sets the rule
+        if names and names.isdisjoint(shared):
+            which = "none of the columns" if columns else "no column in common with the others"
+            raise SchemaConflictError(
+                f"{file} has {which}, so its rows would be all null. If it is no shard, leave it "
+                "out with a pattern. Otherwise read it as a source of its own, and Mix them."
+            )
 
 
 def union(
@@ -48,11 +66,7 @@ def union(
             f"There is no column {missing[0]!r} in {files[0][0]}{others}, or any other file."
         )
     own = [(file, {n for n, kind in each.items() if kind != pa.null()}) for file, each in files]
-    holders = collections.Counter(name for _, names in own for name in names)
-    for file, names in own if len(own) > 1 else ():
-        if names.isdisjoint(columns or [name for name in names if holders[name] > 1]):
-            which = "none of the columns" if columns else "no column in common with the others"
-            warnings.warn(f"{file} has {which}. If it is no shard, leave it out.", stacklevel=1)
+    _require_related([(file, names or {""}) for file, names in own] if columns else own, columns)
     return pa.schema({column: types[column] for column in columns or types})
 
 
@@ -63,12 +77,10 @@ def _type_of(column: str, files: list[tuple[str, dict[str, pa.DataType]]]) -> pa
     kind, decider = pa.null(), ""
     for name, types in files:
         if column not in types:
-            raise SchemaConflictError(
-                f"Column {column!r} is in {holder} but not in {name}. Leave it out "
-                "with columns=[...], or read the files as two sources and Mix them."
-            )
+            _require_no_other_spelling(column, holder, name, types)
+            continue
         try:
-            wider = common_type(kind, types[column])
+            wider = common_type(kind, types[column], as_floats=True)
         except SchemaConflictError:
             raise SchemaConflictError(
                 f"Column {column!r} is {kind} in {decider} but {types[column]} in {name}. "
@@ -76,6 +88,15 @@ def _type_of(column: str, files: list[tuple[str, dict[str, pa.DataType]]]) -> pa
             ) from None
         kind, decider = wider, decider if wider == kind else name
     return kind
+
+
+def _require_no_other_spelling(column: str, holder: str, file: str, names: Iterable[str]) -> None:
+    for name in names:
+        if name.casefold() == column.casefold():
+            raise SchemaConflictError(
+                f"Column {column!r} of {holder} is spelt {name!r} in {file}. Rewrite one of them, "
+                "or read the files as two sources and Mix them."
+            )
 
 
 def partitions(

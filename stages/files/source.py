@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import os
-import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from pipeline.core import Source
@@ -19,6 +18,7 @@ from pipeline.storage.retry import redact
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
 from pipeline.util.memo import lazy
+from pipeline.util.warning import SkipWarning, warn
 from pipeline.writing import records
 from stages.files.file_set import Files, FileSet, Shard
 from stages.files.footers import Format, with_few_columns
@@ -81,6 +81,13 @@ class FileSource(Source):
         """The good files as one table. `types` are those of the partition keys."""
         return FileSet(shards, self._format(), self.columns, types)
 
+    def _find(self, kind: Format) -> list[Found]:
+        return kind.find(self._patterns(), self.storage_options or {})
+
+    def _agreed(self, found: list[Found], team: Team) -> list[Found]:
+        """The files that all ranks are to read, given those that this one has found."""
+        return found
+
     def _patterns(self) -> Sequence[Any]:
         return (self.paths,) if isinstance(self.paths, (str, os.PathLike)) else self.paths
 
@@ -109,7 +116,8 @@ class FileSource(Source):
         """The files, and each one's footer or what is wrong with it."""
         kind, patterns = self._format(), self._patterns()
         with team.together():
-            found = kind.find(patterns, self.storage_options or {})
+            found = self._find(kind)
+        found = self._agreed(found, team)
         files = [each.file for each in found]
         label = [redact(each) if "://" in each else os.path.abspath(each) for each in patterns]
         results = kind.examine(files, label, team)
@@ -123,9 +131,9 @@ class FileSource(Source):
                 good.append((found, result))
                 if not found.file.size and kind.may_have_no_bytes:
                     why = "It has no rows, unless its download or its write has failed"
-                    warnings.warn(f"{found.file.name} is empty. {why}.", stacklevel=1)
+                    warn(SkipWarning, f"{found.file.name} is empty. {why}.")
             elif self.on_bad_file == "skip":
-                warnings.warn(f"{result}. It is skipped.", stacklevel=1)
+                warn(SkipWarning, f"{result}. It is skipped.")
                 skipped.append(found.file.name)
             else:
                 skip = "" if result.is_foreign else " To go on without it, pass on_bad_file='skip'."
@@ -155,6 +163,9 @@ class FileShards(SourceShards):
     def identity(self, shard: int) -> Any:
         """A user's subclass of a reader may read the same files in another way."""
         return self.files.identity(shard) if self._is_built_in else super().identity(shard)
+
+    def earlier_identities(self, shard: int) -> Iterator[Any]:
+        return self.files.earlier_identities(shard) if self._is_built_in else iter(())
 
     def column_names(self) -> Collection[str] | None:
         known = getattr(self.files, "names", None) if self._is_built_in else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import gzip
 import io
@@ -14,6 +15,8 @@ import pyarrow as pa
 
 from pipeline.storage.files import File
 from pipeline.util import jobs
+
+UTF_8 = "utf-8"
 
 GROUP_BYTES = 4 * 2**20
 """About how much of a file that can seek makes one block."""
@@ -52,8 +55,30 @@ def codec_of(file: File) -> str | None:
 
 
 @contextlib.contextmanager
-def opened(file: File) -> Iterator[Any]:
-    """A buffered stream from a file's start. It can seek unless the file is compressed."""
+def opened(file: File, encoding: str = UTF_8) -> Iterator[Any]:
+    """A buffered stream from a file's start, which gives text of another encoding as UTF-8.
+
+    It can seek unless the file is compressed, or has such an encoding.
+    """
+    with _unpacked(file) as stream:
+        if encoding == UTF_8:
+            yield stream
+        else:
+            yield io.BufferedReader(
+                pa.transcoding_input_stream(pa.PythonFile(stream), encoding, UTF_8)
+            )
+
+
+def encoding_named(stage: object, name: str) -> str:
+    """The one name of an encoding that has several. Raises if there is no such encoding."""
+    try:
+        return codecs.lookup(name).name.removesuffix("-sig")
+    except LookupError:
+        raise ValueError(f"{type(stage).__name__}: there is no encoding {name!r}.") from None
+
+
+@contextlib.contextmanager
+def _unpacked(file: File) -> Iterator[Any]:
     raw = file.system.open(file, jobs.current_stop(), [(0, file.size or 0)])
     with contextlib.closing(raw):
         codec = codec_of(file)

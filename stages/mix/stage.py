@@ -12,7 +12,7 @@ from pipeline.core import Pipeline, Source
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan
-from pipeline.stage.base import Split, Stage
+from pipeline.stage.base import Split, Stage, Swaps
 from pipeline.stage.traits import Traits
 from stages.mix.listed import Listed
 from stages.mix.named import Named
@@ -200,8 +200,8 @@ class Mix(Source):
             if len({bool(getattr(traits, trait)) for traits in each}) > 1:
                 raise ValueError(f"Either all sources of {self} are {trait}, or none is.")
 
-    def _renewed(self) -> Mix:
-        return self._with_sources([pipeline._renewed_recipe() for pipeline in self._inner])
+    def _renewed(self, swaps: Swaps) -> Mix:
+        return self._with_sources([pipeline._renewed_recipe(swaps) for pipeline in self._inner])
 
     def _followed_by(self, later: Sequence[Stage]) -> Mix:
         mix = self

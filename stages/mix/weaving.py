@@ -44,6 +44,7 @@ class Woven(Junction):
                 shuffled_rows=max(layout.shuffled_rows for layout in layouts),
                 widest_row_bytes=sum(each.most_row_bytes for each in layouts) // len(layouts),
                 known_columns=frozenset().union(*(each.known_columns for each in layouts)),
+                moving=next(filter(None, (each.moving for each in layouts)), None),
                 split=layouts[0].split,
                 media=Media.of_all(layout.media for layout in layouts),
                 window_parts=context.window_parts,

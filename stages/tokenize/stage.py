@@ -20,7 +20,7 @@ from pipeline.data.rows import Rows, columns_of
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout, Padding
 from pipeline.planning.plan import Plan
-from pipeline.stage.base import Stage
+from pipeline.stage.base import Stage, Swaps
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import span
 from pipeline.util.memo import lazy
@@ -265,7 +265,7 @@ class Tokenize(Stage):
         usual = self._usual_columns(schema)
         return ContentKey.of(self, inputs, has_template, usual)
 
-    def _renewed(self) -> Tokenize:
+    def _renewed(self, swaps: Swaps) -> Tokenize:
         is_stale = "_encoder" in vars(self) and self._encoder.settings != settings_of(
             self.tokenizer
         )

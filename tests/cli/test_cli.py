@@ -111,7 +111,10 @@ def test_profile(run, counted):
 
 
 def test_trace(run, tmp_path):
-    recipe = "rows | SplitByNode() | Tokenize(tokenizer, 'c', add_eos=False) | Pack(5) | Batch(1) | Collate()"
+    recipe = (
+        "rows | SplitByNode() | Tokenize(tokenizer, 'c', add_eos=False) | Pack(5) "
+        "| Batch(1) | Collate()"
+    )
     status, text = run("trace", recipe, "--step", "1", "--world-size", "2", "--text")
     table = [line.split() for line in text.splitlines()]
     assert status == 0
@@ -178,7 +181,10 @@ def test_every_command_takes_updates(run):
 
 
 def test_peek_shows_what_packing_cuts_away_and_rows_of_several_micro_batches(run):
-    packs = "rows | Take(40) | Tokenize(tokenizer, 'c', add_eos=False) | Pack(4, 'best_fit', overlong='truncate')"
+    packs = (
+        "rows | Take(40) | Tokenize(tokenizer, 'c', add_eos=False) "
+        "| Pack(4, 'best_fit', overlong='truncate')"
+    )
     text = run("peek", f"{packs} | GlobalBatch(4, 1) | Collate(pad_id=1)", "--batches", "1")[1]
     assert "Lengths of input_ids in the first 40 documents" in text
     assert "Pack cuts away 37.5% of the tokens" in text  # of 1 + 7 tokens, 1 + 4 are kept

@@ -20,7 +20,7 @@ def keys_are_as_released():
 
 
 def load(loader, state, is_edited=False):
-    """Load a state. One of version 3 cannot tell an upgrade from an edit, so both are vouched for."""
+    """Load a state. One of version 3 cannot tell an upgrade from an edit, so it is vouched for."""
     try:
         loader.load_state_dict(state)
     except ValueError as error:

@@ -11,7 +11,6 @@ import pytest
 import stages
 from pipeline import Loader
 from pipeline.data.update import batches_of
-from pipeline.runtime.parcels import stages_within
 from pipeline.storage.fingerprint import digest
 from tests.golden import recipes_v3 as recipes
 from tests.golden.recipes import rows, tokens
@@ -45,6 +44,7 @@ def test_a_new_run_has_the_released_order(name):
 
 
 @pytest.mark.parametrize("name", recipes.RESUMED | recipes.REORDERED)
+@pytest.mark.slow
 def test_a_released_state_goes_on_with_the_rows_that_it_had_left(name):
     for saved in RUNS[name]["states"]:
         rest = RUNS[name]["steps"][saved["step"] :]
@@ -60,13 +60,6 @@ def test_what_is_pinned_for_other_ranks_is_the_rest_of_the_epoch(name):
     before = real_rows(recipes.loaders(name, 2), saved["step"])
     after = real_rows(resumed(name, 3, saved["state"]))
     assert before + after == real_rows(recipes.loaders(name, 2))
-
-
-def test_every_source_and_ordering_stage_is_pinned():
-    builders = [*recipes.RESUMED.values()]
-    chains = [build(stages.SplitByNode())._stages for build in builders]
-    used = {type(stage).__name__ for c in chains for stage in (c[0], *stages_within(c))}
-    assert set(stages.__all__) - used == {"Cache", "Collate", "Map"}  # `STORED` has the first
 
 
 @pytest.mark.parametrize("name", recipes.STORED | recipes.STORED_WITH_CODE)

@@ -257,6 +257,7 @@ print(len(ReadParquet(sys.argv[1]) | {stages}))
 
 
 @pytest.mark.parametrize("stages", ["Filter(keep)", "Map(keep) | Cache(sys.argv[1] + '-cache')"])
+@pytest.mark.slow
 def test_after_a_kill_it_goes_on_and_racing_does_no_harm(write, log, stages):
     data, script = write(3, 3, 3), KILLABLE.format(stages=stages)
     assert (

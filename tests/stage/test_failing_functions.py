@@ -188,6 +188,7 @@ def test_a_rank_whose_only_row_is_bad_gets_another_ranks_as_filler(write):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.slow
 def test_one_bad_row_may_come_any_number_of_times(write, packed):
     rows = ReadParquet(write(2, input_ids=lambda n: [n, n]))
     for rank, count in enumerate([120, 0]):

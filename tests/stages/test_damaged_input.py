@@ -68,6 +68,7 @@ def places_in(value, path=()):
 
 
 @pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.slow
 def test_a_damaged_state_is_refused_or_goes_on_within_the_epoch(write, mixed):
     rows, state = ReadParquet(write(40)) | Shuffle(), None
 

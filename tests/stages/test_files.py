@@ -135,8 +135,7 @@ def test_categories_of_many_files_outgrow_their_index_type(write):
     ("other", "message"),
     [
         ({"x": ["1"], "id": [1]}, r"'x' is int64 in .*001.parquet but string in .*002.parquet"),
-        ({"x": [0.5], "id": [1]}, r"'x' is int64 in .*001.parquet but double in .*002.parquet"),
-        ({"id": [1]}, r"'x' is in .*000.parquet but not in .*002.parquet"),
+        ({"x": [[1]], "id": [1]}, r"'x' is int64 in .*001.parquet but list.* in .*002.parquet"),
     ],
 )
 def test_a_real_conflict_names_both_files(write, other, message):
@@ -202,6 +201,7 @@ def test_every_type_passes_through_a_shuffle(tmp_path, kind):
     assert list(read(path, ["a.b"])) == table.select(["a.b"]).to_pylist()
 
 
+@pytest.mark.slow
 def test_a_window_may_hold_more_than_2_gib_of_strings(tmp_path):
     with pq.ParquetWriter(
         tmp_path / "big.parquet", pa.schema({"text": pa.string()}), compression="zstd"

@@ -77,9 +77,9 @@ def test_new_data_behind_an_iterable_is_noticed(tmp_path):
         ]
 
 
-def test_reading_all_splits_of_a_saved_dataset_as_one_warns(tmp_path, recwarn):
+def test_reading_all_splits_of_a_saved_dataset_as_one_is_refused(tmp_path, recwarn):
     datasets.Dataset.from_dict({"id": range(10)}).train_test_split(2).save_to_disk(tmp_path / "d")
     recwarn.clear()
     assert (len(ReadArrow(tmp_path / "d/train")), len(recwarn)) == (8, 0)
-    with pytest.warns(UserWarning, match=r"splits \['test', 'train'\] .* are all read as one"):
-        assert len(ReadArrow(tmp_path / "d")) == 10
+    with pytest.raises(ValueError, match=r"splits \['test', 'train'\] .* would be read as one"):
+        len(ReadArrow(tmp_path / "d"))

@@ -230,6 +230,7 @@ def test_a_state_names_what_has_changed():
 
 @settings(seeded, max_examples=EXAMPLES // 4)
 @given(st.data())
+@pytest.mark.slow
 def test_through_any_changes_each_virtual_rank_goes_on_token_for_token(data):
     draw = data.draw
     with small_world() as write:

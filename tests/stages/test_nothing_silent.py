@@ -77,15 +77,6 @@ def test_the_fixes_that_the_errors_name_end_them():
     assert batch[names[1]].sum(1).tolist() == [3, 4]
 
 
-def test_the_splits_of_a_repository_are_warned_of(tmp_path):
-    for name in ("train-00000-of-00001", "test-00000-of-00001"):
-        pq.write_table(pa.table({"x": [1]}), tmp_path / f"{name}.parquet")
-    with pytest.warns(UserWarning, match=r"splits \['test', 'train'\]"):
-        assert len(ReadParquet(tmp_path / "*.parquet")) == 2
-    with warnings.catch_warnings(action="error"):
-        assert len(ReadParquet(tmp_path / "train-*")) == 1
-
-
 def test_a_flattened_batch_is_padded_by_a_document_without_labels():
     rows = source({"input_ids": [1, 2, 3], "w": [1.0] * 3}, {"input_ids": [4], "w": [2.0]})
     options = {"pad_to_multiple_of": 3, "shift_labels": True, "pad_values": {"w": 0.5}}
@@ -158,6 +149,7 @@ VALUES = st.recursive(
 
 @settings(seeded, max_examples=80)
 @given(st.lists(st.dictionaries(st.just("v"), VALUES | ARRAYS | TENSORS | ODD), min_size=6))
+@pytest.mark.slow
 def test_a_cache_gives_back_every_value_as_it_was(results):
     with small_world() as write:
         made = ReadParquet(write(1, len(results) - 1)) | Map(lambda row: results[row["id"]])

@@ -3,13 +3,16 @@
 import csv
 import gzip
 import io
+import math
 from unittest import mock
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline import SkipWarning
 from stages import ReadCsv, ReadParquet
 from tests.test_laws import seeded
 
@@ -37,7 +40,7 @@ def saved(folder, *contents):
         CLEAN[:-1],
         CLEAN.replace("h\n", "h\r\n").replace("0\n", "0\r\n"),
         CLEAN.replace("h\n", "h\r").replace("0\n", "0\r"),
-        CLEAN.replace("0\n", "0\n\n,,\n \n") + ",,\n\n",
+        CLEAN.replace("0\n", "0\n\n \n") + ",,\n\n",
         "Tides\n\n" + CLEAN,
         "Tides\n" + CLEAN,
         "Tides\n" + SEMICOLONS,
@@ -56,6 +59,9 @@ def test_a_file_as_it_is_saved(tmp_path, content):
     [
         ([["1", "", "-20"]], [1, None, -20]),
         ([["1.50", "3", "1e-3"]], [1.5, 3.0, 0.001]),
+        ([["1.5", "NaN", "-inf"]], [1.5, math.nan, -math.inf]),
+        ([["NaN", "nan"]], ["NaN", "nan"]),
+        ([[" 1.5", " 2"]], [1.5, 2.0]),
         ([["007", "8"]], ["007", "8"]),
         ([["null", "NA", "", "true"]], ["null", "NA", "", "true"]),
         ([["2024-01-02", "2024-01-03"]], ["2024-01-02", "2024-01-03"]),
@@ -72,14 +78,6 @@ def test_a_column_is_numbers_only_if_all_its_values_are_written_so(tmp_path, fil
     assert list(map(repr, found)) == list(map(repr, expected))
 
 
-def test_decimal_commas_are_warned_of_and_types_can_be_stated(tmp_path):
-    folder = saved(tmp_path, "zip;price;on\n12345;1,5;true\n")
-    with pytest.warns(UserWarning, match="types=.'price': float"):
-        assert list(ReadCsv(folder)) == [{"zip": 12345, "price": "1,5", "on": "true"}]
-    stated = ReadCsv(folder, types={"zip": str, "price": pa.float32(), "on": bool})
-    assert list(stated) == [{"zip": "12345", "price": 1.5, "on": True}]
-
-
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
@@ -94,7 +92,13 @@ def test_decimal_commas_are_warned_of_and_types_can_be_stated(tmp_path):
         ('a,b\n1,2\n3,"x\n5,6\n', {}, "never closed"),
         ("a,a\n1,2\n", {}, "two columns of one name"),
         ("a,b\n1,caf\xe9\n".encode("cp1252"), {}, "not UTF-8"),
-        ("a,b\n1,2\n".encode("utf-16"), {}, "UTF-16"),
+        ("a,b\n1,2\n".encode("utf-16"), {}, "not UTF-8.*encoding="),
+        ("5,ebb,1.5\n6,flow,2.5\n", {}, "number above a column of numbers.*skip_rows=0.*names="),
+        ("a;b\n1,5;x\n", {}, "numbers with commas.*types="),
+        ('a,b\n"1,234",x\n', {"types": {"a": float}}, "may separate thousands"),
+        ('a,b\n"say \\"hi\\" now",x\n', {}, "backslash before a quote.*escape="),
+        ('a,b\n"Well" he said,x\n', {}, "stray quote in line 2.*quote=None"),
+        ('a\tb\n1\t"Well\n2\tplain\n3\tis 6"\n', {}, "1 rows if .* 3 if .*quote=None"),
         ('{"a": 1, "b": 2}\n', {}, "ReadJson"),
         ("a,b\n1,x\n", {"types": {"b": int}}, "Column 'b' of .*0.csv is not int64.*'x'"),
         ("a,b\n1,x\n", {"types": {"c": int}}, "types names .'c'"),
@@ -114,7 +118,7 @@ def test_the_options_settle_what_is_ambiguous(tmp_path):
 
 def test_empty_shards_and_a_single_column(tmp_path):
     folder = saved(tmp_path, "text\none, two\nthree\n", "", "text\n", 'text\n""\n')
-    with pytest.warns(UserWarning, match="1.csv is empty"):
+    with pytest.warns(SkipWarning, match="1.csv is empty"):
         assert [row["text"] for row in ReadCsv(folder)] == ["one, two", "three", ""]
 
 
@@ -140,11 +144,60 @@ def test_blocks_end_between_rows(tmp_path_factory, texts, size, stray):
         csv.writer(content).writerow([f"<{text}"])
     folder = saved(tmp_path_factory.mktemp("blocks"), "k,v\n" + content.getvalue())
     with mock.patch("stages.files.read_csv.GROUP_BYTES", size):
-        assert [row["v"] for row in ReadCsv(folder)] == [f"<{text}" for text in texts]
+        assert [row["v"] for row in ReadCsv(folder, quote='"')] == [f"<{text}" for text in texts]
 
 
-def test_numbers_after_a_space_are_warned_of_and_can_be_typed(tmp_path):
-    folder = saved(tmp_path, "name, depth\nebb, 1.5\nflow, 2\n")
-    with pytest.warns(UserWarning, match="'depth' has numbers among spaces"):
-        assert [row["depth"] for row in ReadCsv(folder)] == [" 1.5", " 2"]
-    assert [row["depth"] for row in ReadCsv(folder, types={"depth": float})] == [1.5, 2.0]
+@pytest.mark.parametrize(
+    ("content", "options", "expected"),
+    [
+        ("5,ebb\n6,flow\n", {"names": ["a", "b"]}, [(5, "ebb"), (6, "flow")]),
+        ("x,y\n5,ebb\n", {"names": ["a", "b"], "skip_rows": 1}, [(5, "ebb")]),
+        ("a;b\n1,5;x\n", {"types": {"a": pa.float32()}}, [(1.5, "x")]),
+        ("a,b\n12345,true\n", {"types": {"a": str, "b": bool}}, [("12345", True)]),
+        ('a,b\n"say \\"hi\\"",c:\\d\n', {"escape": "\\"}, [('say "hi"', "c:\\d")]),
+        ('a,b\n"x",y"\n', {"quote": None}, [('"x"', 'y"')]),
+        ("a,b\n'x,y',z\n", {"quote": "'"}, [("x,y", "z")]),
+        ('a\tb\n1\t"Well\n2\t6" tall\n', {}, [(1, '"Well'), (2, '6" tall')]),
+        ("a,b\n1,café\n".encode("cp1252"), {"encoding": "cp1252"}, [(1, "café")]),
+        ("a\tb\r\n1\tcafé\r\n".encode("utf-16"), {"encoding": "utf-16"}, [(1, "café")]),
+        ("a,b\n1,x\n,\n2,y\n,\n", {}, [(1, "x"), (None, ""), (2, "y")]),
+        ("a,b\n1,x\n,\n2,y\n,\n", {"empty_rows": "skip"}, [(1, "x"), (2, "y")]),
+        ("a,b\n1,x\n,\n", {"empty_rows": "keep"}, [(1, "x"), (None, "")]),
+    ],
+)
+def test_each_option_gives_its_values(tmp_path, content, options, expected):
+    rows = ReadCsv(saved(tmp_path, content), **options)
+    assert list(rows) == [{"a": a, "b": b} for a, b in expected]
+
+
+@settings(seeded, max_examples=40)
+@given(
+    st.lists(st.text('a,;"\n\t\\ é', max_size=6), min_size=2, max_size=8),
+    st.sampled_from(",;\t"),
+)
+def test_what_pandas_saves_is_read_or_refused_with_an_option(tmp_path_factory, texts, delimiter):
+    table = pd.DataFrame({"id": range(len(texts)), "text": [f"<{text}" for text in texts]})
+    folder = saved(tmp_path_factory.mktemp("pandas"), table.to_csv(sep=delimiter, index=False))
+    try:
+        rows = list(ReadCsv(folder))
+    except ValueError as error:
+        assert "quote=" in str(error)
+        rows = list(ReadCsv(folder, quote='"'))
+    assert rows == table.to_dict("records")
+
+
+def test_a_header_may_be_longer_than_the_first_look_at_a_file(tmp_path):
+    names = [f"a rather long feature {n}" for n in range(4000)]
+    folder = saved(tmp_path, ",".join(names) + "\n" + ",".join(["x"] * 4000))
+    assert list(ReadCsv(folder, names[-1:])) == [{names[-1]: "x"}]
+
+
+def test_an_open_quote_is_parsed_past_only_a_few_times(tmp_path):
+    folder = saved(tmp_path, 'a,b\n1,"x\n' + '2,say ""so""\n' * 20_000)
+    with (
+        mock.patch("stages.files.read_csv.GROUP_BYTES", 100),
+        mock.patch.object(pa.csv, "read_csv", wraps=pa.csv.read_csv) as parsed,
+        pytest.raises(ValueError, match="never closed"),
+    ):
+        len(ReadCsv(folder))
+    assert parsed.call_count < 20

@@ -56,9 +56,10 @@ def test_a_file_as_people_save_it_gives_the_rows_as_written(folder, name, conten
 
 def test_keys_are_those_of_all_files(folder):
     write_json(folder / "a.jsonl", [{"a": math.inf}])
-    write_json(folder / "b.jsonl", [{"b": "x"}])
+    write_json(folder / "b.jsonl", [{"a": None, "b": "x"}])
     assert list(ReadJson(folder)) == [{"a": math.inf, "b": None}, {"a": None, "b": "x"}]
-    assert list(ReadJson(folder, "b")) == [{"b": None}, {"b": "x"}]
+    with pytest.raises(ValueError, match=r"a\.jsonl has none of the columns"):
+        len(ReadJson(folder, "b"))
     with pytest.raises(ValueError, match="no column 'c'"):
         len(ReadJson(folder, ["a", "c"]))
 
@@ -155,7 +156,7 @@ def test_carriage_returns_among_line_feeds_are_named(tmp_path):
         len(ReadJson(tmp_path / "rows.jsonl"))
 
 
-def test_with_columns_a_cut_file_is_found_and_a_stray_is_warned_of(tmp_path):
+def test_with_columns_a_cut_file_is_found_and_a_stray_is_refused(tmp_path):
     (folder := tmp_path / "rows").mkdir()
     (folder / "a.jsonl").write_text('{"id": 1}\n{"id": 2}\n')
     (folder / "b.jsonl").write_text('{"id": 3}\n{"id": 4}\n{"id":')
@@ -163,7 +164,7 @@ def test_with_columns_a_cut_file_is_found_and_a_stray_is_warned_of(tmp_path):
         assert len(ReadJson(folder, "id", on_bad_file="skip")) == 2
     (folder / "b.jsonl").write_text('{"rows": 2}')
     for columns in ("id", None):
-        with pytest.warns(UserWarning, match=r"b\.jsonl has no.* If it is no shard"):
+        with pytest.raises(ValueError, match=r"b\.jsonl has no.* If it is no shard"):
             len(ReadJson(folder, columns))
 
 
@@ -182,7 +183,7 @@ def test_the_blocks_that_an_order_depends_on_stay_where_they_are(tmp_path):
 
 @pytest.mark.parametrize("row", [{"a": {"0": 1}, "b": 2}, {"a": {"x": 1}}, {"a": {}}, {"a": 1}])
 def test_a_single_row_is_not_taken_for_a_table(tmp_path, row):
-    assert list(ReadJson(write_json(tmp_path / "a.json", [row]))) == [row]
+    assert list(ReadJson(write_json(tmp_path / "a.json", [row]), list(row))) == [row]
 
 
 @pytest.mark.parametrize("key", [rb'"\u00e9/b"', rb'"\u00e9\/b"', '"\xe9/b"'.encode()])

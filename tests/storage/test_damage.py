@@ -36,6 +36,7 @@ STORED = {
 
 @pytest.mark.parametrize("during", [False, True])
 @pytest.mark.parametrize("kind", STORED)
+@pytest.mark.slow
 def test_damage(write, cache, monkeypatch, kind, during):
     monkeypatch.setattr("pipeline.census.files.BLOCK_ROWS", 64)
     monkeypatch.setattr("stages.cache.parts._BATCH_ROWS", 64)

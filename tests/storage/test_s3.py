@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -14,6 +15,7 @@ import pytest
 from pipeline import Loader
 from stages import Batch, Cache, Filter, Map, ReadParquet, Shuffle, SplitByNode
 from tests.helpers import Log, plains, real
+from tests.stages import test_delta
 
 RCLONE = os.environ.get("EVENFEED_TEST_RCLONE") or shutil.which("rclone")
 pytestmark = pytest.mark.skipif(
@@ -113,3 +115,15 @@ def test_rows_are_written_to_a_bucket_by_two_jobs_at_once(options, write):
         jobs = [pool.submit(recipe.write, url, storage_options=options) for _ in range(2)]
         assert [sum(job.result()) for job in jobs] == [2400, 2400]
     assert list(ReadParquet(url, storage_options=options)) == list(recipe)
+
+
+def test_a_delta_table_in_a_bucket_has_the_rows_of_each_version(options, tmp_path):
+    s3, folder = fsspec.filesystem("s3", **options), tmp_path / "table"
+    for number, change in enumerate(test_delta.HISTORY):
+        change(folder)
+        for file in filter(Path.is_file, folder.rglob("*")):
+            s3.pipe_file(f"bucket/delta{number}/{file.relative_to(folder)}", file.read_bytes())
+        rows = ReadParquet(f"s3://bucket/delta{number}", storage_options=options)
+        assert test_delta.by_id(rows) == test_delta.expected(folder)
+    with pytest.raises(FileNotFoundError, match="has been vacuumed"):
+        len(ReadParquet(f"s3://bucket/delta{number}", storage_options=options, table_version=0))

@@ -57,6 +57,7 @@ def test_the_state_after_a_break_is_the_place_of_the_break(rows):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_a_stock_loaders_workers_move_on_and_refuse_to_repeat(rows, persistent):
     dataset = (recipe := rows | Batch(2) | Collate()).to_torch()
     loader = DataLoader(dataset, batch_size=None, num_workers=2, persistent_workers=persistent)

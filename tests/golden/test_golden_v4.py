@@ -1,0 +1,45 @@
+"""The orders of the stages that came after version 3. Add to the file, and change nothing in it.
+
+`python -m tests.golden.test_golden_v4` adds the recipes that it lacks.
+"""
+
+import json
+
+import pytest
+
+import stages
+from pipeline.data.update import batches_of
+from pipeline.runtime.parcels import stages_within
+from stages import Batch, ReadText, Shuffle, SplitByNode
+from tests.golden import recipes_v3
+
+ORDERS = recipes_v3.HERE / "orders-v4.json"
+RECIPES = {
+    "text": lambda split: (
+        ReadText(recipes_v3.HERE / "lines.txt") | Shuffle(3, window=9) | split | Batch(4)
+    ),
+}
+
+
+def steps_of(name):
+    """The `index` of each batch in two epochs, for each of two ranks."""
+    recipes = (RECIPES[name](SplitByNode(rank, 2)).at_epoch(e) for e in (0, 1) for rank in (0, 1))
+    return [[b.index.tolist() for item in recipe for b in batches_of(item)] for recipe in recipes]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_new_run_has_the_pinned_order(name):
+    assert steps_of(name) == json.loads(ORDERS.read_text())[name]
+
+
+def test_every_source_and_ordering_stage_is_pinned():
+    builders = [*recipes_v3.RESUMED.values(), *RECIPES.values()]
+    chains = [build(SplitByNode())._stages for build in builders]
+    used = {type(stage).__name__ for c in chains for stage in (c[0], *stages_within(c))}
+    assert set(stages.__all__) - used == {"Cache", "Collate", "Map"}  # `STORED` has the first
+
+
+if __name__ == "__main__":
+    pinned = json.loads(ORDERS.read_text())
+    pinned |= {name: steps_of(name) for name in RECIPES if name not in pinned}
+    ORDERS.write_text(json.dumps(pinned) + "\n")
