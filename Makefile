@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 LOWEST_VENV ?= .venv-lowest
+TORCHTITAN = torchtitan spmd_types torch_checkpointing
 
-.PHONY: test test-slow test-frameworks test-tokenizers-1 test-lowest lint docs demo bench
+.PHONY: test test-slow test-frameworks test-gpu test-tokenizers-1 test-lowest lint docs demo bench
 
 test: $(VENV)/has-dev
 	$(VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks and not slow"
@@ -13,6 +14,11 @@ test-slow: $(VENV)/has-dev
 
 test-frameworks: $(VENV)/has-dev
 	$(VENV)/bin/pytest -m frameworks
+
+test-gpu: $(VENV)/has-dev
+	$(VENV)/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('There is no GPU.')"
+	$(VENV)/bin/pytest -m gpu
+	$(VENV)/bin/python benchmarks/waiting.py
 
 # transformers rules version 1 out, so it stands in a folder of its own, ahead of the other.
 test-tokenizers-1: $(VENV)/has-dev
@@ -59,8 +65,10 @@ endef
 $(VENV)/has-core: pyproject.toml constraints.txt
 	$(call install,$(VENV),)
 
+# torchtitan's bound on datasets rules out that of the other frameworks.
 $(VENV)/has-dev: pyproject.toml constraints.txt
 	$(call install,$(VENV),[dev])
+	$(VENV)/bin/pip install --quiet --no-deps --constraint constraints.txt $(TORCHTITAN)
 
 # litdata brings torchvision, for images only, and that fails to import beside a CPU build of torch.
 # Mosaic Streaming's bounds on numpy and transformers rule out those of the other contenders.

@@ -5,10 +5,12 @@ Each is built small, with random weights. The oracle is the model on longer docu
 
 import collections
 import contextlib
-import warnings
+import copy
+from unittest import mock
 
 import torch
 import transformers
+from accelerate.utils import convert_outputs_to_fp32
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pipeline import Loader
@@ -49,25 +51,35 @@ def built_small(kind):
     return None
 
 
-def verdict(model):
-    """What the bridge does with a model, and what the model then gives."""
+def verdict(model, precision):
+    """What the bridge does with a model in some precision, and whether it is right in float32."""
     rows = FromIterable(lambda: [{"input_ids": ids} for ids in DOCUMENTS])
     loader = Loader(rows | Pack(40) | Batch(1) | Collate())
     (batch,) = loader
     alone = torch.cat([model(torch.tensor([ids]), use_cache=False).logits[0] for ids in DOCUMENTS])
 
-    def is_right(**options):
+    def is_right():
         with contextlib.suppress(TypeError, RuntimeError):
-            return (model(**batch, **options).logits[0] - alone).norm() < 1e-4 * alone.norm()
+            return (model(**batch).logits[0] - alone).norm() < 1e-4 * alone.norm()
         return False
 
-    with warnings.catch_warnings(record=True) as caught, documents_apart([model], loader):
-        warnings.simplefilter("always")
-        with contextlib.suppress(ValueError):
-            result = "right" if is_right() else "WRONG"
-            is_unchecked = any("cannot check" in str(each.message) for each in caught)
-            return f"{'warned of' if is_unchecked else 'accepted'}, and {result}"
-    return "REFUSED, though right" if is_right(use_cache=False) else "refused, and wrong"
+    with in_precision(model, precision), documents_apart([model], loader):
+        try:
+            model(**batch)
+        except Exception as error:
+            refusal = "untried" if "cannot check" in str(error) else "refused"
+        else:
+            refusal = None
+    if refusal:
+        return f"{refusal.upper()}, though right" if is_right() else f"{refusal}, and wrong"
+    with documents_apart([model], loader):
+        return "accepted, and right" if is_right() else "accepted, and WRONG"
+
+
+def in_precision(model, precision):
+    """A block in which autocast and a cast to float32 are within `forward`, as under accelerate."""
+    autocast = torch.autocast("cpu", precision, enabled=precision != torch.float32)
+    return mock.patch.object(model, "forward", convert_outputs_to_fp32(autocast(model.forward)))
 
 
 if __name__ == "__main__":
@@ -76,6 +88,8 @@ if __name__ == "__main__":
     with torch.no_grad():
         for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             model = built_small(kind)
-            found["not built small" if model is None else verdict(model)].append(kind)
+            for precision in (torch.float32, torch.bfloat16, torch.float16):
+                result = verdict(copy.deepcopy(model), precision) if model else "not built small"
+                found[f"{precision}, {result}"].append(kind)
     for result, kinds in sorted(found.items()):
         print(f"{result}: {len(kinds)} ({', '.join(kinds)})")

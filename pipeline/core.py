@@ -100,8 +100,10 @@ class Pipeline:
         """Divide among the ranks what each would have to do before its first step.
 
         That is any `Cache`, the facts that `len` needs, and those of stages before the split. Every
-        rank must call it.
+        rank must call it. `group` is by default that of `SplitByNode`.
         """
+        if group is None and (split := self._traits_so_far().split):
+            group = distributed.named_group(split._group_name)
         return self._prepare(group, everything=False)
 
     def _prepare(self, group: Any, everything: bool) -> Pipeline:

@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Literal
 
+from pipeline.data.targets import Rule
 from pipeline.epoch.updates import Updates
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
@@ -35,6 +36,10 @@ class GlobalBatch(Updating):
         virtual_ranks: What precedes this stage is planned for so many ranks, whatever the job has.
             Every size is a multiple of it. The default is the greatest common divisor of the sizes
             and 8, or 1 without a split. For a large job, state its largest world size.
+        targets: What the loss is a mean over: `"tokens"`, the labels that are not -100; `"rows"`;
+            or a function that counts it in a micro-batch. By default it is tokens for labels that
+            are integers, and rows for scores, soft labels and a batch without labels. Where labels
+            copy the ids, a row's first is not counted, since a causal model never learns it.
 
     >>> from stages import FromIterable, SplitByNode
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(8)))
@@ -52,6 +57,7 @@ class GlobalBatch(Updating):
     remainder: Literal["keep", "pad", "drop"] = "keep"
     _: dataclasses.KW_ONLY
     virtual_ranks: int | None = None
+    targets: Rule = None
 
     def __post_init__(self) -> None:
         if isinstance(self.size, Mapping):
@@ -68,6 +74,8 @@ class GlobalBatch(Updating):
         self._require_count("micro", optional=True)
         self._require_count("virtual_ranks", optional=True)
         self._require_choice("remainder", ("keep", "pad", "drop"))
+        if not callable(self.targets):
+            self._require_choice("targets", ("tokens", "rows", None))
         for size in self._sizes.values():
             if size % (self.virtual_ranks or 1):
                 raise ValueError(

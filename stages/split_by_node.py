@@ -34,8 +34,8 @@ class SplitByNode(Split):
             everything.
         even: With `False`, ranks may take unequal steps. That is for jobs without collectives.
         split_batches: Cuts each batch across the ranks, instead of dealing whole ones.
-        group: With tensor parallelism, the data-parallel group, or that dimension of a
-            `DeviceMesh`.
+        group: With tensor parallelism, the data-parallel group, or those dimensions of a
+            `DeviceMesh`. `gather`, `prepare` and an update's `targets` then keep to it.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(5)))

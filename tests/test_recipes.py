@@ -61,6 +61,18 @@ def test_scoring_is_killed_and_finished_on_two_ranks(tmp_path):
     assert trained == pytest.approx(total / 2, abs=5)
 
 
+def test_a_mesh_has_the_losses_of_one_rank_and_resumes_on_it(tmp_path):
+    def losses(ranks, *options):
+        job = [*TORCHRUN, f"--nproc-per-node={ranks}", "recipes/mesh.py", "--steps=14", *options]
+        printed = python(*job, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1").stdout
+        return {name: float(loss) for name, loss in re.findall(r"(.+): (\d\S+)", printed)}
+
+    alone, saving = losses(1), ["--checkpoint", tmp_path]
+    assert len(alone) == 16 and alone["Step 14"] < 0.9 * alone["Step 1"]
+    assert losses(4, "--tensor-parallel=2", *saving) == pytest.approx(alone, abs=3e-4)
+    assert losses(1, *saving) == pytest.approx(dict(list(alone.items())[10:]), abs=3e-4)
+
+
 def test_tool_calls_with_a_public_tokenizer_and_template():
     options = ["--messages", "m", "--chat-template", FOLDER / "qwen3.jinja", "--epochs", "1"]
     assert_learns(python("recipes/sft.py", *options, "--batch-size", "8"))

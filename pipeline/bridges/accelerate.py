@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
+from accelerate.scheduler import AcceleratedScheduler
 
 from pipeline.bridges import updates
-from pipeline.bridges.common import is_filler, no_loss, require_split
-from pipeline.bridges.documents import documents_apart, refusal
+from pipeline.bridges.common import is_filler, no_loss, require_split, watching
+from pipeline.bridges.documents import refusal
 from pipeline.data.fields import POSITIONS
 from pipeline.data.rows import Item
 from pipeline.epoch.resume import Position
@@ -23,7 +24,7 @@ __all__ = ["prepare_loader"]
 
 
 def prepare_loader(accelerator: Accelerator, loader: Loader, *, checkpoint: bool = True) -> Loader:
-    """The loader to use in place of this one. `accelerator.prepare` would leave it as it is.
+    """The loader to use in place of this one. `accelerator.prepare` refuses a `Loader`.
 
     Its batches arrive on the accelerator's device, `accumulate` syncs on its last batch,
     `gather_for_metrics` leaves out its filler, `backward` takes a batch of filler alone for zero
@@ -84,6 +85,8 @@ class Prepared(Loader):
     end_of_dataloader = False
     remainder = 0
     _is_for_evaluation = False
+    _is_bridged = True
+    _last_loss: torch.Tensor | None = None  # of a batch with a real row
 
     def __init__(
         self, accelerator: Accelerator, loader: Loader, framework: str, model_parallel: int
@@ -105,11 +108,13 @@ class Prepared(Loader):
     def __iter__(self) -> Iterator[Item]:
         if self._is_for_evaluation:
             self.set_epoch(self.epoch)  # so it begins at the start, also after a break
+        elif self._is_own_loop:
+            _require_one_step_for_each_update(self._accelerator)
         self._leave_broken_pass()
         epoch, start = self.epoch, self._start()
         self._state._add_dataloader(self)
         try:
-            with self.documents_apart(self._accelerator._models if self._is_own_loop else []):
+            with self.watching(self._accelerator._models if self._is_own_loop else []):
                 for batch in super().__iter__():
                     self._require_whole_documents(batch)
                     self.end_of_dataloader, self._update_start = self.epoch != epoch, start
@@ -130,10 +135,10 @@ class Prepared(Loader):
         self._update_start = None
         self._accelerator.step -= self._accelerator.step % self._state.num_steps
 
-    def documents_apart(self, models: Iterable[torch.nn.Module]) -> AbstractContextManager[None]:
-        """A block within which some models keep this loader's packed documents apart."""
+    def watching(self, models: Iterable[torch.nn.Module]) -> AbstractContextManager[None]:
+        """A block within which some models take this loader's batches rightly."""
         models = () if self._has_context_parallelism else models
-        return documents_apart(models, self, sharded=ulysses_size(self._accelerator) > 1)
+        return watching(models, self, sharded=ulysses_size(self._accelerator) > 1)
 
     @property
     def _has_context_parallelism(self) -> bool:
@@ -151,7 +156,8 @@ class Prepared(Loader):
     def gather(self, values: Any) -> Any:
         """The real rows of the latest batch's values, once from each data-parallel rank."""
         batch = self._last_marks
-        if self._model_parallel > 1 and torch.distributed.get_rank() % self._model_parallel:
+        is_peer = self._model_parallel > 1 and torch.distributed.get_rank() % self._model_parallel
+        if is_peer and batch._group is None:
             batch = Item({}, batch.index, torch.zeros_like(torch.as_tensor(batch.valid)))
         return gather(batch, values)
 
@@ -165,6 +171,7 @@ class _PreparedMicroBatches(Prepared, updates.MicroBatches):
 
     def __iter__(self) -> Iterator[Item]:
         for batch in super().__iter__():
+            updates.require_known_targets(self, self._last_marks, self._accelerator._models)
             self.end_of_dataloader &= self.is_at_end_of_update
             self._accelerator.step = self.place  # `accumulate` counts one more, and syncs by that
             yield batch
@@ -172,6 +179,18 @@ class _PreparedMicroBatches(Prepared, updates.MicroBatches):
     @property
     def is_at_end_of_update(self) -> bool:
         return self.place == self.per_update - 1
+
+
+def _require_one_step_for_each_update(accelerator: Accelerator) -> None:
+    """A prepared scheduler steps once for each rank, as suits a length from before the split."""
+    for scheduler in accelerator._schedulers if accelerator.num_processes > 1 else ():
+        is_own = type(scheduler) is AcceleratedScheduler  # DeepSpeed steps the others
+        if is_own and scheduler.step_with_optimizer and not scheduler.split_batches:
+            raise ValueError(
+                f"A prepared scheduler takes {accelerator.num_processes} steps for each update, "
+                "and the loader's length is that of one rank, so it would run out early. Keep it "
+                "out of accelerator.prepare, and step it if accelerator.sync_gradients."
+            )
 
 
 def _gather(
@@ -189,10 +208,17 @@ def _backward(accelerator: Accelerator, original: Any, loss: Any, **options: Any
     loader = accelerator.gradient_state.active_dataloader
     if isinstance(loader, Prepared) and is_filler(loader._last_marks.valid):
         given, loss = loss, no_loss(loss)
-        given.data = loss.detach().clone()  # the caller goes on to log it
+        if loader._last_loss is not None:  # the caller goes on to log it
+            given.data = loader._last_loss.clone()
+    elif isinstance(loader, Prepared):
+        loader._last_loss = loss.detach().clone()
     if isinstance(loader, _PreparedMicroBatches):
         if accelerator.sync_gradients != loader.is_at_end_of_update:
             why = "put each micro-batch's step into `with accelerator.accumulate(model):`"
             raise updates.refusal(loader, "A step that does not accumulate", why)
-        loss = updates.weighted(loss, loader.weight)
+        weight = loader.weight
+        if accelerator.distributed_type == DistributedType.DEEPSPEED:
+            # Its engine may have been built before the loader, and so with another count.
+            weight, options["scale_wrt_gas"] = weight / loader.per_update, False
+        loss = updates.weighted(loss, weight)
     return original(loss, **options)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
+from pipeline.bridges.documents import documents_apart
+from pipeline.bridges.towers import towers_in_step
 from pipeline.torch.loader import Loader
 from pipeline.util.distributed import Topology, detect
 
@@ -36,6 +40,19 @@ def require_split(
         raise ValueError(
             f"{framework} needs equal steps on all ranks. Remove even=False from {split}."
         )
+
+
+@contextlib.contextmanager
+def watching(
+    models: Iterable[torch.nn.Module], loader: Loader, sharded: bool = False
+) -> Iterator[None]:
+    """Within the block, the transformers models among these take the loader's batches rightly.
+
+    `sharded` is as for `documents_apart`.
+    """
+    models = list(models)
+    with towers_in_step(models), documents_apart(models, loader, sharded):
+        yield
 
 
 def is_filler(valid: Any) -> bool:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,7 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from pipeline.bridges.positions import document_positions
-from pipeline.data.fields import IDS, MASK, POSITIONS
+from pipeline.data.fields import BOUNDS, IDS, MASK, POSITIONS
 from pipeline.torch.loader import Loader
 from pipeline.util.randomness import RandomState
 
@@ -82,6 +81,8 @@ class _Separator:
         positions: Any = options.get(POSITIONS)
         others = (options.get(name) for name in (MASK, "past_key_values"))
         is_packed = positions is not None and all(each is None for each in others)
+        if self._outermost is not None and positions is None:  # such as a vision tower
+            return args, {name: value for name, value in options.items() if name not in BOUNDS}
         if self._outermost is not None or not is_packed or positions.ndim != 2:
             return None
         self._outermost, attention = model, str(model.config._attn_implementation)
@@ -128,28 +129,29 @@ def _boundaries(positions: torch.Tensor) -> dict[str, Any]:
 def _unchecked(model: Any) -> int:
     if not _uses_flash(model):
         raise refusal(type(model).__name__, "sequence parallelism needs flash attention for that")
-    _warn_of_no_check(model, "each rank sees a part of the sequence")
+    return _vouched(model, "each rank sees a part of the sequence")
+
+
+def _vouched(model: Any, why_untried: str) -> int:
+    """The position that an untried model counts from. Raises unless the user vouches for it."""
+    if not any(getattr(module, "keeps_documents_apart", False) for module in model.modules()):
+        raise ValueError(
+            f"Evenfeed cannot check that {type(model).__name__} keeps packed documents apart "
+            f"({why_untried}). Compare its output for two documents packed and alone. If they "
+            f"agree, set model.keeps_documents_apart = True. Otherwise: {_ADVICE}"
+        )
     return 0
-
-
-def _warn_of_no_check(model: Any, why: object) -> None:
-    warnings.warn(
-        f"Evenfeed cannot check that {type(model).__name__} keeps packed documents apart ({why}). "
-        "Compare its output for two documents packed and alone.",
-        stacklevel=1,
-    )
 
 
 def _tried_out(model: Any, device: torch.device) -> int | None:
     """The position that a model counts from. Raises if a packed document differs from one alone."""
     try:
-        with _left_as_it_is(model), torch.no_grad():
-            first_position, problem = _compare(model, device)
+        with _left_as_it_is(model), _rounding_in(model) as roundings, torch.no_grad():
+            first_position, problem = _compare(model, device, roundings)
     except _NoTokensError:
         return None
     except Exception as error:  # a model may need any other input
-        _warn_of_no_check(model, repr(error))
-        return 0
+        return _vouched(model, repr(error))
     if problem:
         raise refusal(type(model).__name__, problem)
     return first_position
@@ -169,11 +171,29 @@ def _left_as_it_is(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
 
 
+@contextlib.contextmanager
+def _rounding_in(model: torch.nn.Module) -> Iterator[set[float]]:
+    """The precisions in which a model's layers compute within the block.
+
+    Its output does not tell: accelerate puts autocast, and a cast to float32, inside `forward`.
+    """
+    found: set[float] = set()
+
+    def note(module: Any, args: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and output.is_floating_point():
+            found.add(torch.finfo(output.dtype).eps)
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            hooks.callback(module.register_forward_hook(note).remove)
+        yield found
+
+
 class _NoTokensError(Exception):
     """A model gives no output for each token, as one that classifies a sequence does not."""
 
 
-def _compare(model: Any, device: torch.device) -> tuple[int, str | None]:
+def _compare(model: Any, device: torch.device, roundings: set[float]) -> tuple[int, str | None]:
     """The position that a model counts from, and what is wrong with its packed documents.
 
     Every rank makes the same calls, whatever their results. Rounding differs with the shape of the
@@ -199,7 +219,7 @@ def _compare(model: Any, device: torch.device) -> tuple[int, str | None]:
     # RoBERTa and its kind count from after their padding index.
     fits = pad + 1 + _SECOND < getattr(config, "max_position_embeddings", 0)
     errors = {n: _error(run(second, counting, n), alone) for n in (0, pad + 1)[: 1 + fits]}
-    rounding = max(torch.finfo(alone.dtype).eps, _autocast_eps(device), 1e-5)
+    rounding = max(torch.finfo(alone.dtype).eps, *roundings, 1e-5)
     first = 0 if errors[0] <= rounding else min(errors, key=errors.__getitem__)
     packed, other = run(ids, positions, first), run(changed, positions, first)
     noise = 4 * _error(other[1], packed[1])  # with experts, other rows change the rounding
@@ -208,11 +228,6 @@ def _compare(model: Any, device: torch.device) -> tuple[int, str | None]:
     if _error(packed[:1, _FIRST:], alone) > max(32 * rounding, 0.01) + noise:
         return first, "a packed document's output is not the one that it has alone"
     return first, None
-
-
-def _autocast_eps(device: torch.device) -> float:
-    is_on = torch.is_autocast_enabled(device.type)
-    return float(torch.finfo(torch.get_autocast_dtype(device.type)).eps) if is_on else 0.0
 
 
 def _for_each_token(output: Any, ids: torch.Tensor) -> torch.Tensor:

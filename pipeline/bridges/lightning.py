@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.strategies import DeepSpeedStrategy
 
 from pipeline.bridges import updates
-from pipeline.bridges.common import no_loss, require_split
-from pipeline.bridges.documents import documents_apart
+from pipeline.bridges.common import no_loss, require_split, watching
 from pipeline.data.columns import is_tensor
 from pipeline.data.rows import Item, changed
 from pipeline.epoch.resume import Position
@@ -68,6 +68,10 @@ class EvenfeedCallback(Callback):
             progress.reset_on_run()
             progress.current.completed = -1
         loader = trainer.train_dataloader
+        if isinstance(loader, updates.MicroBatches) and _has_deepspeed(trainer):
+            engine = trainer.strategy.model  # which was built before the data, and counts by itself
+            in_a_step = engine.train_micro_batch_size_per_gpu() * engine.dp_world_size
+            engine.set_train_batch_size(loader.per_update * in_a_step)
         if isinstance(loader, updates.MicroBatches) and loader.step:
             # The updates so far may have had other numbers of micro-batches, on other ranks.
             shift = loader.step * loader.per_update - progress.current.processed
@@ -157,7 +161,7 @@ class EvenfeedCallback(Callback):
                     loader, "Lightning", layout.get("rank", 0), layout.get("num_replicas", 1)
                 )
                 loader._follow_tokenizers()
-                undo.enter_context(documents_apart([module], loader))
+                undo.enter_context(watching([module], loader))
                 undo.callback(setattr, loader, "_without_filler", loader._without_filler)
                 loader._without_filler = step != "training_step"
         wrapped = functools.partial(_step, trainer, step, loaders, getattr(module, step))
@@ -175,11 +179,12 @@ def _in_micro_batches(trainer: Any, stated: int, loader: Any) -> Any:
         if any(isinstance(each, GradientAccumulationScheduler) for each in trainer.callbacks):
             why = "the recipe decides how much is accumulated. Remove that callback"
             raise updates.refusal(loader, "GradientAccumulationScheduler", why)
-        if trainer.strategy.handles_gradient_accumulation and count != stated:
-            why = f"it is set up before the data. State accumulate_grad_batches={count}"
-            raise updates.refusal(loader, type(trainer.strategy).__name__, why)
         trainer.accumulate_grad_batches = count
     return type(trainer.strategy).process_dataloader(trainer.strategy, loader)
+
+
+def _has_deepspeed(trainer: Any) -> bool:
+    return isinstance(trainer.strategy, DeepSpeedStrategy)
 
 
 def _loaders(trainer: Any) -> list[Any]:
@@ -214,9 +219,13 @@ def _step(
         # Precision plugins and DDP rebuild the batch, without its attributes.
         batch = marks.holding(batch).to(trainer.strategy.root_device)
     module, real = trainer.lightning_module, int(np.count_nonzero(marks.valid))
-    with _replaced(module, "log", functools.partial(_log, module.log, real, trainer.world_size)):
+    with _replaced(module, "log", functools.partial(_log, module.log, real, trainer)):
         result = original(batch, *args)
-    weight = loader.weight if isinstance(loader, updates.MicroBatches) else float(bool(real))
+    weight = float(bool(real))
+    if isinstance(loader, updates.MicroBatches):
+        updates.require_known_targets(loader, marks, [module])
+        # Lightning divides by the number of micro-batches, and DeepSpeed does so again.
+        weight = loader.weight * (loader.per_update if _has_deepspeed(trainer) else 1)
     if result is None or weight == 1:
         return result
     if step == "predict_step":
@@ -236,12 +245,29 @@ def _holds_predictions(value: Any) -> bool:
 
 
 def _log(
-    original: Any, real: int, ranks: int, name: str, value: Any, *args: Any, **options: Any
+    original: Any, real: int, trainer: Any, name: str, value: Any, *args: Any, **options: Any
 ) -> None:
     """Log a value with the weight of the batch's real rows, unless it is given another."""
-    if not real and not isinstance(value, torch.nn.Module):  # a torchmetrics metric is a module
+    is_number = not isinstance(value, torch.nn.Module)  # a torchmetrics metric is a module
+    if not real and is_number:
         value, options["batch_size"] = no_loss(torch.as_tensor(value).detach()), 0
     elif options.get("batch_size") is None:
         options["batch_size"] = real
-    options["batch_size"] *= ranks  # Lightning averages the ranks' weights by integer division
+    on_step = trainer.training if options.get("on_step") is None else options["on_step"]
+    if on_step and is_number and options.get("reduce_fx", "mean") in ("mean", torch.mean):
+        # A step's value has no weight in Lightning, so that of filler is not logged at all.
+        weight = options["batch_size"]
+        if options.get("sync_dist") and trainer.world_size > 1:
+            value, weight = _mean_of_ranks(trainer, value, weight, options.get("sync_dist_group"))
+        if not weight:
+            return
+    options["batch_size"] *= trainer.world_size  # Lightning averages weights by integer division
     original(name, value, *args, **options)
+
+
+def _mean_of_ranks(trainer: Any, value: Any, weight: int, group: Any) -> tuple[Any, float]:
+    """The weighted mean of the ranks' values, and the sum of their weights."""
+    number = torch.as_tensor(value, dtype=torch.float32, device=trainer.strategy.root_device)
+    own = torch.stack([number.detach().reshape(()), number.new_ones(())]) * weight
+    total, weights = trainer.strategy.reduce(own, group, "sum")
+    return total / weights, float(weights)

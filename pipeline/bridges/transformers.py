@@ -7,7 +7,6 @@ import functools
 import inspect
 import json
 import math
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +24,7 @@ from pipeline.core import Pipeline
 from pipeline.data.columns import is_tensor
 from pipeline.data.fields import BOUNDS, IGNORED, LABELS, NO_CACHE, POSITIONS
 from pipeline.data.rows import Item, changed
+from pipeline.data.targets import count_targets
 from pipeline.data.update import Update, batches_of
 from pipeline.epoch.resume import Position
 from pipeline.torch.loader import Loader
@@ -61,6 +61,7 @@ class TrainerMixin(_Base):
         self._loader: Any = None
         self._evaluated: Prepared | None = None
         self._indices: list[np.ndarray] = []
+        self._losses: list[np.ndarray] = []  # each evaluated batch's mean loss, and its targets
         self._filler, self._first_step, self._loaded = False, 0, None
         self._update_start: _UpdateStart | None = None
         self._weight: float | None = None  # for the mean loss of the micro-batch in hand
@@ -154,13 +155,23 @@ class TrainerMixin(_Base):
             if self.args.ignore_data_skip:
                 self._loader.set_epoch(saved["loader"]["epoch"])
             else:
+                self._require_whole_turns(self._first_step, "The checkpoint's step")
                 self._loader.load_state_dict(saved["loader"])
+        if self._loader is not None and self.args.save_strategy == "steps":
+            self._require_whole_turns(max(int(self.args.save_steps), 1), "save_steps")
         with contextlib.ExitStack() as stack:
             if self._loader is not None:
                 tell_deepspeed(self.accelerator, self._loader)
-                stack.enter_context(self._loader.documents_apart([self.model]))
+                stack.enter_context(self._loader.watching([self.model]))
             return super()._inner_training_loop(
                 *args, resume_from_checkpoint=resume_from_checkpoint, **kwargs
+            )
+
+    def _require_whole_turns(self, steps: int, what: str) -> None:
+        if steps * self.args.gradient_accumulation_steps % self._turns:
+            raise ValueError(
+                f"{what} has to be a multiple of {self._turns}, or a resumed run would skip the "
+                "batches that sequence parallelism has in hand."
             )
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -206,12 +217,6 @@ class TrainerMixin(_Base):
         is_within = start is not None and start.global_step == self.state.global_step
         if self._loader is not None and self.args.should_save:
             folder = Path(self._get_output_dir(trial=trial), f"checkpoint-{self.state.global_step}")
-            if self.state.global_step * self.args.gradient_accumulation_steps % self._turns:
-                warnings.warn(
-                    "A run that resumes from this checkpoint skips the batches that sequence "
-                    f"parallelism has in hand. Save at multiples of {self._turns} steps.",
-                    stacklevel=1,
-                )
             folder.mkdir(parents=True, exist_ok=True)
             position = start.position if start and is_within else self._loader._position()
             saved = {
@@ -243,7 +248,13 @@ class TrainerMixin(_Base):
         if isinstance(inputs, Update):
             return self._accumulated(training_step, model, inputs)
         self._filler = getattr(inputs, "_all_filler", False)
-        return training_step(model, inputs, *args, **kwargs)
+        loss = training_step(model, inputs, *args, **kwargs)
+        is_own_mean = all(count is None for count in (*args, *kwargs.values()))
+        if self._loader is None or self.accelerator.num_processes == 1 or not is_own_mean:
+            return loss
+        # What is logged is the mean of the ranks' losses, among which filler's zero must not count.
+        real = self.accelerator.reduce(torch.full_like(loss, not self._filler), "mean")
+        return loss / real.clamp(min=1 / self.accelerator.num_processes)
 
     def _for_model(self, batch: Any, loader: Loader | None) -> Any:
         """The loader's latest batch as the model takes it."""
@@ -289,6 +300,7 @@ class TrainerMixin(_Base):
         try:
             for number, (batch, marks) in enumerate(zip(update, update._marks, strict=True), 1):
                 self._loader._last_marks, self._filler = marks, is_filler(marks.valid)
+                updates.require_known_targets(self._loader, marks, [self.model])
                 self._weight, is_last = marks._targets * update.loss_weight, number == len(update)
                 has_labels = LABELS in batch or "shift_labels" in batch
                 count = (
@@ -314,9 +326,9 @@ class TrainerMixin(_Base):
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, Prepared):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        self._evaluated, self._indices = dataloader, []
+        self._evaluated, self._indices, self._losses = dataloader, [], []
         try:
-            with dataloader.documents_apart([self.model]):
+            with dataloader.watching([self.model]):
                 output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self._evaluated = None
@@ -326,6 +338,10 @@ class TrainerMixin(_Base):
             output = output._replace(
                 predictions=in_order(output.predictions), label_ids=in_order(output.label_ids)
             )
+        means, counts = np.concatenate([np.zeros((0, 2)), *self._losses]).T
+        if counts.any():
+            name = f"{kwargs.get('metric_key_prefix', 'eval')}_loss"
+            output.metrics[name] = float(np.average(means[counts > 0], weights=counts[counts > 0]))
         return output._replace(num_samples=len(order))
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -334,7 +350,11 @@ class TrainerMixin(_Base):
             return super().prediction_step(model, inputs, *args, **kwargs)
         batch, marks = self._for_model(inputs, loader), loader._last_marks
         self._indices.append(loader.gather(marks.index).numpy())
+        targets = self._targets_in(marks.holding(batch), loader)
         loss, *outputs = super().prediction_step(model, batch, *args, **kwargs)
+        if loss is not None:  # each real row stands for an equal part of its batch's targets
+            part = [loss.item(), targets / max(int(marks.valid.sum()), 1)]
+            self._losses.append(loader.gather(np.tile(part, (len(marks.valid), 1))))
         if batch._row_tokens:
             width = batch[POSITIONS].shape[1] if POSITIONS in batch else sum(batch._row_tokens)
             batch, outputs = _unflattened((batch, outputs), batch._row_tokens, width)
@@ -344,8 +364,19 @@ class TrainerMixin(_Base):
         self.gather_function = lambda values: loader.gather(losses.pop() if losses else values)
         return loss, *outputs
 
+    def _targets_in(self, batch: Item, loader: Loader) -> int:
+        """What an evaluated batch's loss is a mean over. The training recipe may have stated it."""
+        training = self.train_dataset
+        training = training.pipeline if isinstance(training, Loader) else training
+        stage = training._traits_so_far().updating if isinstance(training, Pipeline) else None
+        rule, collate = stage and stage.targets, loader.pipeline._traits_so_far().collated
+        targets = count_targets(batch, rule, collate)
+        if targets.is_guess and not updates.counts_tokens([self.model]):
+            targets = count_targets(batch, "rows", collate)
+        return targets.number
+
     def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
-        """In evaluation each rank's loss is its own mean, since it is weighed by its real rows."""
+        """In evaluation each rank's loss is its own mean, since it is weighed by its targets."""
         return None if self._evaluated else super()._get_num_items_in_batch(*args, **kwargs)
 
 

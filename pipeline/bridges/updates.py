@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,22 @@ def accumulation(loader: Loader, option: str = "", stated: int = 1) -> int:
         why = f"on these ranks an update has {each} micro-batches. Leave {option} out"
         raise refusal(loader, f"{option}={stated}", why)
     return int(counts[-1])
+
+
+def counts_tokens(models: Iterable[torch.nn.Module]) -> bool:
+    """Whether a model's labels are known to be a sequence of tokens, whatever their shape."""
+    configs = (getattr(module, "config", None) for model in models for module in model.modules())
+    return any(getattr(config, "is_encoder_decoder", False) is True for config in configs)
+
+
+def require_known_targets(loader: Loader, marks: Item, models: Iterable[torch.nn.Module]) -> None:
+    """Raise if neither the recipe nor the model tells what a micro-batch's loss is a mean over."""
+    if marks._is_guess and not counts_tokens(models):
+        raise ValueError(
+            "A row has several labels, so the loss may be a mean over those, or over rows as CTC's "
+            f"is. Give {loader.pipeline._traits_so_far().updating} targets='tokens', "
+            "targets='rows', or a function that counts them in a batch."
+        )
 
 
 def weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:

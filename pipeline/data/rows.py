@@ -43,6 +43,8 @@ class Item(dict[str, Any]):
     _empty = False  # whether all of them have one
     _row_tokens: Any = None  # in a flattened batch, how many of the tokens each row has
     _targets: Any = None  # in a micro-batch, its part of `Update.targets`
+    _is_guess = False  # whether a loss may well count otherwise
+    _group: int | None = None  # that of the split, if it has one: see `distributed.name_group`
 
     def __init__(self, fields: Any = (), index: Any = None, valid: Any = None) -> None:
         super().__init__(fields)
@@ -79,8 +81,20 @@ class Item(dict[str, Any]):
 
 def moved(batch: Any, device: Any, non_blocking: bool = False) -> Any:
     """A batch on a device. An object in it that has a `to` of its own is moved by that."""
-    options = {"non_blocking": True} if non_blocking else {}
-    return changed(batch, lambda each: each.to(device, **options), lambda each: _has(each, "to"))
+
+    def move(value: Any) -> Any:
+        if columns.is_tensor(value):
+            return value.to(device, non_blocking=non_blocking)
+        # Its `to` may take nothing but a device. That of a tokenizer's output changes the mapping.
+        own: Any = copy.copy(value) if isinstance(value, Mapping) else value
+        return own.to(device)
+
+    return changed(batch, move, moves_itself)
+
+
+def moves_itself(value: Any) -> bool:
+    """Whether a value in a batch has a `to`, as a tensor has."""
+    return callable(getattr(value, "to", None)) and not hasattr(value, "holding")
 
 
 def _has(value: Any, method: str) -> bool:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
-from pipeline.data.columns import is_tensor
-from pipeline.data.fields import IGNORED, LABELS
 from pipeline.data.rows import Item, moved
 from pipeline.util.distributed import DataParallel
 
@@ -24,7 +20,7 @@ class Update(list[Any]):
 
     @property
     def targets(self) -> int:
-        """What the loss counts over all ranks: labels that are not -100, or else real rows.
+        """What the loss counts over all ranks. See `GlobalBatch`'s `targets`.
 
         The first reading is an all-reduce, so every rank must read it, or none.
         """
@@ -70,25 +66,3 @@ def each_batch(change: Callable[[Any], Any], item: Any) -> Any:
 def batches_of(item: Any) -> list[Any]:
     """The micro-batches of an update, or else the one row or batch."""
     return list(item) if isinstance(item, Update) else [item]
-
-
-def count_targets(batch: Item, collate: Any) -> int:
-    """What the loss counts in one micro-batch. `collate` is the recipe's `Collate`, if any."""
-    shifted = "shift_labels" in batch
-    labels, valid = batch.get("shift_labels" if shifted else LABELS), np.asarray(batch.valid)
-    if labels is None or isinstance(labels, Mapping) or not valid.any():
-        return int(valid.sum())
-    is_float = "float" in str(getattr(labels, "dtype", "")) and len(labels) == len(valid)
-    if collate is None or is_float:  # there is an entry for each row, and filler is not masked
-        return sum(_count(row) for row, real in zip(labels, valid, strict=True) if real)
-    # A causal model predicts each token from those before it, so it never learns the first.
-    has_unused_first = collate.causal_labels and not shifted and np.ndim(labels) > 1
-    return _count(labels[:, 1:] if has_unused_first else labels)
-
-
-def _count(labels: Any) -> int:
-    if isinstance(labels, (list, tuple)):
-        return sum(map(_count, labels))
-    if isinstance(labels, np.ndarray) or is_tensor(labels):
-        return int((labels != IGNORED).sum())
-    return labels is not None and bool(labels != IGNORED)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.data.rows import ERROR, SOURCE, Item, Rows
-from pipeline.data.update import Update, count_targets
+from pipeline.data.targets import Targets, count_targets
+from pipeline.data.update import Update
 from pipeline.epoch import elastic
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.layout import Batches
@@ -31,13 +32,15 @@ class ItemMaker(NamedTuple):
     collate: Callable[[Rows], Batches] | None
     without_filler: bool  # whether a batch that has real rows is made of those alone
     counts_filler: Callable[[Rows], bool] | None  # whether that is so for some rows, in any case
-    count_targets: Callable[[Item], int] | None  # if the batches are those of updates
+    count_targets: Callable[[Item], Targets] | None  # if the batches are those of updates
 
     @classmethod
     def of(cls, schedule: Schedule, without_filler: bool = False) -> ItemMaker:
         """The one for a schedule."""
         layout, traits = schedule.layout, schedule.traits
-        count = traits.updating and functools.partial(count_targets, collate=traits.collated)
+        count = traits.updating and functools.partial(
+            count_targets, rule=traits.updating.targets, collate=traits.collated
+        )
         shedding = without_filler, layout.counts_filler
         return cls(schedule.stages[-1], layout.batched, layout.collate, *shedding, count)
 
@@ -55,7 +58,7 @@ class ItemMaker(NamedTuple):
                     item._errors = [*made.errors[step], *filter(None, item._errors or ())]
                     item._empty = bool(empty)
                 if self.count_targets:
-                    item._targets = self.count_targets(item)
+                    item._targets, item._is_guess = self.count_targets(item)
                 yield item
 
     def _items(self, rows: Rows, valid: np.ndarray, heights: Ints) -> Iterator[Item]:
@@ -107,6 +110,10 @@ def delivered(
         for step, after, (batch, attributes) in zip(steps, following, results, strict=True):
             if (filler := mender.mended(attributes, step)) is not None:
                 attributes, batch = filler.holding({}), finish(filler)
+            if ranks.group is not None:
+                attributes._group = ranks.group
+                if isinstance(batch, Item):
+                    batch._group = ranks.group
             if not schedule.updates:
                 yield batch, request.ends and after is None
                 continue

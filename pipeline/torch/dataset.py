@@ -26,6 +26,7 @@ from pipeline.torch.length import Length
 from pipeline.torch.passes import SharedEpoch
 from pipeline.torch.sending import Raised, Sent
 from pipeline.torch.tensors import to_parcel, to_tensors
+from pipeline.torch.unbridged import require_no_second_split
 from pipeline.util import distributed
 
 
@@ -43,6 +44,7 @@ class TorchDataset(IterableDataset[Item]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, which begins at its start."""
+        self._require_one_split()
         self._epoch.set(self._pipeline.at_epoch(epoch)._epoch)
         self._next_start = None
 
@@ -50,7 +52,13 @@ class TorchDataset(IterableDataset[Item]):
         return Pipeline._length(self._pipeline._schedule(self._epoch.get()))
 
     def __iter__(self) -> Iterator[Item]:
+        self._require_one_split()
         return _Pass(self)
+
+    def _require_one_split(self) -> None:
+        """accelerate calls `set_epoch` in the main process, before any worker starts."""
+        if self._pipeline._topology().world_size > 1:
+            require_no_second_split(self)
 
     def __getstate__(self) -> dict[str, Any]:
         pipeline = self._pipeline

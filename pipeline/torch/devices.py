@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pipeline.data.rows import Item, changed, moved
+from pipeline.data.rows import Item, changed, moved, moves_itself
 
 T = TypeVar("T")
 
@@ -45,18 +45,23 @@ def can_pin() -> bool:
 def _overlapped(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     copying = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
+    def copied(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        # Only a copy from pinned memory runs in the background.
+        return (value.pin_memory() if value.is_cpu else value).to(device, non_blocking=True)
+
     def send(batch: Any) -> tuple[Any, torch.cuda.Event]:
         with torch.cuda.stream(copying):
-            # Only a copy from pinned memory runs in the background.
-            pinned = changed(batch, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
-            return moved(pinned, device, non_blocking=True), copying.record_event()
+            return changed(batch, copied, moves_itself), copying.record_event()
 
-    def receive(batch: Any, copied: torch.cuda.Event) -> Any:
+    def receive(batch: Any, arrived: torch.cuda.Event) -> Any:
         computing = torch.cuda.current_stream(device)
-        computing.wait_event(copied)
+        computing.wait_event(arrived)
         # Or the allocator could hand the memory to a later copy while it is still being read.
         changed(batch, lambda tensor: tensor.is_cuda and tensor.record_stream(computing))
-        return batch
+        # Other objects hide their tensors, so they are moved on the stream that will use them.
+        return moved(batch, device)
 
     sent = map(send, batches)
     current = next(sent, None)

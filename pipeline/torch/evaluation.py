@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.data.columns import is_tensor
 from pipeline.data.rows import Item
-from pipeline.util.distributed import Team
+from pipeline.util.distributed import Team, named_group
 
 
 def gather(batch: Item, values: Any, group: Any = None, *, pad_value: float = -100) -> Any:
@@ -18,7 +18,7 @@ def gather(batch: Item, values: Any, group: Any = None, *, pad_value: float = -1
 
     `values` is a tensor, array or list with an entry per row of the batch, or dicts, tuples and
     lists of those. Where the ranks' widths differ, the narrower are padded with `pad_value` (with
-    0 if the type is unsigned). In a tensor-parallel layout, pass the data-parallel `group`.
+    0 if the type is unsigned). `group` is by default that of the recipe's `SplitByNode`.
 
     >>> batch = Item({}, index=np.array([7, 7]), valid=np.array([True, False]))
     >>> gather(batch, {"id": ["a", "a"], "index": batch.index})
@@ -29,6 +29,7 @@ def gather(batch: Item, values: Any, group: Any = None, *, pad_value: float = -1
             "gather needs the batch as Evenfeed yielded it, with its `valid` attribute. "
             "A dict rebuilt from it has none: move a batch with batch.to(device)."
         )
+    group = named_group(getattr(batch, "_group", None)) if group is None else group
     sent = Item({"values": values}, valid=batch.valid).apply(
         lambda t: t.detach().to("cpu", copy=True)
     )

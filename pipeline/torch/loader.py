@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Generator, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.runtime.stream import stream_with_ends
 from pipeline.torch.devices import can_pin, on_device
 from pipeline.torch.tensors import to_tensors
+from pipeline.torch.unbridged import NotForPrepare
 from pipeline.torch.workers import Workers, collated_by
 from pipeline.util import distributed
 from pipeline.util.integers import ENDLESS
@@ -35,7 +37,7 @@ _RECIPES_JOB = {
 }
 
 
-class Loader:
+class Loader(NotForPrepare):
     """Iterates a pipeline with tensors, and moves to the next epoch after each whole pass.
 
     This process reads the data. Workers, if there are any, run the recipe's Python functions and
@@ -59,7 +61,7 @@ class Loader:
     ([{'x': tensor([2, 3])}, {'x': tensor([4])}], 1)
     """
 
-    batch_sampler = None  # Lightning's evaluation loops look for one
+    batch_sampler = SimpleNamespace(batch_size=1)  # Lightning asks, for DeepSpeed's log
 
     def __init__(
         self,

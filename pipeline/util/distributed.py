@@ -49,7 +49,7 @@ class DataParallel(NamedTuple):
         """The sum of every rank's value, by one all-reduce."""
         if self.world_size == 1:
             return value
-        team = Team.of(getattr(_GROUP_HOLDERS.get(self.group), "group", None))
+        team = Team.of(named_group(self.group))
         if team.size % self.world_size:
             found = f"a process group of {team.size}" if process_group() else "no process group"
             raise RuntimeError(
@@ -69,8 +69,14 @@ class DataParallel(NamedTuple):
 
 def name_group(holder: Any) -> int:
     """A number by which this process finds an object's `group` again. Groups do not pickle."""
+    _group_of(holder.group)  # which all ranks have to do together, if it makes a new one
     _GROUP_HOLDERS[id(holder)] = holder
     return id(holder)
+
+
+def named_group(name: int | None) -> Any:
+    """The group that has a number from `name_group`, or None for the default one."""
+    return getattr(_GROUP_HOLDERS.get(name), "group", None)
 
 
 def process_group() -> Any:
@@ -80,8 +86,10 @@ def process_group() -> Any:
 
 
 def _group_of(given: Any) -> Any:
-    """A process group, from itself or from one dimension of a `DeviceMesh`."""
-    return given.get_group() if hasattr(given, "get_group") else given
+    """A process group, from itself or from a `DeviceMesh`, which remembers it."""
+    if not hasattr(given, "get_group"):
+        return given
+    return (given._flatten() if given.ndim > 1 else given).get_group()
 
 
 def detect(group: Any = None) -> Topology:

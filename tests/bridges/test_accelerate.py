@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from accelerate import Accelerator
@@ -15,7 +17,15 @@ def job(folder, data):
     accelerator, results = Accelerator(cpu=True, gradient_accumulation_steps=3), {}
     ending = Batch(4) | Collate(pad_id=0, columns=["input_ids", "attention_mask", "label", "id"])
     recipe = ReadParquet(data) | SplitByNode() | ending
-    results["untouched"] = real(accelerator.prepare(Loader(recipe)))
+    with pytest.raises(TypeError, match="prepare_loader"):
+        accelerator.prepare(Loader(recipe))
+    for dispatches, workers in itertools.product((True, False), (0, 1)):
+        accelerator.dataloader_config.dispatch_batches = dispatches
+        stock = torch.utils.data.DataLoader(recipe.to_torch(), None, num_workers=workers)
+        with pytest.raises(ValueError, match="would split each part again"):
+            list(accelerator.prepare(stock))
+        accelerator.free_memory()
+        accelerator.gradient_state.dataloader_references = [None]
 
     loader = prepare_loader(accelerator, Loader(recipe))
     results["gathered"] = [
@@ -45,15 +55,17 @@ def job(folder, data):
     for wrong in (ReadParquet(data), ReadParquet(data) | SplitByNode(0, 3)):
         with pytest.raises(ValueError, match=r"data-parallel rank \d of 2"):
             prepare_loader(accelerator, Loader(wrong | ending))
+    accelerator.prepare(torch.optim.lr_scheduler.LinearLR(optimizer.optimizer))
+    with pytest.raises(ValueError, match="would run out early"):
+        list(loader)
     return results
 
 
 def test_accelerate(torchrun, write):
     first, second = torchrun(job, 2, write(10, **COLUMNS))
-    assert (first["untouched"], second["untouched"]) == ([0, 1, 2, 3, 4], [5, 6, 7, 8, 9])
     assert sorted(first["gathered"]) == sorted(second["gathered"]) == list(range(10))
     assert (first["resumed"], second["resumed"]) == ([1, [4]], [1, [9]])
     assert first["syncs"] == second["syncs"] == [False, True]
-    assert second["losses"][1] == 0 < first["losses"][1]
+    assert second["losses"][1] == second["losses"][0] > 0  # filler has none of its own
     assert sorted(first["names"]) == [f"r{n}" for n in range(6)]
     assert first["weights"] == second["weights"] != Classifier().weights()

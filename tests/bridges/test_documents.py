@@ -1,11 +1,10 @@
 """Packed and flattened documents under the bridges."""
 
-import warnings
-
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator, ParallelismConfig
+from accelerate.utils import convert_outputs_to_fp32
 
 from pipeline import Loader
 from pipeline.bridges.accelerate import prepare_loader
@@ -105,13 +104,35 @@ def test_a_model_of_any_name_is_judged_by_its_outputs(dtype):
         packed_logits(leaky)
 
 
-def test_a_model_that_cannot_be_tried_is_warned_of():
+def test_a_model_that_cannot_be_tried_is_refused_until_it_is_vouched_for():
     model = tiny("llama")
     model.lm_head.register_forward_pre_hook(
         lambda _, given: [*given] * (1 // (given[0].shape[1] == 5)) and None
     )
-    with pytest.warns(UserWarning, match="cannot check .*ZeroDivisionError"):
+    with pytest.raises(
+        ValueError, match=r"cannot check .*ZeroDivisionError.*keeps_documents_apart"
+    ):
         packed_logits(model)
+    model.keeps_documents_apart = True
+    torch.testing.assert_close(packed_logits(model).flatten(0, 1), torch.cat(alone(tiny("llama"))))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_mixed_precision_inside_forward_changes_no_verdict(dtype):
+    def as_accelerate_does(model):
+        model.forward = convert_outputs_to_fp32(torch.autocast("cpu", dtype)(model.forward))
+        return model
+
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 12}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=32, num_attention_heads=8, initializer_range=0.05, **sizes
+    )
+    sound = transformers.LlamaForCausalLM(config)
+    sound.model.embed_tokens.weight.data += 1  # a trained model's states share a large part
+    assert packed_logits(as_accelerate_does(sound)).isfinite().all()
+    with pytest.raises(ValueError, match="cannot keep packed"):
+        packed_logits(as_accelerate_does(tiny("bloom")))
 
 
 def gradients(model, tried):
@@ -133,9 +154,7 @@ def sharded_job(folder):
         model = tiny("llama", num_hidden_layers=2, attention_dropout=0.3).train()
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*cannot check")
-            results.append(gradients(model, tried))
+        results.append(gradients(model, tried))
     return results
 
 

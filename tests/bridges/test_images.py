@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import Image
 from transformers.image_utils import load_image
 
 from pipeline import Loader
+from pipeline.bridges.common import watching
 from pipeline.bridges.documents import documents_apart
 from pipeline.bridges.positions import document_positions
 from pipeline.bridges.transformers import Trainer
@@ -35,6 +37,7 @@ from stages import (
     Tokenize,
 )
 from stages.tokenize import pictures
+from tests.bridges.test_documents import flashlike
 from tests.bridges.test_settings import QUIET, own_accelerator  # noqa: F401
 from tests.helpers import plains, source
 
@@ -217,3 +220,54 @@ def test_peek_shows_an_image_as_one_mark(rows):
     recipe = tokenized("llava", rows) | Batch(1) | Collate()
     lines = describe_item(next(iter(recipe)), tokenizer_of(recipe, None))
     assert "user: <image>(x4)Which" in "".join(lines)
+
+
+def test_a_vision_tower_is_not_given_the_bounds_of_the_text(monkeypatch, rows):
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "flashlike", flashlike)
+    loader = Loader(tokenized("llava", rows) | Pack(260) | Batch(2) | Collate())
+    model, losses = tiny_vlm.build("llava")[1].eval(), []
+    for attention in ("sdpa", "flashlike"):
+        for config in (model.config, model.config.text_config, model.config.vision_config):
+            config._attn_implementation_internal = attention
+        with documents_apart([model], loader):
+            losses.append([model(**batch).loss.item() for batch in loader])
+    assert losses[1] == pytest.approx(losses[0], abs=1e-5)
+
+
+def sharded_job(folder):
+    """In the first step only rank 0 has a picture, and in the second only rank 1."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+    turns = [
+        {"role": r, "content": [{"type": "text", "text": "red"}]} for r in ("user", "assistant")
+    ]
+    text = {"messages": turns, "images": []}
+    rows = source(ROWS[0], text, text, ROWS[1])
+    for kind, packs in itertools.product(("llava", "qwen2_vl", "idefics3"), (False, True)):
+        split = tokenized(kind, rows) | SplitByNode()
+        loader = Loader((split | Pack(260, window=1) if packs else split) | Batch(1) | Collate())
+        whole, sharded = (tiny_vlm.build(kind)[1].eval() for _ in range(2))
+        sharded.load_state_dict(whole.state_dict())
+        tower = next(
+            m for name, m in sharded.named_modules() if name.split(".")[-1].startswith("vis")
+        )
+        with watching([whole, sharded], loader):
+            fully_shard(tower, mesh=mesh)
+            fully_shard(sharded, mesh=mesh)
+            for batch in loader:
+                outputs = [model(**batch) for model in (whole, sharded)]
+                torch.testing.assert_close(outputs[1].logits, outputs[0].logits)
+                for output in outputs:
+                    output.loss.backward()
+        for own, part in zip(whole.parameters(), sharded.parameters(), strict=True):
+            expected = torch.zeros_like(own) if own.grad is None else own.grad
+            torch.distributed.all_reduce(expected)
+            if part.grad is not None or expected.any():
+                torch.testing.assert_close(part.grad.full_tensor(), expected / 2)
+    return True
+
+
+def test_a_rank_without_a_picture_keeps_step_under_fsdp(torchrun):
+    assert torchrun(sharded_job, 2) == [True, True]

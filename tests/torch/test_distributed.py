@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from pipeline import Loader, gather
-from stages import Batch, Cache, Collate, Filter, Map, ReadParquet, SplitByNode
+from stages import Batch, Cache, Collate, Filter, GlobalBatch, Map, ReadParquet, SplitByNode
 from tests.helpers import TORCHRUN, Log, python, real
 from tests.training import COLUMNS, Classifier, uneven
 
@@ -167,3 +167,21 @@ def test_the_census_command_under_torchrun(write, tmp_path):
     assert len(processes) == 18 and len(set(processes)) == 2
     python("-m", "pipeline.cli", "explain", f"{recipe}:recipe")
     assert log.drain() == []
+
+
+def mesh_job(folder, data):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    mesh = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=("replicate", "shard", "tensor"))
+    rows = ReadParquet(data) | SplitByNode(group=mesh["replicate", "shard"])
+    if mesh["tensor"].get_local_rank():  # the other group is not waited for
+        (rows | Filter(lambda row: row["id"] % 2)).prepare()
+    gathered = [
+        n for b in Loader(rows | Batch(2) | Collate(), 1) for n in gather(b, b["x"]).tolist()
+    ]
+    return sorted(gathered), [update.targets for update in Loader(rows | GlobalBatch(8))]
+
+
+def test_gather_targets_and_prepare_keep_to_the_dimensions_of_the_split(torchrun, write):
+    data = write.tables({"id": range(9), "x": range(9)})
+    assert torchrun(mesh_job, 4, data) == [[list(range(9)), [8, 1]]] * 4

@@ -12,7 +12,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from pipeline import Loader, gather
 from pipeline.data.rows import Item
 from stages import Batch, Collate, Filter, Map, ReadParquet, Shuffle, SplitByNode
-from tests.helpers import plains, python, real
+from tests.helpers import plains, python, real, source
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -98,6 +98,7 @@ def test_batches_go_to_the_device(recipe):
 
 
 @cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2])
 def test_pinned_and_cuda_batches(recipe, workers):
     pinned = next(iter(Loader(recipe, workers, pin_memory=True)))
@@ -106,6 +107,27 @@ def test_pinned_and_cuda_batches(recipe, workers):
     assert next(iter(loader)).valid.is_cuda
     assert loader.state_dict()["legs"][0]["steps"] == 1  # not the batch that is being copied
     assert plains(loader) == plains(recipe)
+
+
+@cuda
+@pytest.mark.gpu
+def test_a_busy_gpu_reads_each_batch_before_its_memory_is_used_again():
+    class Boxed:
+        def __init__(self, values):
+            self.values = values
+
+        def to(self, device):
+            return Boxed(self.values.to(device))
+
+    def large(rows):
+        values = torch.full((2**20,), rows[0]["x"])
+        return {"plain": values, "boxed": Boxed(values)}
+
+    recipe, found = source(*({"x": x} for x in range(40))) | Batch(1) | Collate(fn=large), []
+    for batch in Loader(recipe, device="cuda"):
+        torch.cuda._sleep(10**7)
+        found.append(torch.stack([batch["plain"].max(), batch["boxed"].values.max()]))
+    assert torch.stack(found).tolist() == [[x, x] for x in range(40)]
 
 
 @pytest.mark.parametrize(("rank", "shown"), [(0, True), (1, False)])
