@@ -19,7 +19,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from pipeline import Item, Loader, Pipeline, gather
+from pipeline import Loader, Pipeline, gather
 from stages import (
     Batch,
     Collate,
@@ -49,10 +49,13 @@ def recipes(
     training, validation = {}, {}
     for name in ("source", "docstring"):
         rows = ReadParquet(write_shards([{"text": each[name]} for each in found], folder / name))
-        kept, held = (rows | Holdout(0.1, side) | Tokenize(tokenizer) for side in ("train", "test"))
+        kept, held = (
+            rows | Holdout(0.1, "text", side) | Tokenize(tokenizer, add_eos=True)
+            for side in ("train", "test")
+        )
         training[name] = kept | Shuffle() | split | Repeat() | Pack(LENGTH)
         validation[name] = held | split | Batch(MICRO) | collate
-    mix = Mix(training, {"source": 3, "docstring": 1}, until="forever")
+    mix = Mix(training, {"source": 3, "docstring": 1}, until="never")
     updates = mix | GlobalBatch(SIZE, MICRO, virtual_ranks=4) | collate | Take(steps)
     return updates, validation, tokenizer.get_vocab_size()
 
@@ -71,7 +74,7 @@ def parallel_model(vocabulary: int, mesh: DeviceMesh) -> LlamaForCausalLM:
     return fully_shard(model, mesh=mesh["data"])
 
 
-def losses_of_rows(model: LlamaForCausalLM, batch: Item) -> torch.Tensor:
+def losses_of_rows(model: LlamaForCausalLM, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     """Each row's loss, summed over its tokens. That of filler is 0."""
     logits = model(**{name: batch[name] for name in batch if "labels" not in name}).logits
     targets = batch["shift_labels"]

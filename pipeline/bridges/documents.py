@@ -223,7 +223,8 @@ def _compare(model: Any, device: torch.device, roundings: set[float]) -> tuple[i
     first = 0 if errors[0] <= rounding else min(errors, key=errors.__getitem__)
     packed, other = run(ids, positions, first), run(changed, positions, first)
     noise = 4 * _error(other[1], packed[1])  # with experts, other rows change the rounding
-    if _error(other[0, _FIRST:], packed[0, _FIRST:]) > rounding + noise:
+    has_experts = any("expert" in name for name, _ in model.named_modules())
+    if _error(other[0, _FIRST:], packed[0, _FIRST:]) > (rounding if has_experts else 1e-5) + noise:
         return first, "a document's output depends on the document before it"
     if _error(packed[:1, _FIRST:], alone) > max(32 * rounding, 0.01) + noise:
         return first, "a packed document's output is not the one that it has alone"

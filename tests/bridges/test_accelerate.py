@@ -52,9 +52,9 @@ def job(folder, data):
         results["names"] += accelerator.gather_for_metrics([f"r{n}" for n in batch["id"]])
     results["weights"] = model.weights()
 
-    for wrong in (ReadParquet(data), ReadParquet(data) | SplitByNode(0, 3)):
+    for wrong in (SplitByNode(0, 1), SplitByNode(0, 3)):
         with pytest.raises(ValueError, match=r"data-parallel rank \d of 2"):
-            prepare_loader(accelerator, Loader(wrong | ending))
+            prepare_loader(accelerator, Loader(ReadParquet(data) | wrong | ending))
     accelerator.prepare(torch.optim.lr_scheduler.LinearLR(optimizer.optimizer))
     with pytest.raises(ValueError, match="would run out early"):
         list(loader)

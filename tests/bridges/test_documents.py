@@ -10,7 +10,7 @@ from pipeline import Loader
 from pipeline.bridges.accelerate import prepare_loader
 from pipeline.bridges.documents import documents_apart
 from pipeline.bridges.transformers import Trainer
-from stages import Batch, Collate, Pack
+from stages import Batch, Collate, Pack, SplitByNode
 from tests.helpers import source
 
 pytestmark = pytest.mark.frameworks
@@ -137,7 +137,7 @@ def test_mixed_precision_inside_forward_changes_no_verdict(dtype):
 
 def gradients(model, tried):
     torch.manual_seed(1)
-    loader = Loader(PACKED)
+    loader = Loader(PACKED._head(2) | SplitByNode(0, 1) | Batch(2) | Collate(causal_labels=True))
     with documents_apart([model] * tried, loader):
         for batch in [*loader] * 2:
             model(**batch).loss.backward()

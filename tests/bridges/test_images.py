@@ -250,9 +250,8 @@ def sharded_job(folder):
         loader = Loader((split | Pack(260, window=1) if packs else split) | Batch(1) | Collate())
         whole, sharded = (tiny_vlm.build(kind)[1].eval() for _ in range(2))
         sharded.load_state_dict(whole.state_dict())
-        tower = next(
-            m for name, m in sharded.named_modules() if name.split(".")[-1].startswith("vis")
-        )
+        layers = (m for name, m in sharded.named_modules() if name.startswith("model.vis"))
+        tower = next(layer for layer in layers if isinstance(layer, torch.nn.Linear))
         with watching([whole, sharded], loader):
             fully_shard(tower, mesh=mesh)
             fully_shard(sharded, mesh=mesh)

@@ -37,7 +37,9 @@ def soft(logits, labels):
 
 def ctc(logits, labels):
     steps, lengths = logits.view(-1, 12, 4).transpose(0, 1), (labels >= 0).sum(1)
-    return F.ctc_loss(steps.log_softmax(2), labels.clamp(min=1), [12] * len(labels), lengths)
+    return F.ctc_loss(
+        steps.log_softmax(2), labels.clamp(min=1), torch.full_like(lengths, 12), lengths
+    )
 
 
 KINDS = {

@@ -1,11 +1,13 @@
 """torchtitan's own trainer, with its debug model, on CPUs."""
 
 import os
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.fsdp import FSDPModule
 
 from stages import Batch, Collate, GlobalBatch, Pack, ReadParquet, Shuffle, SplitByNode
 
@@ -20,6 +22,7 @@ def packs(data, job):
 
 def move_to_the_cpu():
     """It looks for a GPU's memory, and flex attention has no gradient on a CPU."""
+    sys.modules["torchtitan.distributed.minimal_async_ep.kernels"] = mock.Mock()  # in Triton
     from torchtitan.tools import utils
 
     utils.device_type = "cpu"
@@ -61,6 +64,7 @@ def job(folder, data, name, steps):
     config.checkpoint.enable, config.checkpoint.interval = True, 1
     config.checkpoint.keep_latest_k, config.checkpoint.load_step = 0, int(steps) or -1
     config.activation_checkpoint, config.debug.seed = None, 0
+    config.parallelism.spmd_backend = "partial_dtensor"  # its default fails here
     training = config.training
     training.local_batch_size, training.global_batch_size, training.seq_len = 2, 8, 8
     training.steps, training.disable_cuda_graphs, training.mixed_precision_param = (
@@ -72,6 +76,9 @@ def job(folder, data, name, steps):
     trainer, losses = config.build(), {}
     trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.update({step: loss})
     trainer.metrics_processor.log_validation = lambda loss, step: losses.update(validation=loss)
+    for module in trainer.model_parts[0].modules():
+        if isinstance(module, FSDPModule):  # gloo cannot scale as it sums
+            module.set_force_sum_reduction_for_comms(True)
     trainer.train()
     return losses
 

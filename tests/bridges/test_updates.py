@@ -111,7 +111,7 @@ def accelerate(folder, recipe, resume, **options):
 
     from pipeline.bridges.accelerate import prepare_loader
 
-    accelerator = Accelerator(cpu=True, **options)
+    accelerator = Accelerator(**{"cpu": True} | options)
     model, optimizer = accelerator.prepare(*new_model())
     loader = prepare_loader(accelerator, Loader(recipe))
     if resume:
@@ -182,8 +182,7 @@ def lightning(folder, recipe, resume, callbacks=(), automatic=True, **options):
         accelerator="cpu",
         max_epochs=2,
         callbacks=[EvenfeedCallback(), *callbacks],
-        **({"devices": ranks, "strategy": "ddp"} if ranks else {}),
-        **options,
+        **({"devices": ranks, "strategy": "ddp"} if ranks else {}) | options,
     )
     running.fit(module, Loader(recipe), ckpt_path=folder / "saved.ckpt" if resume else None)
     assert running.global_step == len(recipe) + len(recipe.at_epoch(1))
