@@ -26,7 +26,8 @@ test-tokenizers-1: $(VENV)/has-dev
 	PYTHONPATH=$(VENV)/tokenizers-1 $(VENV)/bin/pytest --noconftest tests/stages/test_any_tokenizers.py
 
 test-lowest: $(LOWEST_VENV)/has-lowest
-	$(LOWEST_VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks and not slow"
+	$(LOWEST_VENV)/bin/pytest -n 2 --dist worksteal -m "not frameworks and not slow" \
+		--ignore pipeline/bridges/torchtitan.py
 
 lint: $(VENV)/has-dev
 	$(VENV)/bin/ruff check .

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipeline.core import Pipeline, Source
 from pipeline.epoch.schedule import Meta
+from pipeline.stage.arranging import RowError
 from pipeline.stage.base import Stage
 from pipeline.torch.evaluation import gather
 from pipeline.util.warning import CostWarning, EvenfeedWarning, SkipWarning
@@ -17,6 +18,7 @@ __all__ = [
     "Loader",
     "Meta",
     "Pipeline",
+    "RowError",
     "SkipWarning",
     "Source",
     "Stage",

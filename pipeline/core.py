@@ -13,13 +13,14 @@ from pipeline.data.rows import Item
 from pipeline.epoch import elastic, resume
 from pipeline.epoch.display import Explanation
 from pipeline.epoch.explain import explain, preview
+from pipeline.epoch.journal import Journal
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.epoch.trace import trace
 from pipeline.planning.context import Context
 from pipeline.planning.order import Setting
 from pipeline.runtime.stream import stream
-from pipeline.stage.base import Stage, Swaps
+from pipeline.stage.base import Stage, Swaps, Tail, stages_of
 from pipeline.stage.source import BlockSource
 from pipeline.stage.traits import Traits
 from pipeline.storage.folder import Folder
@@ -46,25 +47,16 @@ class Pipeline:
     """
 
     _epoch = 0
+    _journal = Journal()
     _topology_override: Topology | None = None
 
     def __init__(self, stages: tuple[Stage, ...]) -> None:
-        for stage in stages[1:]:
-            if stage._is_source:
-                raise ValueError(f"{stage} is a source, so it comes first. Join sources with Mix.")
-        if stages[0]._is_source:
-            stages = tuple(each._followed_by(stages[n:]) for n, each in enumerate(stages, 1))
-            Traits.of(stages)
+        stages = tuple(each._followed_by(stages[n:]) for n, each in enumerate(stages, 1))
+        Traits.of(stages)
         self._chain = stages
 
-    def __or__(self, other: Stage | Pipeline) -> Pipeline:
-        if not isinstance(other, (Stage, Pipeline)):
-            raise TypeError(
-                f"Only stages can be joined with |, not {other!r}. Wrap a function in Map(...), "
-                "and call a stage's class, as in Shuffle()."
-            )
-        more = other._stages if isinstance(other, Pipeline) else (other,)
-        joined = Pipeline((*self._stages, *more))
+    def __or__(self, other: Stage | Tail) -> Pipeline:
+        joined = Pipeline((*self._stages, *stages_of(other)))
         joined._epoch = self._epoch
         return joined
 
@@ -81,9 +73,7 @@ class Pipeline:
         return " | ".join(map(str, self._stages))
 
     def _repr_html_(self) -> str:
-        return preview(
-            self._stages, self._context() if self._stages[0]._is_source else None
-        )._repr_html_()
+        return preview(self._stages, self._context())._repr_html_()
 
     @property
     def meta(self) -> Meta:
@@ -206,6 +196,20 @@ class Pipeline:
         """The same stages and memory, in another epoch or on another rank."""
         other = Pipeline(self._stages)
         other._epoch, other._topology_override, other._memory = epoch, topology, self._memory
+        other._journal = self._journal
+        return other
+
+    def _steered(self, journal: Journal) -> Pipeline:
+        """The same recipe in a run with these changes."""
+        if not any(each.changes or each.stops for each in (journal, self._journal)):
+            return self
+        if journal.changes and not self._traits_so_far().updating:
+            raise ValueError(
+                "Only a recipe with GlobalBatch can be steered, since only its steps are the same "
+                "on any ranks. Use GlobalBatch in place of Batch."
+            )
+        other = self._variant(self._epoch, self._topology_override)
+        other._journal = journal
         return other
 
     def _renewed_recipe(self, swaps: Swaps) -> Pipeline:
@@ -213,9 +217,9 @@ class Pipeline:
         return self._holding(tuple(stage._renewed(swaps) for stage in self._stages))
 
     def _as_saved_in(self, state: Mapping[str, Any]) -> Pipeline:
-        """This pipeline, with each table at the version that a state was saved on."""
+        """This pipeline, with a state's journal, and each table at the version that it had."""
         swaps = resume.restored(state, self._schedule)
-        return self._renewed_recipe(swaps) if swaps else self
+        return (self._renewed_recipe(swaps) if swaps else self)._steered(resume.journal_of(state))
 
     def _before(self, later: Sequence[Stage]) -> Pipeline:
         """This pipeline, with the defaults that its stages have if some others follow."""
@@ -227,6 +231,7 @@ class Pipeline:
             return self
         other = Pipeline(stages)
         other._epoch, other._topology_override = self._epoch, self._topology_override
+        other._journal = self._journal
         return other
 
     def _head(self, count: int) -> Pipeline:
@@ -236,8 +241,6 @@ class Pipeline:
         return head
 
     def _traits_so_far(self) -> Traits:
-        if not self._stages[0]._is_source:
-            raise TypeError(f"{self} has no source. Begin with one, as in ReadParquet(...) | ...")
         return Traits.of(self._stages)
 
     def _topology(self) -> Topology:
@@ -258,7 +261,8 @@ class Pipeline:
 
     def _context(self) -> Context:
         rank, world_size = self._topology()
-        return Context(self._memory, self._epoch, rank=rank, world_size=world_size)
+        ranks = {"rank": rank, "world_size": world_size}
+        return Context(self._memory, self._epoch, journal=self._journal).but(**ranks)
 
     def _schedule(
         self,

@@ -62,7 +62,7 @@ class Keys:
         """A plan's rows in parts: one for each shard if all stages are row-wise, else of `rows`."""
         source, *steps = rowwise_chain(plan)
         if source.shards is None:
-            key = self._sized(self._lineage(plan), rows, version)
+            key = self._sized(self.lineage(plan), rows, version)
             starts = range(0, plan.size, rows)
             return [Part(digest([key, at]), at, min(at + rows, plan.size), 0) for at in starts]
         shards, bounds = source.shards, source.shards.shard_bounds
@@ -92,10 +92,10 @@ class Keys:
         content = [fact.content_key, self._content(shards)]
         return fingerprint(content if version is None else [outline(content), version])
 
-    def _lineage(self, plan: Plan) -> list[Any]:
+    def lineage(self, plan: Plan) -> list[Any]:
         """All that decides any plan's rows and their order."""
         if (shards := plan.shards) is None:
-            inputs = [self._lineage(other) for other in plan.inputs()]
+            inputs = [self.lineage(other) for other in plan.inputs()]
             return [plan.content_key, self._options(plan), inputs]
         numbers, stored_index = range(len(shards.shard_bounds) - 1), not shards.index_is_position
         return [self._content(shards), [self.of_shard(shards, n, stored_index) for n in numbers]]

@@ -27,10 +27,13 @@ from stages.from_iterable import FromIterable
 from stages.generate import Generate
 from stages.global_batch import GlobalBatch
 from stages.holdout import Holdout
+from stages.lookup import Lookup
 from stages.map import Map
 from stages.mix import Mix
+from stages.neighbours import Neighbours
 from stages.pack import Pack
 from stages.repeat import Repeat
+from stages.sample import Sample
 from stages.shuffle import Shuffle
 from stages.split_by_node import SplitByNode
 from stages.take_skip import Skip, Take
@@ -49,8 +52,10 @@ __all__ = [
     "Generate",
     "GlobalBatch",
     "Holdout",
+    "Lookup",
     "Map",
     "Mix",
+    "Neighbours",
     "Pack",
     "ReadArrow",
     "ReadCsv",
@@ -62,6 +67,7 @@ __all__ = [
     "ReadText",
     "ReadTokens",
     "Repeat",
+    "Sample",
     "Shuffle",
     "Skip",
     "SplitByNode",

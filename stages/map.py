@@ -136,6 +136,7 @@ class Map(Stage):
         change = functools.partial(self._changed, named, seed, places)
         plan = Mapped(upstream, change, content_key=self)
         plan.reads_index = self.with_index
+        plan.is_random = self.with_rng or self.seed_globals
         return plan
 
     def _changed(self, named: NamedColumns, seed: int, places: Guard, rows: Rows) -> Rows:

@@ -36,7 +36,9 @@ class Repeat(Stage):
                 f"{self} cannot follow {upstream.endless}, which never ends. Remove one."
             )
         if self.times is None:
+            is_steady = not (upstream.reshuffled or upstream.multiplied)
             upstream = upstream.but(endless=self, continuous=self, counted=None)
+            upstream = upstream.but(steady=self if is_steady else None)
         return upstream.but(multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:

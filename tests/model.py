@@ -22,11 +22,15 @@ from stages import (
     BatchByTokens,
     Filter,
     FlatMap,
+    FromIterable,
     Generate,
     Holdout,
+    Lookup,
     Map,
+    Neighbours,
     Pack,
     Repeat,
+    Sample,
     Shuffle,
     Skip,
     Take,
@@ -399,3 +403,50 @@ def updates(streams, ramp, epoch, remainder):
             return found
         found.append([row for part in parts for item in part for row in item])
         start += each
+
+
+def sampled(size):
+    def due(row):
+        return len(row["input_ids"]) / 2
+
+    def model(rows, seen):
+        before, after = bag(rows), bag(seen)
+        for row, count in before.items():
+            assert abs(after[row] - count * due(json.loads(row))) < count
+        assert after.keys() <= before.keys()
+        return seen, None
+
+    return Case(Sample(due, seed=size), model)
+
+
+def looked_up():
+    table = FromIterable(lambda: ({"key": n, "half": n // 2} for n in range(0, 200, 3)))
+
+    def model(rows, _):
+        return [row | {"half": None if row["id"] % 3 else row["id"] // 2} for row in rows], 0
+
+    return Case(Lookup(table, {"id": "half"}, key="key", value="half", missing="null"), model)
+
+
+def with_neighbours(offset):
+    def model(rows, _):
+        places = [min(max(n + offset, 0), len(rows) - 1) for n in range(len(rows))]
+        windows = [
+            {"near": [rows[at]["id"]], "near_is_pad": [at != n + offset]}
+            for n, at in enumerate(places)
+        ]
+        return [row | window for row, window in zip(rows, windows, strict=True)], 0
+
+    return Case(_Near({"id": [offset]}), model)
+
+
+class _Near(Neighbours):
+    """It keeps the column that the laws go by, and adds the windows beside it."""
+
+    columns_written = ("near", "near_is_pad")
+
+    def slide(self, rows, own):
+        return super().slide(rows, own).rename_columns(list(self.columns_written))
+
+
+CHOOSING = st.one_of(st.builds(sampled, st.integers(0, 2)), st.builds(looked_up))

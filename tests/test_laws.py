@@ -300,6 +300,8 @@ def draw_cases(draw, write, traits):
         return draw(st.lists(st.one_of(strategies), max_size=most))
 
     cases = [model.tokenized()] if draw(st.booleans()) else []
+    if not traits.changed and draw(st.integers(0, 5)) == 0:
+        cases.insert(0, model.with_neighbours(draw(st.integers(-2, 3))))
     if not traits.reordered and draw(st.integers(0, 4)) == 0:
         cases += [*some(model.ROW_WISE, 1), draw(model.GENERATORS)]
     if not traits.shuffled and not traits.named and draw(st.integers(0, 4)) == 0:
@@ -307,7 +309,7 @@ def draw_cases(draw, write, traits):
         cases += [draw(model.PACKS), draw(model.MAPS)] if draw(st.booleans()) else []
         cases.append(Case(Cache(write.root / "cache", version=1), lambda items, _: (items, 0)))
     early = len(cases) if any(isinstance(case.stage, (Cache, Generate)) for case in cases) else 0
-    cases += some([model.SHUFFLES, *model.ROW_WISE, *model.ON_ANY_ITEMS], 4)
+    cases += some([model.SHUFFLES, model.CHOOSING, *model.ROW_WISE, *model.ON_ANY_ITEMS], 4)
     packing = draw(st.integers(0, 3)) == 0
     if packing:
         cases += [draw(model.PACKS), *some([model.SHUFFLES, *model.ON_ANY_ITEMS], 2)]
@@ -367,6 +369,7 @@ def split_model(items, world, level, cut, width, remainder):
 def test_every_recipe_keeps_the_laws():
     """It draws further rounds of recipes while some stage has not come up."""
     unused = {getattr(stages, name) for name in stages.__all__} - {*READERS.values()}
+    unused = unused - {stages.Neighbours} | {model._Near}
     unused |= {model.Lengths, model.ByKey, model.EveryOtherBackwards}
     for number in range(30):
 

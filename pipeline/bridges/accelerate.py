@@ -17,6 +17,7 @@ from pipeline.bridges.documents import refusal
 from pipeline.data.fields import POSITIONS
 from pipeline.data.rows import Item
 from pipeline.epoch.resume import Position
+from pipeline.epoch.schedule import Schedule
 from pipeline.torch.evaluation import gather
 from pipeline.torch.loader import Loader
 
@@ -94,6 +95,7 @@ class Prepared(Loader):
         process, processes = accelerator.process_index, accelerator.num_processes
         require_split(loader, framework, process, processes, model_parallel)
         vars(self).update(vars(loader))
+        self._is_taken_over, loader._is_taken_over = False, True
         self._follow_tokenizers()
         config = accelerator.parallelism_config
         if updates.makes_updates(self) and config and config.cp_size * config.sp_size > 1:
@@ -123,6 +125,10 @@ class Prepared(Loader):
         finally:
             self.end_of_dataloader = False
             self._state._remove_dataloader(self)
+
+    def _check_steered(self, schedule: Schedule) -> None:
+        if not self._is_own_loop:
+            updates.require_same_length(self, schedule, "Trainer")
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last whole update. The gradients of a later part are not saved."""

@@ -161,6 +161,10 @@ class EvenfeedCallback(Callback):
                     loader, "Lightning", layout.get("rank", 0), layout.get("num_replicas", 1)
                 )
                 loader._follow_tokenizers()
+                check = functools.partial(
+                    updates.require_same_length, loader, framework="Lightning"
+                )
+                undo.enter_context(_replaced(loader, "_check_steered", check))
                 undo.enter_context(watching([module], loader))
                 undo.callback(setattr, loader, "_without_filler", loader._without_filler)
                 loader._without_filler = step != "training_step"

@@ -12,6 +12,7 @@ from pipeline.bridges.common import no_loss
 from pipeline.data.columns import is_tensor
 from pipeline.data.fields import IGNORED, LABELS
 from pipeline.data.rows import Item
+from pipeline.epoch.schedule import Schedule
 from pipeline.torch.loader import Loader
 from pipeline.torch.tensors import to_tensors
 
@@ -37,6 +38,18 @@ def accumulation(loader: Loader, option: str = "", stated: int = 1) -> int:
         why = f"on these ranks an update has {each} micro-batches. Leave {option} out"
         raise refusal(loader, f"{option}={stated}", why)
     return int(counts[-1])
+
+
+def require_same_length(loader: Loader, steered: Schedule, framework: str) -> None:
+    """Raise if a block could shorten an epoch, whose length a trainer has taken already."""
+    has_blocks = any(change.gaps for change in steered.context.journal.changes)
+    source: Any = steered.stages[0]
+    is_steady = getattr(source, "_follows_shares", False) or (
+        steered.updates and steered.updates.endless
+    )
+    if has_blocks and not is_steady:
+        why = "its schedule does not follow a shorter epoch. Add Repeat(), and state the steps"
+        raise refusal(loader, f"Blocking rows under {framework}", why)
 
 
 def counts_tokens(models: Iterable[torch.nn.Module]) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.census.facts import CensusPlan
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Consumed
+from pipeline.planning.steering import Blocklist, left_out
 from pipeline.util import jobs
 from pipeline.util.integers import (
     ENDLESS,
@@ -99,9 +100,16 @@ class RowCounts:
                 counts[at] = bounds[beyond[at] + 1] - bounds[beyond[at]]
         return counts
 
+    def _can_jump(self) -> bool:
+        return self._census.has_totals()
+
+    def _units(self, start: int, counts: Ints) -> Ints:
+        """The units in the rows from an anchor on, given their counts in the census."""
+        return counts
+
     def _start(self) -> None:
         if self._jumps is None:
-            self._jumps = self._census.has_totals()
+            self._jumps = self._can_jump()
 
     def _reach(self, units: int) -> int:
         """Add anchors until they span so many units, or all there are. Returns what they span."""
@@ -115,7 +123,7 @@ class RowCounts:
             while self._totals[-1, 0] < units and not self.finished:
                 if self._is_far_beyond_a_pass(units):
                     self._census.complete()
-                    self._jumps = self._census.has_totals()
+                    self._jumps = self._can_jump()
                 self._advance(everything=units == ENDLESS)
             return int(self._totals[-1, 0])
 
@@ -139,7 +147,7 @@ class RowCounts:
                 self._stride = min(2 * self._stride, _WINDOW)
             elif everything and not census.is_complete:
                 census.complete()
-                self._jumps = census.has_totals()
+                self._jumps = self._can_jump()
                 return
             elif not len(counts):
                 # Few at first, for a quick start. Then more, but never far ahead of their use.
@@ -148,6 +156,7 @@ class RowCounts:
                 stop = start + min(len(rows), self._stride)
                 counts = census.counts_between(start, stop)
             stop = start + len(counts)
+            counts = self._units(start, counts) if len(counts) else counts
             totals = self._totals[-1] + [counts.sum(dtype=np.int64), np.count_nonzero(counts)]
         if totals is None or stop == start:
             self.finished = True
@@ -155,7 +164,7 @@ class RowCounts:
         self._empty_run = self._empty_run + stop - start if totals[0] == self._totals[-1, 0] else 0
         if census.endless and self._empty_run > 2 * census.layout.source_rows:
             census.save()
-            if self._empty_run > _MOST_EMPTY_ROWS or census.is_void():
+            if self._empty_run > _MOST_EMPTY_ROWS or census.has_steady_passes or census.is_void():
                 raise endless_search(census.stage)
         self._insert(span(stop, stop + 1), totals[None])
 
@@ -197,7 +206,7 @@ class RowCounts:
         return self._recent(self._offsets, tuple(self._anchors[gap : gap + 2].tolist()))
 
     def _offsets(self, edges: tuple[int, int]) -> Ints:
-        return offsets(self._census.counts_between(*edges).astype(np.int64))
+        return offsets(self._units(edges[0], self._census.counts_between(*edges).astype(np.int64)))
 
 
 class RemainingCounts(RowCounts):
@@ -237,3 +246,19 @@ class RemainingCounts(RowCounts):
 
     def _given_before(self, rows: Ints) -> Ints:
         return self._given[np.minimum(rows, len(self._given) - 1)]
+
+
+class SteeredCounts(RemainingCounts):
+    """Where a blocked row holds no unit. That goes by the units before it, so it never jumps."""
+
+    def __init__(self, census: CensusPlan, context: Context, blocklist: Blocklist) -> None:
+        super().__init__(census, context)
+        self._blocklist = blocklist
+
+    def _can_jump(self) -> bool:
+        return False
+
+    def _units(self, start: int, counts: Ints) -> Ints:
+        places = self._blocklist.places(self._census.trace(span(start, start + len(counts))))
+        before = int(self._totals[np.searchsorted(self._anchors, start), 0])
+        return np.where(left_out(places, counts, before), 0, counts)

@@ -77,6 +77,7 @@ class CensusPlan(Plan):
         self.content_key = content_key if version is None else (content_key, version)
         self.stage, self._context, self._guard = stage, context, Guard()
         traits = stage._traits_within(context)
+        self.has_steady_passes = traits.steady is not None  # then one empty pass tells of all
         self.common = not traits.split  # every rank needs the same facts
         self.peer = (context.rank, context.world_size) if context.peer else None
         python = bool(traits.python or traits.sequential or upstream.layout.python)
@@ -309,6 +310,13 @@ def as_numpy(facts: Any) -> Any:
     table = np.zeros((len(facts), width), np.uint64)
     table[span(0, width) >= (width - lengths)[:, None]] = keys.to_numpy()
     return table
+
+
+def from_census(facts: np.ndarray) -> np.ndarray:
+    """A copy of a census's values, as a user's `measure` gave them."""
+    if facts.ndim == 2:
+        return facts.astype(np.uint64).view(np.float64)
+    return facts.astype(np.float64 if facts.dtype.kind == "f" else np.int64)
 
 
 def _widened(table: np.ndarray, width: int) -> np.ndarray:

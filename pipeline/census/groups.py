@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from pipeline.census.facts import CensusPlan
 from pipeline.planning.context import Context
-from pipeline.planning.plan import count_rows
-from pipeline.planning.plans import Selection
+from pipeline.planning.plan import RowFetcher, Work, count_rows
+from pipeline.planning.plans import Selection, with_salted_copies
 from pipeline.scanning.windows import Windowed, window_items
-from pipeline.util.integers import ENDLESS, Ints, PrefixSums, groups, offsets
+from pipeline.util.integers import ENDLESS, Ints, PrefixSums, distinct, groups, offsets
 from pipeline.util.memo import lazy
 
 Arrange = Callable[[int, Any], tuple[Ints, Ints]]
@@ -27,6 +28,7 @@ class Groups:
         self._census, self._window, self._arrange = census, window, arrange
         self._recent = context.recent("groups", 24)
         self._sizes: dict[int, Ints] = {}
+        self.repeats: dict[int, int] = {}  # in each window, the members that are further copies
         self._sums = PrefixSums(self._count, census.stage if census.endless else None, exact=True)
 
     def count(self, limit: int) -> int:
@@ -55,6 +57,10 @@ class Groups:
             entries[at] = arranged[bounds[within[at]] + slots[at]]
         return windows * self._window, entries
 
+    def windows(self, numbers: Ints) -> Ints:
+        """The window that each of these groups is in."""
+        return self._sums.find(numbers)[0]
+
     def starts(self) -> Ints:
         """The first group of each window, then the total."""
         self.count(ENDLESS)
@@ -72,7 +78,10 @@ class Groups:
         census = self._census
         if limit == ENDLESS and not census.is_stored() and len(census.known(rows)) < len(rows):
             census.complete()
-        self._sizes[number] = np.diff(self._recent(self._arranged, number)[1])
+        entries, bounds = self._recent(self._arranged, number)
+        self._sizes[number] = np.diff(bounds)
+        if entries.ndim == 1:
+            self.repeats[number] = len(entries) - len(distinct(entries))
         return len(self._sizes[number])
 
 
@@ -95,7 +104,21 @@ class Regrouped(Selection):
 
     @lazy
     def dropped_here(self) -> int:
-        return 0 if self.size == ENDLESS else self.upstream.size - count_rows(self)
+        if self.size == ENDLESS:
+            return 0
+        return self.upstream.size - count_rows(self) + sum(self._groups.repeats.values())
+
+    def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        work, windows = (
+            super().read(positions, fetcher),
+            self._groups.windows(positions // self.layout.width),
+        )
+        repeating = [
+            number for number in distinct(windows).tolist() if self._groups.repeats[number]
+        ]
+        if not repeating:
+            return work
+        return partial(with_salted_copies, work, np.isin(windows, repeating), positions)
 
     def sizes(self, items: Ints) -> Ints:
         return self._groups.sizes(items)

@@ -14,7 +14,7 @@ from pipeline.cli.decoding import decoded
 from pipeline.cli.peek import peek
 from pipeline.cli.profile import profile
 from pipeline.cli.target import load, on_rank
-from pipeline.cli.trace import trace
+from pipeline.cli.trace import find, trace
 from pipeline.cli.verify import verify
 from pipeline.core import Pipeline
 from pipeline.epoch.display import Explanation, printable
@@ -111,6 +111,11 @@ def _parser() -> argparse.ArgumentParser:
     added.add_argument("--state", help="a loader's state as JSON, if the run has changed course")
     added.add_argument("--text", action="store_true", help="also read the step, and show it")
     added.add_argument("--tokenizer", help="as for peek")
+
+    added = command("find", find, "show the steps of a run that had a source row")
+    added.add_argument("--index", type=_count, required=True)
+    added.add_argument("--source", help="its name in the mix")
+    added.add_argument("--state", required=True, help="a loader's state as JSON")
 
     command("census", _census, "take the census and write any Cache, also under torchrun")
     return parser

@@ -48,8 +48,7 @@ def schedule_of(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...]
 def _in_updates(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...]) -> Chain:
     """A rank's chain begins with the plans of the first virtual rank that it reads."""
     place = next(place for place, stage in enumerate(stages) if stage._makes_updates)
-    count = Traits.of(stages).updating._virtual_ranks(Traits.of(stages[:place]))
-    virtual = VirtualRanks(stages[:place], count, context, legs)
+    virtual = VirtualRanks(stages[:place], stages[place], context, legs)
     context = context.but(feeding=virtual)
     return lambda rank: on_rank(context, rank).bind(stages, virtual.chain(virtual.read_by(rank)[0]))
 

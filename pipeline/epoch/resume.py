@@ -3,7 +3,8 @@
 torch.distributed.checkpoint flattens dicts, and lists that hold dicts, into keys, and loads only
 the keys that a fresh state has. So every state has the same keys as one of version 1 with a single
 leg, and all else is in `order`, which holds no dict. It lists: the stages that order rows, the
-earlier legs, what a named mix has given in this leg, `Position.ended`, and this leg's `Leg.taken`.
+earlier legs, what a named mix has given in this leg, `Position.ended`, this leg's `Leg.taken`, and
+the run's journal.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ import msgspec
 
 from pipeline.epoch import edits, elastic
 from pipeline.epoch.fitting import Fit, fit
+from pipeline.epoch.journal import Journal
 from pipeline.epoch.leftovers import as_in
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Schedule
@@ -60,6 +62,7 @@ class _Order(NamedTuple):
     mixed: _Mixed
     ended: list[_EarlierLeg]
     taken: _Count = 0
+    journal: str = ""
 
 
 class _StoredLeg(msgspec.Struct, forbid_unknown_fields=True):
@@ -138,8 +141,9 @@ def save(position: Position, schedules: Schedules) -> dict[str, Any]:
     now = elastic.leg_of(schedules(*position.course), position.step)
     stages = order.describe(_ordering(schedules(position.epoch, (), position.settings)))
     stages[:1] = [[*source, *position.retired] for source in stages[:1]]
+    journal = schedules(*position.course).context.journal
     ended = () if position.step else position.ended
-    rest = [stages, position.legs, now.mixed, ended, now.taken]
+    rest = [stages, position.legs, now.mixed, ended, now.taken, journal.text]
     return {
         "version": FORMAT,
         "epoch": position.epoch,
@@ -158,6 +162,15 @@ def restored(state: Mapping[str, Any], schedules: Schedules) -> Swaps:
             if restore and each.value not in (None, each.option.value()):
                 swaps[id(each.option.subject)] = restore(msgspec.convert(each.value, _Count))
     return swaps
+
+
+def journal_of(state: Mapping[str, Any]) -> Journal:
+    """The changes that a state's run was steered through."""
+    _parse(state)
+    try:
+        return Journal.parse("".join(state["order"][5:6]) if state["version"] > 3 else "")
+    except ValueError as error:
+        raise _damaged(error) from error
 
 
 def world_size_of(state: Mapping[str, Any]) -> int:
@@ -265,7 +278,7 @@ def _parse(state: Mapping[str, Any]) -> tuple[int, list[Any], tuple[Leg, ...], t
     try:
         plain = json.loads(json.dumps(dict(state), default=lambda number: number.tolist()))
         stored = msgspec.convert(legacy.upgraded(plain), _Stored)
-        saved, earlier, mixed, ended, taken = stored.order
+        saved, earlier, mixed, ended, taken, _ = stored.order
         *legs, last = *(Leg(*leg) for leg in earlier), *(leg.as_leg() for leg in stored.legs)
         legs.append(last._replace(mixed=mixed, taken=taken))
         ended_legs = tuple(Leg(*leg) for leg in ended)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.epoch.ramp import Ramp
 from pipeline.epoch.virtual import VirtualRanks
 from pipeline.planning.context import Context
 from pipeline.planning.order import Mark
@@ -39,45 +40,6 @@ class Batches(NamedTuple):
         return Batches(*(field[at] for field in self))
 
 
-class Ramp:
-    """How many items each update takes of a virtual rank's stream.
-
-    `each` has that number by the update at which it begins. Updates are counted from `first`, and
-    that one begins at item `skipped`.
-
-    >>> ramp = Ramp({0: 2, 3: 4}, first=1, skipped=2)
-    >>> ramp.before(span(0, 4)).tolist(), ramp.whole_updates(11)
-    ([2, 4, 6, 10], 3)
-    """
-
-    def __init__(self, each: Mapping[int, int], first: int = 0, skipped: int = 0) -> None:
-        ahead = {max(start - first, 0): count for start, count in sorted(each.items())}
-        self._starts, self.counts = np.array(list(ahead)), np.array(list(ahead.values()))
-        self._before = skipped + offsets(np.diff(self._starts) * self.counts[:-1])
-
-    def each(self, updates: Ints) -> Ints:
-        """The number of items in each of these updates."""
-        return self.counts[find(self._starts, updates)[0]]
-
-    def before(self, updates: Ints) -> Ints:
-        """The number of items before each of these updates."""
-        stretch, within = find(self._starts, updates)
-        return np.asarray(self._before[stretch] + within * self.counts[stretch])
-
-    def items_in(self, updates: int) -> int:
-        """`before` for one update, however late that is."""
-        stretch = int(np.searchsorted(self._starts, updates, side="right")) - 1
-        within = updates - int(self._starts[stretch])
-        return capped(int(self._before[stretch]) + within * int(self.counts[stretch]))
-
-    def whole_updates(self, items: int) -> int:
-        """How many updates a stream of so many items fills. -1 if it ends before the first."""
-        stretch = int(np.searchsorted(self._before, items, side="right")) - 1
-        if stretch < 0:
-            return -1
-        return int(self._starts[stretch] + (items - self._before[stretch]) // self.counts[stretch])
-
-
 class _Runs(NamedTuple):
     """A rank's rows in some updates, as runs: one for each virtual rank, or for each batch."""
 
@@ -99,9 +61,7 @@ class Updates(Root):
         like, count = self.virtual.plan(self._own[0]), self.virtual.count
         self._inner = like.layout
         self._micro = 1 if self._inner.batched else stage.micro
-        sizes = {0: stage._sizes[max(stage._sizes)]} if context.epoch else stage._sizes
-        each = {start: size // count for start, size in sizes.items()}
-        self.ramp = Ramp(each, sum(leg.steps for leg in self.virtual.legs), self.virtual.skipped)
+        self.ramp: Ramp = self.virtual.ramp
         most = max(int(self._slots(self.ramp.counts * count, self._rank).max()), 1)
         layout = self._inner.but(
             width=most * self._inner.width,
@@ -136,12 +96,25 @@ class Updates(Root):
         if self._remainder == "drop":
             needed = self.ramp.items_in(limit)
             least = min(plan.count(needed) for plan in plans)
+            if least < needed and self.ramp.whole_updates(least) == 0:
+                self._require_few_rows()
             return limit if least == needed else max(self.ramp.whole_updates(least), 0)
         needed, most = capped(self.ramp.items_in(limit - 1) + 1), 0
         for plan in plans:
             if (most := max(most, plan.count(ENDLESS if limit == ENDLESS else needed))) >= needed:
                 return limit
         return self.ramp.whole_updates(most - 1) + 1
+
+    def _require_few_rows(self) -> None:
+        """Raise if `"drop"` leaves no update only because some virtual rank is short of items."""
+        count, each = self.virtual.count, self.ramp.items_in(1)
+        sizes = [self.virtual.plan(number).count(count * each) for number in range(count)]
+        if not self.virtual.legs and sum(sizes) >= count * each:
+            raise ValueError(
+                f"GlobalBatch would drop every row, since one of its {count} virtual ranks has "
+                f"only {min(sizes)}. Filter before SplitByNode, shuffle there, or use "
+                "remainder='keep'."
+            )
 
     @lazy
     def _is_checked(self) -> bool:

@@ -11,9 +11,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from pipeline.epoch.cuts import placed
 from pipeline.epoch.legs import Leg
+from pipeline.epoch.ramp import Ramp
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
+from pipeline.planning.steering import Cut
 from pipeline.stage.base import Split, Stage, cuts_runs
 from pipeline.stage.traits import Traits, split_place
 from pipeline.util.integers import ceil_div
@@ -24,11 +27,12 @@ _SURELY_ENOUGH_ROWS = 64  # for each virtual rank
 
 
 class VirtualRanks:
-    """The plans of `stages` for each of `count` virtual ranks, after some legs of the epoch."""
+    """The plans of `stages` for each virtual rank of `stage`, after some legs of the epoch."""
 
     def __init__(
-        self, stages: Sequence[Stage], count: int, context: Context, legs: tuple[Leg, ...]
+        self, stages: Sequence[Stage], stage: Any, context: Context, legs: tuple[Leg, ...]
     ) -> None:
+        count: int = stage._virtual_ranks(Traits.of(stages))
         updating = context.but(path=(*context.path, len(stages)))
         self.most_parts = updating.setting("window parts", _MOST_WINDOW_PARTS)
         self.divides_fixed = updating.setting("divides fixed shuffles", False)
@@ -54,8 +58,30 @@ class VirtualRanks:
             context = after_packs(stages, packs, context)
         else:
             self.skipped = sum(leg.taken for leg in legs)
+        sizes = {0: stage._sizes[max(stage._sizes)]} if context.epoch else stage._sizes
+        self._earlier_steps = sum(leg.steps for leg in legs)
+        each = {start: size // count for start, size in sizes.items()}
+        self.ramp: Ramp = Ramp(each, self._earlier_steps, self.skipped)
+        if cuts := self._cuts(context):
+            context = context.but(cuts=placed(self.stages, cuts, context))
         self._context, self._common = context, context.bind(self.stages[: self._split])
         self.chain = functools.cache(self._bind)
+
+    def _cuts(self, context: Context) -> list[Cut]:
+        """The journal's changes so far, each at the item of a virtual rank from which it holds."""
+        cuts = []
+        for change in context.journal.changes if context.journal else ():
+            if change.epoch > context.epoch:
+                break
+            is_earlier = change.epoch < context.epoch
+            if not is_earlier and change.step < self._earlier_steps:
+                raise ValueError(
+                    "The run was steered in this epoch, so its size, packs and mix cannot change "
+                    "as it resumes. Use the recipe of that time, and give it new weights by steer."
+                )
+            item = 0 if is_earlier else self.ramp.items_in(change.step - self._earlier_steps)
+            cuts.append(Cut(item, is_earlier, change.weights, change.blocked, change.settings))
+        return cuts
 
     def read_by(self, rank: int) -> range:
         """The virtual ranks that a real rank takes items from."""
@@ -69,7 +95,17 @@ class VirtualRanks:
     @lazy
     def undivided(self) -> list[Plan]:
         """The plans of the one stream that the virtual ranks take turns in, if they share one."""
-        return self._context.but(rank=0, world_size=1).bind(self.stages, self._common)
+        return self._context.but(rank=0, world_size=1, cuts=self._undivided_cuts).bind(
+            self.stages, self._common
+        )
+
+    @property
+    def _undivided_cuts(self) -> Any:
+        """After the split, that stream has the items of all virtual ranks."""
+        return {
+            path: [cut._replace(item=cut.item * self.count) for cut in cuts]
+            for path, cuts in self._context.cuts.items()
+        }
 
     @property
     def dealt_rows(self) -> int:

@@ -23,6 +23,7 @@ SETTINGS = {
     "twins apart": False,
     "sources go on": False,
     "checks shares": False,
+    "keeps fractions": False,
 }
 """The value that each `Setting` had before states held it. They have always held the window."""
 

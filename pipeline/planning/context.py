@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pipeline.planning.layout import Layout
 from pipeline.planning.order import Code, Setting
 from pipeline.planning.plan import Plan, Root
+from pipeline.planning.steering import Cut, steered
 from pipeline.storage.reads import Reads, watch
 from pipeline.util import jobs
 from pipeline.util.distributed import Team
@@ -94,6 +95,9 @@ class Context(Record):
     )
     feeding: Any = None  # for the `GlobalBatch` itself, its `VirtualRanks`
 
+    journal: Any = None  # the run's changes: see `epoch/journal.py`
+    cuts: Mapping[Any, Sequence[Cut]] = dataclasses.field(default_factory=dict)  # by path
+
     team: Team = dataclasses.field(default_factory=Team)
     may_read: bool = True
     observe: Callable[[Any, Plan], None] | None = None
@@ -134,11 +138,17 @@ class Context(Record):
             if is_stored:  # the stored rows are the same for any ranks, and for any run
                 here = here.but(virtual_ranks=0, window_parts=1, settings=())
             plans.append(stages[place]._plan(plans[-1] if plans else Root(0, Layout()), here))
+            if cuts := self.cuts.get(here.path):
+                plans[-1] = steered(plans[-1], cuts, here, stages[place])
             if place == last_fixed:
                 plans[-1].layout = plans[-1].layout.but(window_parts=self.window_parts)
             if self.observe:
                 self.observe(stages[place], plans[-1])
         return plans
+
+    def on_other_rank(self, rank: int) -> Plan:
+        """The upstream of this stage as another rank has it, which is only to be counted."""
+        return self.but(path=self.path[:-1], rank=rank, peer=True).bind(self.upstream)[-1]
 
     def _last_fixed(self, stages: Sequence[Any]) -> int:
         """The place of the last stage whose order must not depend on virtual ranks, or else -1."""

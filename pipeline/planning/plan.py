@@ -235,7 +235,7 @@ class Plan:
         """
         return self.upstream.totals(key, items)
 
-    # Resuming on other ranks.
+    # Resuming on other ranks, and changing course.
 
     def consumed_upstream(self, consumed: Consumed) -> Consumed | None:
         """How far a reader has got upstream, given how far it has got in this plan.
@@ -247,6 +247,10 @@ class Plan:
     def partly_given(self) -> Sequence[Partial]:
         """For the first rows, the part of each that was given before the world size changed."""
         return self.upstream.partly_given()
+
+    def steered(self, cuts: Sequence[Any]) -> tuple[Plan, Sequence[Any]]:
+        """This plan with the `Cut`s that it takes itself, and the others: see `steering.py`."""
+        return self, cuts
 
     # Describing.
 

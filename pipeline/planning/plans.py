@@ -35,6 +35,12 @@ def _woven(parts: Sequence[Work], places: Sequence[Ints]) -> Rows:
     return Rows.merge([make() for make in parts], places)
 
 
+def with_salted_copies(work: Work, copies: np.ndarray, salts: Ints) -> Rows:
+    """Gives each row that is a later copy of another a random seed of its own."""
+    rows = work()
+    return rows.but(identity=np.where(copies, rows.salted(salts).identity, rows.identity))
+
+
 def done(rows: Rows) -> Work:
     """Work whose rows are made already."""
     return partial(Rows.concat, [rows])
@@ -206,11 +212,23 @@ class Steerable(Junction):
         """For `explain`, a line for each source in each phase."""
         raise NotImplementedError
 
+    def source_rows(self) -> dict[str | None, int]:
+        """The number of rows in each source, by its name."""
+        raise NotImplementedError
+
+
+def source_rows(plan: Plan) -> dict[str | None, int]:
+    """For the plan of a recipe's first stage, how many values `index` has under each `source`."""
+    if isinstance(plan, Steerable):
+        return plan.source_rows()
+    return {None: plan.layout.source_rows}
+
 
 class Mapped(Plan):
     """Changes each row on its own. `reads` and `writes` name its columns, where they are known."""
 
     rowwise = True
+    is_random = False  # whether a row changes otherwise in each epoch
     details: Callable[[], Mapping[str, str]] | None = None  # for `notes`
 
     def __init__(
@@ -225,6 +243,7 @@ class Mapped(Plan):
     ) -> None:
         super().__init__(upstream)
         self.content_key, self.reads, self.writes = content_key, reads, writes
+        self._spared: set[Any] = set()  # the keys of the facts that go round this plan
         before = upstream.layout
         known = before.known_columns.union(writes or ())
         if schema is None and before.schema is not None:
@@ -243,7 +262,9 @@ class Mapped(Plan):
         return self.details() if self.details else {}
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
-        if fact.columns is None or self.writes is None or fact.columns.intersection(self.writes):
+        if self.is_random:
+            self._spare(fact)
+        elif fact.columns is None or self.writes is None or fact.columns.intersection(self.writes):
             measure = partial(_measure_changed, self._of_good_rows, fact.measure)
             # A column that the fact reads may come from here, and then the source lacks it.
             is_vague = self.writes is None and self.upstream.layout.schema is None
@@ -251,6 +272,37 @@ class Mapped(Plan):
             fact = fact.through(self.content_key, measure, reads, self.writes or ())
             fact = fact.but(reads_index=fact.reads_index or self.reads_index)
         return self.upstream.at_sources(fact)
+
+    def _spare(self, fact: Fact) -> None:
+        """A census goes round a random change, which then must leave the fact's columns alone."""
+        if fact.columns is None:
+            raise _stale(fact.stage, self.content_key)
+        if fact.key not in self._spared:
+            self._spared.add(fact.key)
+            self.change_by(
+                partial(_sparing, self.change, self.content_key, fact.stage, fact.columns)
+            )
+
+
+def _sparing(
+    change: Callable[[Rows], Rows], stage: Any, asker: str, names: Iterable[str], rows: Rows
+) -> Rows:
+    made = change(rows)
+    for name in names:
+        before, after = rows.columns.get(name), made.columns.get(name)
+        if before is not after and _spelt(before) != _spelt(after):
+            raise _stale(asker, f"{stage}, which writes {name!r}")
+    return made
+
+
+def _spelt(column: Any) -> str | None:
+    return None if column is None else repr(columns.to_python(column))
+
+
+def _stale(asker: str, stage: Any) -> ValueError:
+    return ValueError(
+        f"{asker} cannot follow {stage}: its census would not hold in the next epoch. Put it first."
+    )
 
 
 def _measure_changed(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.census.facts import CensusPlan
+from pipeline.census.facts import CensusPlan, from_census
 from pipeline.census.groups import Regrouped
 from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
@@ -23,7 +25,7 @@ from pipeline.planning.plan import (
     ancestry,
     count_rows,
 )
-from pipeline.planning.plans import Selection
+from pipeline.planning.plans import Selection, with_salted_copies
 from pipeline.scanning.windows import Windowed
 from pipeline.stage.failures import blame
 from pipeline.util.integers import ENDLESS, Ints, distinct, generator, seed_from
@@ -35,21 +37,21 @@ _USUAL_BATCH_ROWS = 64  # for the window of a later shuffle, which counts rows
 def chosen(upstream: Plan, stage: Any, context: Context) -> Plan:
     """The items that a stage selects, read a window at a time."""
     layout = upstream.layout
-    return Windowed(
-        _Chosen(upstream, stage, context.epoch), layout.items_in(layout.window()), context
-    )
+    return Windowed(_Chosen(upstream, stage, context), layout.items_in(layout.window()), context)
 
 
 class _Chosen(Selection):
-    def __init__(self, upstream: Plan, stage: Any, epoch: int) -> None:
+    def __init__(self, upstream: Plan, stage: Any, context: Context) -> None:
         super().__init__(upstream)
-        self._stage, self._epoch, self.size_bound = stage, epoch, ENDLESS
+        self._stage, self._context, self.size_bound = stage, context, ENDLESS
 
     @lazy
     def _items(self) -> Ints:
-        size = self.upstream.size
+        size, context = self.upstream.size, self._context
+        seeds = getattr(self._stage, "seed", 0), context.epoch, *context.passes, *context.names
+        options = _rng_for(self._stage.select, "selection", *seeds)
         with blame(self._stage):
-            given = self._stage.select(size, self._epoch)
+            given = self._stage.select(size, context.epoch, **options)
             given = given if isinstance(given, np.ndarray) else list(given)
         return _places(given, size, f"{self._stage} must select")
 
@@ -69,7 +71,7 @@ class _Chosen(Selection):
             return work
         selections = sum(isinstance(plan, _Chosen) for plan in ancestry(self))
         salts = seed_from("copies", selections) % 2**62 + positions
-        return partial(_with_salted_copies, work, copies, salts)
+        return partial(with_salted_copies, work, copies, salts)
 
     @lazy
     def dropped_here(self) -> int:
@@ -83,12 +85,6 @@ class _Chosen(Selection):
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
         return super().at_sources(fact.but(part=fact.part or self))
-
-
-def _with_salted_copies(work: Work, copies: np.ndarray, salts: Ints) -> Rows:
-    """Gives each later copy of a row its own random seed."""
-    rows = work()
-    return rows.but(identity=np.where(copies, rows.salted(salts).identity, rows.identity))
 
 
 def arranged(census: CensusPlan, stage: Any, context: Context, width: int | None = None) -> Plan:
@@ -113,37 +109,55 @@ def arranged(census: CensusPlan, stage: Any, context: Context, width: int | None
 def _batches(
     census: CensusPlan, stage: Any, window: int, seeds: tuple[Any, ...], number: int, facts: Ints
 ) -> tuple[Ints, Ints]:
-    random = "rng" in inspect.signature(stage.arrange).parameters
-    options = {"rng": generator("batches", *seeds, number)} if random else {}
+    options = _rng_for(stage.arrange, "batches", *seeds, number)
     try:
         with blame(stage, f"on window {number}"):
-            if (made := stage.arrange(facts.astype(np.int64), **options)) is None:
+            if (made := stage.arrange(from_census(facts), **options)) is None:
                 raise TypeError(f"{stage} must yield its batches from arrange.")
             batches = [each for each in made if len(each)]
-    except UnfitRowError as error:
+    except RowError as error:
         raise ValueError(
             f"{stage}: {census.where(number * window + error.place)} {error}"
         ) from None
     places = _places(np.concatenate(batches) if batches else [], len(facts), f"{stage} must yield")
-    if len(distinct(places)) < len(places):
-        raise ValueError(f"{stage} puts a row into several batches, or twice into one.")
     return places, np.array(list(map(len, batches)), np.int64)
 
 
-class UnfitRowError(ValueError):
-    """What `arrange` raises about the row at some place of its window."""
+def _rng_for(method: Any, *seeds: Any) -> dict[str, Any]:
+    """The argument `rng`, if a method takes it."""
+    return {"rng": generator(*seeds)} if "rng" in inspect.signature(method).parameters else {}
+
+
+class RowError(ValueError):
+    """What a stage's method raises about one of the rows that it was given, by its place there.
+
+    The user then sees which row of which file that is, followed by `problem`.
+    """
 
     def __init__(self, place: int, problem: str) -> None:
         super().__init__(problem)
         self.place = place
 
 
-def integers(measured: Any, count: int, stage: object) -> pa.Array:
-    """What `measure` returned, as the facts of a census."""
+@contextlib.contextmanager
+def naming_rows(stage: object, rows: Rows) -> Iterator[None]:
+    """A block in which a `RowError` is about one of these rows."""
+    try:
+        yield
+    except RowError as error:
+        raise ValueError(f"{stage}: {rows.where(error.place)} {error.args[0]}") from None
+
+
+def as_facts(measured: Any, count: int, stage: object) -> pa.Array:
+    """What `measure` returned, as a census holds it. A row of floats is kept as their bits."""
     facts = np.asarray(measured)
-    if facts.shape != (count,) or facts.dtype.kind not in "biu":
-        raise TypeError(f"{stage} must measure an integer, and no null, for each of {count} rows.")
-    return pa.array(facts.astype(np.int64))
+    is_numbers = facts.ndim in (1, 2) and len(facts) == count and facts.dtype.kind in "biuf"
+    if not is_numbers or np.isnan(facts).any():
+        raise TypeError(f"{stage} must measure a number, and no null, for each of {count} rows.")
+    if facts.ndim == 1:
+        return pa.array(facts.astype(np.float64 if facts.dtype.kind == "f" else np.int64))
+    bits = facts.astype(np.float64).ravel().view(np.uint64)
+    return pa.LargeListArray.from_arrays(np.arange(count + 1) * facts.shape[1], bits)
 
 
 def _places(given: Any, size: int, demand: str) -> Ints:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NoReturn
 
 import pyarrow as pa
 
@@ -15,9 +17,13 @@ from pipeline.planning.context import Context
 from pipeline.planning.order import CODE, METHODS, Mark, class_code, code_mark, fields_mark
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
-from pipeline.stage.arranging import arranged, chosen, integers
+from pipeline.planning.steering import Switched
+from pipeline.stage.arranging import arranged, as_facts, chosen, naming_rows
+from pipeline.stage.copying import Window, copied
 from pipeline.stage.failures import blame, without_failures
 from pipeline.stage.options import Options
+from pipeline.stage.sliding import slid
+from pipeline.stage.storing import stored
 from pipeline.stage.traits import Traits
 from pipeline.util.distributed import Topology
 from pipeline.util.integers import Ints
@@ -25,7 +31,13 @@ from pipeline.util.integers import Ints
 Swaps = Mapping[int, "Stage"]
 """Stages to put in the places of others, by the `id` of those."""
 
-_METHODS = ("select", "transform", "measure", "arrange")
+_METHODS = ("select", "transform", "measure", "arrange", "copies", "slide", "store")
+_PARTNERS = {
+    "measure": ("arrange", "copies"),
+    "arrange": ("measure",),
+    "copies": ("measure",),
+    "store": ("transform",),
+}
 _DECLARATIONS = ("columns_read", "columns_written", "thread_safe")
 _ALIKE = 0.85  # `difflib`'s ratio, from which a name is taken for a misspelt one
 
@@ -47,7 +59,10 @@ class Stage(Options):
 
     - `transform` changes rows,
     - `select` chooses and orders items,
-    - `measure` with `arrange` makes batches.
+    - `measure` with `arrange` makes batches,
+    - `measure` with `copies` leaves rows out, or repeats them,
+    - `slide` gives a row values from its neighbours,
+    - `store` makes files of another recipe's rows, for `transform` to read.
 
     Lengths, splitting, workers and resuming then work with no more code. A stage runs quicker if it
     states `columns_read` and `columns_written`, and if it is `thread_safe`.
@@ -78,39 +93,67 @@ class Stage(Options):
 
     @_for_users
     def select(self, size: int, epoch: int) -> Iterable[int]:
-        """Which of the `size` upstream items to yield, in order. The others count as dropped."""
+        """Which of the `size` upstream items to yield, in order. The others count as dropped.
+
+        If the method takes `rng`, that is a `numpy.random.RandomState` for this epoch and pass.
+        """
         return range(size)
 
     @_for_users
     def measure(self, rows: pa.RecordBatch) -> Any:
-        """An integer for each row. They are taken once, and kept in a census."""
+        """A number for each row, or a row of floats. They are taken once, and kept in a census."""
         raise NotImplementedError
 
     @_for_users
     def arrange(self, facts: Ints) -> Iterable[Sequence[int]]:
-        """Given the integers of one window of rows, yield each batch as a list of places in it.
+        """Given the facts of one window of rows, yield each batch as a list of places in it.
 
         A row that is in no batch counts as dropped. If the method takes `rng`, that is a
         `numpy.random.RandomState` for this window and epoch.
         """
         raise NotImplementedError
 
-    def __or__(self, other: Any) -> Any:
-        from pipeline.core import Pipeline
+    @_for_users
+    def copies(self, facts: Any, window: Window) -> Any:
+        """Given the facts of one window of rows, how often each row comes in this pass."""
+        raise NotImplementedError
 
-        return Pipeline((self,)) | other
+    @_for_users
+    def slide(self, rows: pa.RecordBatch, own: range) -> pa.RecordBatch:
+        """New columns for the rows at the places `own`, among their neighbours in the source.
+
+        The attribute `reach` says how many neighbours it needs, before and after a row. Where the
+        attribute `keeps` names one of the new columns, rows in which that is false are dropped.
+        """
+        raise NotImplementedError
+
+    @_for_users
+    def store(self, rows: Iterator[pa.RecordBatch], folder: Path) -> None:
+        """Make files in a folder of all rows of the recipe in the attribute `table`.
+
+        It runs once on a machine for that recipe's files. `transform` then gets the folder too.
+        """
+        raise NotImplementedError
+
+    def __or__(self, other: Any) -> Any:
+        return Tail((self,)) | other
 
     # What follows is how a stage plans. The built-in stages override some of it.
 
     @property
     def _is_rowwise(self) -> bool:
         """Whether rows stay in their order, and what comes of each depends on that row alone."""
-        return not self._defines("select") and not self._defines("arrange")
+        return not any(map(self._defines, ("select", "arrange", "copies")))
 
     def _traits(self, upstream: Traits) -> Traits:
         """The traits after this stage. Raises if it cannot follow such an upstream."""
         self._require_methods()
         safe = getattr(self, "thread_safe", False)
+        if self._defines("slide"):
+            if upstream.changed:
+                self._refuse(upstream.changed, "it takes a row's neighbours in a source", "before")
+            upstream = upstream if safe else upstream.but(sequential=self)
+            upstream = self._counting(upstream) if getattr(self, "keeps", None) else upstream
         if self._defines("select"):
             if upstream.endless:
                 self._refuse(upstream.endless, "it selects from a finite stream", "before")
@@ -119,26 +162,48 @@ class Stage(Options):
             upstream = upstream.but(reshuffled=(*upstream.reshuffled, self))
         if self._defines("transform"):
             upstream = upstream.running(self, safe, by_row=self._declared("columns_read") is None)
+        if self._defines("copies"):
+            upstream = self._counting(upstream).running(self, safe, by_row=False)
+            upstream = upstream.but(multiplied=self, reshuffled=(*upstream.reshuffled, self))
         if self._defines("arrange"):
             upstream = self._counting(upstream).running(self, safe, by_row=False).but(batched=self)
         return upstream
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         """This stage bound to its upstream's plan, for the context's epoch and rank."""
-        plan = upstream
+        plan = slid(upstream, self, context) if self._defines("slide") else upstream
         if self._defines("select"):
             plan = chosen(plan, self, context)
         if self._defines("transform"):
-            plan = self._transforming(plan, self)
-        if self._defines("arrange"):
+            plan = self._with_transform(plan, context)
+        if self._defines("measure"):
             census = self._census(
                 plan, context, self._measured, self._declared("columns_read"), self
             )
-            plan = arranged(census, self, context)
+            plan = (arranged if self._defines("arrange") else copied)(census, self, context)
             plan.order_key = {"fields": fields_mark(self), **(plan.order_key or {})}
             plan.order_key[METHODS] = self._class_mark(context)
         elif self._defines("select"):
             plan.order_key = {"fields": fields_mark(self), CODE: self._class_mark(context)}
+        return plan
+
+    def _with_transform(self, upstream: Plan, context: Context) -> Plan:
+        """Each change of the stage's `steerable` fields begins a stretch with a copy of it."""
+        stages: list[Any] = [self]
+        firsts, names = [0], self._declared("steerable") or ()
+        for cut in context.cuts.get(context.path, ()):
+            if own := {name: value for name, value in cut.settings.items() if name in names}:
+                stages.append(dataclasses.replace(stages[-1], **own))
+                firsts.append(cut.item)
+        plans = [stage._plain_transform(upstream, context) for stage in stages]
+        return Switched(plans, firsts) if plans[1:] else plans[0]
+
+    def _plain_transform(self, upstream: Plan, context: Context) -> Plan:
+        if not self._defines("store"):
+            return self._transforming(upstream, self)
+        key, folder = context.once("stored", lambda: stored(self, context))
+        plan = self._transforming(upstream, key)
+        plan.change_by(functools.partial(self._transformed_with, {"folder": folder}))
         return plan
 
     def _class_mark(self, context: Context) -> Mark:
@@ -161,7 +226,7 @@ class Stage(Options):
         return None
 
     def _defines(self, method: str) -> bool:
-        """Whether a user's subclass has its own `select`, `transform`, `measure` or `arrange`."""
+        """Whether a user's subclass has its own version of one of the protocol's methods."""
         owners = (kind for kind in type(self).__mro__ if method in vars(kind))
         return next(owners) is not Stage
 
@@ -172,12 +237,14 @@ class Stage(Options):
             raise TypeError(
                 f"{self} does nothing: define select, transform, or measure and arrange."
             )
-        for method, partner in (("measure", "arrange"), ("arrange", "measure")):
-            if method in defined and partner not in defined:
+        for method, partners in _PARTNERS.items():
+            if method in defined and not any(partner in defined for partner in partners):
                 raise TypeError(
-                    f"{self} defines {method}, so it needs {partner} too. If {method} is only a "
-                    "helper, give it another name."
+                    f"{self} defines {method}, so it needs {' or '.join(partners)} too. If "
+                    f"{method} is only a helper, give it another name."
                 )
+        if "arrange" in defined and "copies" in defined:
+            raise TypeError(f"{self} defines both arrange and copies. Make two stages of it.")
         kind: Any = type(self)
         if slip := _slip_in(kind):
             raise TypeError(f"{self} defines {slip[0]}, which looks like a slip for {slip[1]}.")
@@ -207,10 +274,13 @@ class Stage(Options):
         )
 
     def _transformed(self, rows: Rows) -> Rows:
+        return self._transformed_with({}, rows)
+
+    def _transformed_with(self, more: Mapping[str, Any], rows: Rows) -> Rows:
         reads, writes = self._declared("columns_read"), self._declared("columns_written")
         batch = rows.to_batch(self, reads)
-        with blame(self, rows):
-            result = self.transform(batch)
+        with naming_rows(self, rows), blame(self, rows):
+            result = self.transform(batch, **more)
         if not isinstance(result, (pa.RecordBatch, pa.Table)):
             raise TypeError(
                 f"{self} must return a pyarrow.RecordBatch, not a {type(result).__name__}."
@@ -240,8 +310,8 @@ class Stage(Options):
 
     def _measured(self, rows: Rows) -> pa.Array:
         batch = rows.to_batch(self, self._declared("columns_read"))
-        with blame(self, rows):
-            return integers(self.measure(batch), len(rows), self)
+        with naming_rows(self, rows), blame(self, rows):
+            return as_facts(self.measure(batch), len(rows), self)
 
     def _census(
         self,
@@ -277,10 +347,13 @@ class Stage(Options):
         if upstream.batched:
             self._refuse(upstream.batched, "it works on rows, not on batches", "before")
 
-    def _counting(self, upstream: Traits) -> Traits:
-        """The traits after a stage that has a census. Raises if none can be taken here."""
+    def _counting(self, upstream: Traits, past_random: bool = False) -> Traits:
+        """The traits after a stage that has a census. Raises if none can be taken here.
+
+        With `past_random`, the census may go round random maps that leave its columns alone.
+        """
         self._require_rows(upstream)
-        if upstream.random:
+        if upstream.random and not past_random:
             self._refuse(
                 upstream.random[0], "its census would not hold in the next epoch", "before"
             )
@@ -294,6 +367,41 @@ class Stage(Options):
             )
         counted = None if upstream.endless else self
         return upstream.but(counted=counted, quota=None, uneven=self, failing=None)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Tail:
+    """Stages without a source, to be put after one."""
+
+    _stages: tuple[Stage, ...]
+
+    def __or__(self, other: Any) -> Tail:
+        return Tail((*self._stages, *stages_of(other)))
+
+    def __repr__(self) -> str:
+        return " | ".join(map(str, self._stages))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(f"{self} has no source. Begin with one, as in ReadParquet(...) | ...")
+
+    __len__ = __iter__
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def stages_of(joined: Any) -> tuple[Stage, ...]:
+    """The stages in what stands to the right of `|`. Raises unless they can follow others."""
+    stages: tuple[Stage, ...] = getattr(joined, "_stages", (joined,))
+    stages = stages if isinstance(stages, tuple) else (joined,)  # a class has it as a property
+    if not isinstance(stages[0], Stage):
+        raise TypeError(
+            f"Only stages can be joined with |, not {joined!r}. Wrap a function in Map(...), "
+            "and call a stage's class, as in Shuffle()."
+        )
+    if stages[0]._is_source:
+        raise ValueError(f"{stages[0]} is a source, so it comes first. Join sources with Mix.")
+    return stages
 
 
 @functools.lru_cache(256)

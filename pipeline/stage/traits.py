@@ -27,7 +27,9 @@ class Traits(Record):
     # Which rows come, and in what order.
     split: Cause = None
     endless: Cause = None
+    steady: Cause = None  # a `Repeat` whose passes all hold the same rows of a source, each once
     named: tuple[Cause, ...] = ()  # the mixes whose sources have names
+    changed: Cause = None  # the first stage after which rows are not those of one plain source
     multiplied: Cause = None  # a stage after which one source row may be in several rows
     reordered: Cause = None  # the first stage after which rows are not in their files' order
     shuffled: Cause = None
@@ -69,7 +71,11 @@ class Traits(Record):
                     f"{stage} cannot follow {traits.alternating}, which mixes batches. Put "
                     f"{type(stage).__name__} into each of its sources."
                 )
-            traits = stage._traits(traits)
+            before, traits = traits, stage._traits(traits)
+            if before.steady and traits.multiplied is not before.multiplied:
+                traits = traits.but(steady=None)
+            if not stage._is_source or traits.reordered:
+                traits = traits.but(changed=traits.changed or stage)
             if not (stage._is_source or stage._is_rowwise):
                 traits = traits.but(reordered=traits.reordered or stage)
         return traits

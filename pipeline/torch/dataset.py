@@ -9,14 +9,13 @@ import pickle
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from pipeline.core import Pipeline
 from pipeline.data.rows import Item
 from pipeline.data.update import each_batch
 from pipeline.epoch import resume
@@ -28,6 +27,9 @@ from pipeline.torch.sending import Raised, Sent
 from pipeline.torch.tensors import to_parcel, to_tensors
 from pipeline.torch.unbridged import require_no_second_split
 from pipeline.util import distributed
+
+if TYPE_CHECKING:
+    from pipeline.core import Pipeline
 
 
 class TorchDataset(IterableDataset[Item]):
@@ -49,7 +51,7 @@ class TorchDataset(IterableDataset[Item]):
         self._next_start = None
 
     def __len__(self) -> int:
-        return Pipeline._length(self._pipeline._schedule(self._epoch.get()))
+        return self._pipeline._length(self._pipeline._schedule(self._epoch.get()))
 
     def __iter__(self) -> Iterator[Item]:
         self._require_one_split()

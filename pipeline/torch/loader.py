@@ -8,15 +8,19 @@ from collections.abc import Generator, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import pyarrow as pa
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
 
 from pipeline.core import Pipeline
 from pipeline.data.rows import Item
 from pipeline.data.update import each_batch
-from pipeline.epoch import resume
+from pipeline.epoch import history, resume, steer
+from pipeline.epoch.journal import Change, Journal
 from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Meta, Schedule
+from pipeline.epoch.trace import trace
+from pipeline.planning.plans import source_rows
 from pipeline.runtime.stream import stream_with_ends
 from pipeline.torch.devices import can_pin, on_device
 from pipeline.torch.tensors import to_tensors
@@ -76,8 +80,7 @@ class Loader(NotForPrepare):
         **options: Any,
     ) -> None:
         if not isinstance(pipeline, Pipeline):
-            raise TypeError(f"Loader takes a pipeline, not a {type(pipeline).__name__}.")
-        pipeline._traits_so_far()
+            raise TypeError(f"Loader takes a pipeline that has a source, not {pipeline!r:.80}.")
         pipeline._require_split()
         for name, (harmless, instead) in _RECIPES_JOB.items():
             if options.pop(name, None) not in (None, harmless):
@@ -100,6 +103,8 @@ class Loader(NotForPrepare):
         self._workers = Workers(
             pipeline._stages, num_workers, {**options, "pin_memory": pin_memory}
         )
+        self._is_taken_over = False  # whether a bridge trains on a copy of this loader
+        self._tallies: dict[tuple[int, int], tuple[int, history.Tally]] = {}  # by epoch and rank
         self._waiting = self._passing = 0.0  # seconds of this pass
 
     @property
@@ -131,6 +136,8 @@ class Loader(NotForPrepare):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. A resume point within that epoch stays."""
         epoch = self.pipeline.at_epoch(epoch)._epoch
+        if epoch != self._epoch:
+            self._note_stop()
         self._is_unfinished = False
         if epoch != self._epoch:
             self._epoch, self._reached, self._latest = epoch, None, None
@@ -140,6 +147,83 @@ class Loader(NotForPrepare):
         running = self._latest
         self._go_to(self._start().at(step), "Cannot seek to")
         self._moved = running
+
+    def steer(
+        self,
+        *,
+        weights: Mapping[str, float] | None = None,
+        block: Any = None,
+        settings: Mapping[str, Any] | None = None,
+        after: int = 0,
+    ) -> None:
+        """Change the run from the next step on. Every rank calls it between the same two steps.
+
+        The recipe needs a `GlobalBatch`. The state holds the change, and an error changes nothing.
+
+        Args:
+            weights: The shares of the named mix, until the next call or phase.
+            block: The `index` of source rows that are to come no more, or a dict of those by the
+                source's name. The rows that any rank names count.
+            settings: New values for the `steerable` fields of your own stages.
+            after: Lets so many steps go by first.
+        """
+        self._require_updates("steer")
+        if self._is_taken_over:
+            raise ValueError("A bridge runs a loader of its own. Steer that one, as it gives it.")
+        position = self._position() if self._is_running or self._is_unfinished else self._start()
+        given = {"weights": weights, "block": block, "settings": settings, "after": after}
+        now = position.epoch, position.earlier_steps + position.step
+        asked = steer.agreed(self._unsteered(position), self._team(), now, **given)
+        if not (asked.weights or asked.blocked or asked.settings):
+            return
+        epoch, step = self._later(position, asked.after)
+        change = Change.of(epoch, step, asked.weights, asked.blocked, asked.settings)
+        pipeline = self.pipeline._steered(journal := self.pipeline._journal.with_change(change))
+        steer.require_rows_left(self._unsteered(position), journal)
+        course = position.course if epoch == position.epoch else (epoch,)
+        self._check_steered(pipeline._schedule(*course))
+        self.pipeline = pipeline
+
+    def seen(self) -> dict[str | None, dict[str, Any]]:
+        """What each source has given so far, over all ranks and epochs. Every rank calls it.
+
+        That is the source `rows` that were begun, the `tokens` in packs, and the `passes` that
+        those rows come to. Without a named mix the one source is called None.
+        """
+        self._require_updates("seen")
+        team, own = self._team(), history.Tally()
+        for epoch in range(self._position().epoch + 1):
+            schedule, steps = self._past(epoch)
+            is_alone = team.size < schedule.context.world_size
+            for rank in range(schedule.context.world_size) if is_alone else [schedule.context.rank]:
+                own += self._tally(schedule.of_rank(rank), steps)
+        by_rank = dict(team.share((schedule.context.rank, own)))  # tensor-parallel ranks are alike
+        total = sum(by_rank.values(), history.Tally())
+        sizes = source_rows(self._unsteered(self._position()).chain(schedule.context.rank)[0])
+        return {
+            name: {
+                "rows": total[name, "rows"],
+                "tokens": total[name, "tokens"] if schedule.traits.packed else None,
+                "passes": total[name, "rows"] / max(size, 1),
+            }
+            for name, size in sizes.items()
+        }
+
+    def trace(self, step: int, epoch: int | None = None) -> pa.Table:
+        """`Pipeline.trace` for a step of this run, by default in this epoch."""
+        position = self._start() if epoch in (None, self._epoch) else Position(epoch or 0)
+        position = position.at(step)
+        return trace(self._schedule(position), position)
+
+    def find(self, index: int, source: str | None = None, epoch: int | None = None) -> list[int]:
+        """The steps so far that had a source row on any rank, by default in this epoch."""
+        self._require_updates("find")
+        schedule, steps = self._past(self._epoch if epoch is None else epoch)
+        if source not in (names := source_rows(self._unsteered(self._position()).chain(0)[0])):
+            raise ValueError(f"find: there is no source {source!r}. They are {list(names)}.")
+        ranks = map(schedule.of_rank, range(schedule.context.world_size))
+        with schedule.context.activity.waited_for():
+            return sorted({n for r in ranks for n in history.steps_with(r, steps, index, source)})
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as JSON values that all ranks agree on."""
@@ -166,8 +250,9 @@ class Loader(NotForPrepare):
         self._leave_broken_pass()
         self._is_running = True
         try:
-            while (yield from self._iterate()):
-                pass
+            start: Position | None = self._start()
+            while start is not None:
+                start = yield from self._iterate(start)
         finally:
             self._is_running = False
 
@@ -182,11 +267,14 @@ class Loader(NotForPrepare):
 
     def _leave_broken_pass(self) -> None:
         if self._is_unfinished:
-            self._begin_at(self._after_break())
+            following = self._after_break()
+            if following.epoch != self._epoch:
+                self._note_stop()
+            self._begin_at(following)
 
-    def _iterate(self) -> Generator[Item, None, bool]:
-        """The batches up to the end of the epoch, or to a `seek`. Returns whether it was that."""
-        start, ends = self._start(), None
+    def _iterate(self, start: Position) -> Generator[Item, None, Position | None]:
+        """The batches up to the epoch's end, or to a `seek` or `steer`. Returns where to go on."""
+        pipeline, ends = self.pipeline, None
         self._latest = this = object()
         self._reached, self._waiting, self._passing = start.step, 0.0, 0.0
         began = asked = time.perf_counter()
@@ -196,7 +284,7 @@ class Loader(NotForPrepare):
                 # Trainers pull exactly len() batches, so nothing after the last yield would run.
                 if self._latest is this:
                     self._reached = step
-                    self._is_unfinished = step > start.step + 1
+                    self._is_unfinished = step > self._start().step + 1
                     self._waiting, self._passing = self._waiting + now - asked, now - began
                     if ends:
                         self._finish(start._replace(step=step))
@@ -206,7 +294,9 @@ class Loader(NotForPrepare):
                     bar.update()
                 yield batch
                 if self._moved is this and self._epoch == start.epoch:
-                    return True
+                    return self._start()
+                if self.pipeline is not pipeline and self._latest is this and not ends:
+                    return self._position()
                 if (
                     self._latest not in (this, None)
                     and self._options.get("persistent_workers")
@@ -216,17 +306,73 @@ class Loader(NotForPrepare):
                 asked = time.perf_counter()
         if ends is None and self._latest is this:
             self._finish(start)
-        return False
+        return None
+
+    def _require_updates(self, method: str) -> None:
+        if not self.pipeline._traits_so_far().updating:
+            raise ValueError(
+                f"{method} needs a recipe with GlobalBatch, whose steps are the same on any ranks. "
+                "Use that in place of Batch."
+            )
+
+    def _team(self) -> distributed.Team:
+        """The ranks that the recipe is split among."""
+        split = self.pipeline._traits_so_far().split
+        if self.pipeline._topology().world_size == 1:
+            return distributed.Team()
+        return distributed.Team.of(distributed.named_group(split._group_name))
+
+    def _unsteered(self, position: Position) -> Schedule:
+        return self.pipeline._steered(Journal())._schedule(position.epoch)
+
+    def _later(self, position: Position, steps: int) -> tuple[int, int]:
+        """The epoch, and the step in it, that come so many steps after a place."""
+        step = position.step + steps
+        while steps and 0 < (length := self._schedule(position).steps_before(step + 1)) <= step:
+            position, step = Position(position.epoch + 1), step - length
+        return position.epoch, position.earlier_steps + step
+
+    def _check_steered(self, schedule: Schedule) -> None:
+        """Raise if the loop that runs this loader cannot follow a steered schedule."""
+
+    def _note_stop(self) -> None:
+        """`seen` has to know where an epoch was left that did not come to its end."""
+        if self._is_unfinished and self.pipeline._traits_so_far().updating:
+            self.pipeline = self.pipeline._steered(
+                self.pipeline._journal.with_stop(self._epoch, self.step)
+            )
+
+    def _past(self, epoch: int) -> tuple[Schedule, int]:
+        """An epoch's schedule, and the steps of it that this run has taken."""
+        position = self._position()
+        if position.legs and epoch == position.epoch:
+            raise ValueError(
+                f"The run resumed with another recipe in step {position.earlier_steps}, so this "
+                "one cannot tell what came before."
+            )
+        if epoch >= position.epoch:
+            return self._schedule(position), position.step * (epoch == position.epoch)
+        schedule, stops = self.pipeline._schedule(epoch), dict(self.pipeline._journal.stops)
+        return schedule, stops[epoch] if epoch in stops else schedule.steps % ENDLESS
+
+    def _tally(self, schedule: Schedule, steps: int) -> history.Tally:
+        """What a rank's first steps held. Steering changes no past step, so it goes on counting."""
+        key = schedule.context.epoch, schedule.context.rank
+        counted, tally = self._tallies.get(key, (0, history.Tally()))
+        if counted > steps:
+            counted, tally = 0, history.Tally()
+        self._tallies[key] = steps, tally + history.tally(schedule, counted, steps)
+        return self._tallies[key][1]
 
     def _follow_tokenizers(self) -> None:
         """Plan anew if a trainer has changed a tokenizer since the recipe was first used."""
         self._use(self.pipeline._renewed_recipe({}))
 
     def _use(self, pipeline: Pipeline) -> None:
-        if pipeline is not self.pipeline:
+        if pipeline._memory is not self.pipeline._memory:
             options = {**self._options, "pin_memory": self.pin_memory}
-            self.pipeline = pipeline
             self._workers = Workers(pipeline._stages, self.num_workers, options)
+        self.pipeline, self._tallies = pipeline, {}
 
     def _state_at(self, position: Position) -> dict[str, Any]:
         for census in self._schedule(position).censuses:

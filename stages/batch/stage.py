@@ -52,7 +52,7 @@ class Batch(Batching):
             texts or integers is a value, such as a row's hard negatives. Token ids, in a column
             whose name ends in `input_ids`, and other lists are one value.
         window: How far `dedup` and `by` may move a row. The default is that of `Shuffle`.
-        by: A column in which all rows of a batch have one value. Each value has a last batch of its
+        by: Columns in which all rows of a batch have one value. Each value has a last batch of its
             own in each window.
 
     >>> from stages import FromIterable
@@ -68,7 +68,7 @@ class Batch(Batching):
     dedup: str | Sequence[str] | None = None
     _: dataclasses.KW_ONLY
     window: int | None = None
-    by: str | None = None
+    by: str | Sequence[str] | None = None
     version: str | int | None = None
 
     def __post_init__(self) -> None:
@@ -76,6 +76,12 @@ class Batch(Batching):
         self._require_count("window", optional=True)
         self._require_choice("remainder", ("keep", "pad", "drop"))
         self._require_names("dedup")
+        if not isinstance(self.by, str):
+            self._require_names("by")
+
+    @property
+    def _by(self) -> Sequence[str]:
+        return [self.by] if isinstance(self.by, str) else self.by or ()
 
     def _run_length(self) -> int | None:
         return None if self.dedup or self.by else self.size
@@ -88,14 +94,14 @@ class Batch(Batching):
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         if self._run_length():
             return _Runs(upstream, self)
-        names: Any = (*(self.dedup or ()), self.by) if self.by else self.dedup
+        names: Any = (*(self.dedup or ()), *self._by) if self.by else self.dedup
         schema = upstream.layout.schema or pa.schema([])
         lists = [f.name for f in schema if f.name in (self.dedup or ()) and has_members(f)]
         key = _KeyOfMembers(names) if lists else ("keys", names)
         return _ByKeys(self._census(upstream, context, self._keys, names, key), self, context)
 
     def _keys(self, rows: Rows) -> pa.Array:
-        return hash_members(self.dedup or (), [self.by] if self.by else [], self, rows)
+        return hash_members(self.dedup or (), self._by, self, rows)
 
 
 class _KeyOfMembers(NamedTuple):
@@ -154,7 +160,7 @@ class _Runs(Plan):
 
 
 class _ByKeys(Regrouped):
-    """Its facts are the hashes of the `dedup` columns, and then that of the `by` column."""
+    """Its facts are the hashes of the `dedup` columns, and then those of the `by` columns."""
 
     def __init__(self, keys: CensusPlan, stage: Batch, context: Context) -> None:
         self._stage, self._names = stage, list(stage.dedup or ())
@@ -181,8 +187,9 @@ class _ByKeys(Regrouped):
     def _arrange(self, number: int, keys: Hashes) -> tuple[Ints, Ints]:
         if not self._stage.by:
             return self._apart(number, keys)
-        kinds = np.unique(keys[:, -1], return_inverse=True)[1]
-        parts = [(rows, *self._apart(number, keys[rows, :-1])) for _, rows in groups(kinds)]
+        count = len(self._stage._by)
+        kinds = np.unique(keys[:, -count:], return_inverse=True, axis=0)[1].ravel()
+        parts = [(rows, *self._apart(number, keys[rows, :-count])) for _, rows in groups(kinds)]
         order = np.concatenate([rows[within] for rows, within, _ in parts])
         sizes = np.concatenate([sizes for _, _, sizes in parts])
         starts = offsets(sizes)[:-1]

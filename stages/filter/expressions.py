@@ -42,6 +42,10 @@ class Expression:
         self._filtered(schema.empty_table(), schema.names)
         return _named(schema.names, self._text)
 
+    def among(self, names: Iterable[str]) -> list[str]:
+        """Those of some columns that it may read."""
+        return _named(sorted(names), self._text)
+
     def keeps(self, rows: Rows) -> np.ndarray:
         """For each row, whether the expression is true."""
         leaves = {path: _leaf(rows.columns[path[0]], path[1:]) for path in self._paths(rows)}

@@ -50,7 +50,7 @@ class Filter(Stage):
         return super()._show(value)
 
     def _traits(self, upstream: Traits) -> Traits:
-        traits = self._counting(upstream)
+        traits = self._counting(upstream, past_random=isinstance(self.predicate, pc.Expression))
         if isinstance(self.predicate, pc.Expression):
             return traits
         return traits.running(self).but(in_bulk=self if self.batched else traits.in_bulk)
@@ -59,6 +59,8 @@ class Filter(Stage):
         schema, reads = upstream.layout.schema, None
         if isinstance(self.predicate, pc.Expression) and schema is not None:
             reads = context.once("reads", lambda: Expression(self.predicate, self).reads(schema))
+        elif self._upstream_traits(context).random:
+            reads = Expression(self.predicate, self).among(upstream.layout.known_columns)
         return Kept(
             self._census(upstream, context, self._keeps, reads, self), context, "filtered out"
         )

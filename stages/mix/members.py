@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pipeline.core import Pipeline
 from pipeline.epoch import elastic, virtual
+from pipeline.epoch.cuts import placed
 from pipeline.epoch.legs import Leg
 from pipeline.planning import order
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Slice
+from pipeline.planning.steering import Cut
+from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS
 from stages.repeat import Repeat
 
@@ -38,7 +42,9 @@ class Member:
         self.name, self._stages = name, pipeline._stages
         traits = pipeline._traits_so_far()
         self.batch_size, self._endless = elastic.batch_size(self._stages), bool(traits.endless)
-        inside = context.but(path=(*context.path, name), names=(*context.names, name), legs=())
+        inside = context.but(
+            path=(*context.path, name), names=(*context.names, name), legs=(), cuts={}
+        )
         self._context = inside if traits.split else inside.but(rank=0, world_size=1)
         self.ranks = self._context.world_size
         stages = self._stages if self._endless else (*self._stages, _Again())
@@ -51,12 +57,42 @@ class Member:
         self._given = Leg(self.ranks, self.batch_size, 0)
         if legs and legs[-1][:2] == self._given[:2]:
             self._given = legs.pop()
+        self._repeated, self._legs = stages, tuple(legs)
         self._whole = elastic.bind(stages, self._context)
         self._chain = elastic.bind(stages, self._context, tuple(legs)) if legs else self._whole
         self._key = context.epoch, context.passes, self.ranks, context.settings, tuple(legs)
-        self.stream: Any = self._chain(self._context.rank)[-1]
+        plans = self._chain(self._context.rank)
+        self.source: Plan = plans[0]
+        self.stream: Any = plans[-1]
+        self.plan = self._rest_of(self.stream)
+
+    def _rest_of(self, stream: Plan) -> Plan:
         given = self._given.steps_of(self._context.rank)
-        self.plan: Plan = Slice(self.stream, given) if given else self.stream
+        return Slice(stream, given) if given else stream
+
+    def steered(self, cuts: Sequence[Cut]) -> Member:
+        """This source without some rows. The cuts count its items from where this leg began."""
+        given = self._given.steps_of(self._context.rank)
+        own = [cut._replace(item=cut.item + given) for cut in cuts if cut.blocked]
+        if not own:
+            return self
+        if self._legs:
+            raise ValueError(
+                f"Rows of {self.name!r} cannot be blocked: its batch size has changed."
+            )
+        context = self._context.but(cuts=placed(self._repeated, own, self._context))
+        other = copy.copy(self)
+        other.plan = self._rest_of(context.bind(self._repeated)[-1])
+        return other
+
+    def size_before_repeat(self) -> int | None:
+        """How many items one pass over all ranks comes to, for a source with its own `Repeat`."""
+        endless = Traits.of(self._stages).endless
+        if not isinstance(endless, Repeat):
+            return None
+        once = [Repeat(1) if stage is endless else stage for stage in self._stages]
+        last = elastic.bind(once, self._context.but(rank=0, world_size=1, pack_start=None))(0)[-1]
+        return last.size
 
     def left(self) -> list[int]:
         """How many items each rank has left of the first pass."""

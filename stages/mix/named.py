@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,9 +16,10 @@ from pipeline.planning.layout import Batches, Layout
 from pipeline.planning.order import Mark
 from pipeline.planning.origins import Origins
 from pipeline.planning.passes import Passes
-from pipeline.planning.plan import Work
-from pipeline.planning.plans import Steerable
-from pipeline.util.integers import ENDLESS, Ints, ceil_div, groups, seed_from
+from pipeline.planning.plan import Plan, Work
+from pipeline.planning.plans import Steerable, source_rows
+from pipeline.planning.steering import Cut
+from pipeline.util.integers import ENDLESS, Ints, capped, ceil_div, groups, seed_from
 from pipeline.util.memo import lazy
 from stages.mix.members import Member, Progress
 from stages.mix.patterns import Pattern, Quotas, Shares, apportioned, rounded
@@ -50,6 +53,7 @@ class Named(Woven, Steerable):
         super().__init__([member.plan for member in self._members], mix, context)
         self._ranks = self._members[0].ranks
         self._rank = context.rank if self.layout.split else 0
+        self._reweighted: Sequence[Cut] = ()
         self._earlier = (
             Progress(*context.legs[-1].mixed) if context.legs else Progress(0, None, 0, ())
         )
@@ -73,6 +77,37 @@ class Named(Woven, Steerable):
     @lazy
     def patterns(self) -> Sequence[Pattern]:
         return [stretch.pattern for stretch in self._stretches]
+
+    def steered(self, cuts: Sequence[Cut]) -> tuple[Plan, Sequence[Cut]]:
+        """New weights begin a new pattern. Each source leaves out its own rows, so shares hold."""
+        if not self._mix._follows_shares:
+            return self, cuts
+        _ = self._skipped  # which must not depend on what is steered later in the epoch
+        mix = copy.copy(self)
+        for name in ("patterns", "_stretches", "_starts", "_before"):
+            vars(mix).pop(name, None)
+        has_phases = bool(self._mix._later)  # then the next epoch begins with the first again
+        mix._reweighted = [c for c in cuts if c.weights and not (c.is_earlier and has_phases)]
+        if blocks := [cut for cut in cuts if cut.blocked]:
+            reached = [mix.taken(mix.count(cut.item)) + self._skipped for cut in blocks]
+            mix._members = [
+                member.steered(
+                    [
+                        _own(cut, member.name, int(at[n]))
+                        for cut, at in zip(blocks, reached, strict=True)
+                    ]
+                )
+                for n, member in enumerate(self._members)
+            ]
+            mix._branches = mix._conformed([member.plan for member in mix._members])
+        return mix, ()
+
+    def source_rows(self) -> dict[str | None, int]:
+        rows: dict[str | None, int] = {}
+        for member in self._members:
+            inner = source_rows(member.source)
+            rows |= {_within(member.name, np.array([n]))[0]: count for n, count in inner.items()}
+        return rows
 
     def labelled(self, work: Work, number: int) -> Work:
         return functools.partial(_labelled, work, self._members[number].name, self.layout.batched)
@@ -122,7 +157,7 @@ class Named(Woven, Steerable):
         stretch, first = self._stretches[number], self._stretches[0]
         done = min(stretch.start + (items - int(self._starts[number])) * self._ranks, stretch.stop)
         open_ended = not isinstance(self._mix._phases[0].until, int)
-        first_end = first.stop if number and open_ended else earlier.first_end
+        first_end = first.stop if stretch.phase and open_ended else earlier.first_end
         return Progress(max(done, earlier.done), first_end, earlier.slots + items, sources)
 
     def dropped(self) -> int:
@@ -149,10 +184,10 @@ class Named(Woven, Steerable):
         """Each source's items in a phase, over all ranks; None if it never ends."""
         if self._mix._gives_each_once:
             return self._sizes
-        (pattern,) = (stretch.pattern for stretch in self._stretches if stretch.phase == phase)
-        if pattern.size == ENDLESS:
+        patterns = [stretch.pattern for stretch in self._stretches if stretch.phase == phase]
+        if patterns[-1].size == ENDLESS:
             return None
-        return list(self._on_ranks(pattern, pattern.size).sum(axis=1).tolist())
+        return list(np.sum([self._on_ranks(each, each.size) for each in patterns], (0, 2)).tolist())
 
     def _on_ranks(self, pattern: Pattern, rows: int) -> np.ndarray:
         """For each source and rank, how many of a pattern's first rows are from that source."""
@@ -174,7 +209,22 @@ class Named(Woven, Steerable):
             for member, count in zip(self._members, counts, strict=True):
                 if count and member.is_empty():
                     raise self._mix._without_rows(repr(member.name), self.layout, self._context)
-        return stretches
+        return list(self._with_new_weights(stretches)) if self._reweighted else stretches
+
+    def _with_new_weights(self, stretches: Sequence[_Stretch]) -> Iterator[_Stretch]:
+        """Each phase, cut where it gets new weights. Those hold until the phase ends."""
+        first = 0
+        for stretch in stretches:
+            end = capped(first + stretch.pattern.size)
+            inside = {c.item - first: c.weights for c in self._reweighted if first <= c.item < end}
+            edges = [*dict.fromkeys([0, *inside]), stretch.pattern.size]
+            for start, stop in itertools.pairwise(edges):
+                given = inside.get(start) or {}
+                weights = [given.get(name, 0) for name in self._mix._names] if given else None
+                size = ENDLESS if stop == ENDLESS else stop - start
+                pattern = stretch.pattern.going_on(start, size, weights)
+                yield stretch._replace(pattern=pattern, start=stretch.start + start * self._ranks)
+            first = end
 
     def _laid_out(self, weights_of: Callable[[Phase], Sequence[float]]) -> Iterator[_Stretch]:
         """What is left of each phase, after what earlier legs have done."""
@@ -241,6 +291,15 @@ class Named(Woven, Steerable):
         return [plan.layout.but(source=name) for plan, name in pairs]
 
 
+def _own(cut: Cut, name: str, item: int) -> Cut:
+    """The part of a cut that concerns one source, at one of that source's items."""
+    blocked = {}
+    for source, index in cut.blocked.items():
+        if source == name or str(source).startswith(f"{name}/"):
+            blocked[str(source)[len(name) + 1 :] or None] = index
+    return Cut(item, cut.is_earlier, blocked=blocked)
+
+
 def _labelled(work: Work, name: str, batched: bool) -> Rows:
     rows = work().salted(seed_from(name) % 2**62)
     rows = rows.marked(SOURCE, _within(name, rows.marks[SOURCE]) if SOURCE in rows.marks else name)
@@ -263,7 +322,8 @@ def _counts_filler(judges: Mapping[str, Any], rows: Rows) -> bool:
 def _passes(count: int, member: Member) -> str | None:
     """How often so many items go through a source, unless that would take a census."""
     try:
-        return None if member.size() == ENDLESS else f"{count / max(member.size(), 1):.2f}"
+        size = member.size() if member.size() < ENDLESS else member.size_before_repeat()
+        return None if size is None else f"{count / (size or 1):.2f}"
     except WorkNeededError:
         return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ import numpy as np
 from pipeline.util.integers import Ints, generator, inverse, runs, seed_from, span
 
 _NEIGHBOURS = 16
+_REMEMBERED = 2**16  # a steered run lays all its patterns out again at each change
 _CIRCLE = 2**64
 
 # As a share of the circle, it and its multiples by the usual world sizes are far from any fraction
@@ -36,6 +38,10 @@ class Pattern:
     def staggered(self, rank: int, ranks: int) -> Pattern:
         """The pattern of one of some ranks whose rows in each slot should hold the shares too."""
         return self
+
+    def going_on(self, start: int, size: int, weights: Sequence[float] | None) -> Pattern:
+        """So many rows from some row on, perhaps with other weights."""
+        raise NotImplementedError
 
 
 class Quotas(Pattern):
@@ -79,8 +85,14 @@ class Shares(Pattern):
     def __init__(self, weights: Sequence[float], size: int, first: int, seed: int) -> None:
         self.size, self._origin = size, (seed_from("shares", seed) + first * _STRIDE) % _CIRCLE
         self._origin_of_rank_0 = self._origin
-        sums = list(itertools.accumulate(map(Fraction, weights)))
-        self._ends = [math.floor(each / (sums[-1] or 1) * _CIRCLE) for each in sums]
+        self._ends = _ends_of_arcs(tuple(weights))
+
+    def going_on(self, start: int, size: int, weights: Sequence[float] | None) -> Pattern:
+        other = copy.copy(self)
+        other.size, other._ends = size, _ends_of_arcs(tuple(weights)) if weights else self._ends
+        other._origin = (self._origin + start * _STRIDE) % _CIRCLE
+        other._origin_of_rank_0 = (self._origin_of_rank_0 + start * _STRIDE) % _CIRCLE
+        return other
 
     def staggered(self, rank: int, ranks: int) -> Pattern:
         other = copy.copy(self)
@@ -98,11 +110,18 @@ class Shares(Pattern):
         return _numbered(np.searchsorted(ends, places, side="right"), self.taken(number * window))
 
 
+@functools.lru_cache(_REMEMBERED)
+def _ends_of_arcs(weights: tuple[float, ...]) -> list[int]:
+    sums = list(itertools.accumulate(map(Fraction, weights)))
+    return [math.floor(each / (sums[-1] or 1) * _CIRCLE) for each in sums]
+
+
 def _numbered(sources: Ints, before: Ints) -> Ints:
     items = runs(before, np.bincount(sources, minlength=len(before)))
     return np.stack([sources, items[inverse(np.argsort(sources, kind="stable"))]])
 
 
+@functools.lru_cache(_REMEMBERED)
 def _floor_sum(count: int, start: int, stride: int = _STRIDE, circle: int = _CIRCLE) -> int:
     """The sum of `(start + n * stride) // circle` for n below `count`, in the steps of Euclid."""
     total = 0

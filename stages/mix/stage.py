@@ -129,6 +129,12 @@ class Mix(Source):
         """Whether any run of neighbouring rows holds the shares to within a few rows."""
         return bool(self._names and self.weights) and self.until not in ("first", "all")
 
+    def _gives_rows_of(self, name: str, steered: Mapping[str, float] | None) -> bool:
+        """Whether a source has a share, now or later. Steered weights last until a phase begins."""
+        phases = [] if steered and not self._later else self._phases
+        shares = [dict(self._weights_by_name(phase) or ()) for phase in phases]
+        return any(name in each for each in (steered or {}, *shares))
+
     def _weights_by_name(self, phase: Phase) -> list[Any] | None:
         pairs = zip(self._names, phase.weights or (), strict=False)
         return [[name, weight] for name, weight in pairs if weight] or None
@@ -173,6 +179,7 @@ class Mix(Source):
         endless = self if self._phases[-1].until == "never" else None
         return traits.but(
             endless=endless,
+            steady=None,
             continuous=self if endless or isinstance(self.until, int) else None,
             counted=None if endless else traits.counted,
             quota=self if stated and traits.counted and not endless else None,

@@ -54,13 +54,17 @@ class Woven(Junction):
                 struct_fields=frozenset().union(*(each.struct_fields for each in layouts)),
             ),
         )
-        self._branches = [_conformed(source, schema) for source in sources]
+        self._schema = schema
+        self._branches = self._conformed(sources)
         self._recent = context.recent("weaves", 3 * LANES)
         self._mix, self._epoch = mix, context.epoch
         self._going_on = context.setting("sources go on", True)
         checking = context.setting("checks shares", True)
         self.settings = {each.name: each for each in (self._going_on, checking)}
         self._token_shares = TokenShares(mix, sources if checking.value else (), context)
+
+    def _conformed(self, sources: Sequence[Plan]) -> list[Plan]:
+        return [_conformed(source, self._schema) for source in sources]
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         if self._token_shares.unchecked and not fetcher.rehearsing and not self.layout.batched:

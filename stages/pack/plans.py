@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from pipeline.census.counts import RemainingCounts
+from pipeline.census.counts import RemainingCounts, SteeredCounts
 from pipeline.census.facts import CensusPlan
 from pipeline.census.groups import Groups
 from pipeline.data import columns
@@ -24,6 +24,7 @@ from pipeline.planning.order import value_of
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Consumed, Plan, RowFetcher, Work
 from pipeline.planning.plans import Selection, then
+from pipeline.planning.steering import Blocklist, Cut, left_out
 from pipeline.scanning.windows import Windowed
 from pipeline.util.integers import ENDLESS, Ints, capped, ceil_div, distinct, offsets, runs, span
 from pipeline.util.memo import lazy
@@ -121,7 +122,7 @@ class Packs(Selection):
     ) -> None:
         super().__init__(upstream)
         self._lengths, self._packer = lengths, packer
-        self._key, self.size_bound = context.path, ENDLESS
+        self._context, self._key, self.size_bound = context, context.path, ENDLESS
         self.layout = upstream.layout.but(
             schema=self._schema(), row_bytes=packer.length * _BYTES_PER_TOKEN
         )
@@ -201,6 +202,14 @@ class Concatenated(Packs):
             self._first_token = context.pack_start[1][context.rank]
             self.order_key = {**(self.order_key or {}), "length": None}  # which may change
 
+    def steered(self, cuts: Sequence[Cut]) -> tuple[Plan, Sequence[Cut]]:
+        """A blocked document has no tokens, unless it begins before the cut."""
+        if any(cut.blocked for cut in cuts):
+            length, first = self._packer.length, self._first_token
+            blocklist = Blocklist.of(cuts, lambda packs: first + packs * length)
+            self._counts = SteeredCounts(self._lengths, self._context, blocklist)
+        return self, ()
+
     def count(self, limit: int) -> int:
         length = self._packer.length
         tokens = capped((limit - 1) * length + 1) if limit < ENDLESS else ENDLESS
@@ -256,6 +265,26 @@ class Fitted(Packs):
         arrange = functools.partial(self._arrange, lengths, packer)
         self._groups = Groups(lengths, self._window, arrange, context)
         self.order_key = {**(self.order_key or {}), "window": option}
+        self._blocklist: Blocklist | None = None
+        self._firsts = [0]  # each window's first pack
+
+    def steered(self, cuts: Sequence[Cut]) -> tuple[Plan, Sequence[Cut]]:
+        """Packs are fitted as ever. Those after a cut then lose their blocked documents."""
+        if any(cut.blocked for cut in cuts):
+            self._blocklist = Blocklist.of(cuts)
+        return self, ()
+
+    def _unblocked(self, number: int, pieces: Ints, counts: Ints) -> tuple[Ints, Ints]:
+        if self._blocklist is None or not len(pieces):
+            self._firsts[number + 1 : number + 2] = [self._firsts[number] + len(counts)]
+            return pieces, counts
+        first, pack = self._firsts[number], np.repeat(span(0, len(counts)), counts)
+        places = self._blocklist.places(self._lengths.trace(number * self._window + pieces[:, 0]))
+        last_places = np.maximum.reduceat(places, offsets(counts)[:-1])
+        stays = ~left_out(last_places, np.ones_like(counts), first)
+        kept = places > first + offsets(stays)[pack]
+        self._firsts[number + 1 : number + 2] = [first + int(stays.sum())]
+        return pieces[kept], np.bincount(pack[kept], minlength=len(counts))[stays]
 
     def count(self, limit: int) -> int:
         return self._groups.count(limit)
@@ -292,4 +321,4 @@ class Fitted(Packs):
             )
         kept = np.minimum(lengths, packer.length) if packer.overlong == "truncate" else lengths
         self._sums[number] = int(kept.sum()), int((lengths - kept).sum()), int((lengths == 0).sum())
-        return best_fit(kept, packer.length)
+        return self._unblocked(number, *best_fit(kept, packer.length))

@@ -25,6 +25,7 @@ from stages.tokenize.conversations import (
 from stages.tokenize.encoder import Encoder
 from stages.tokenize.turns import Habits, Turns
 
+GENERATION_PROMPT = "add_generation_prompt"
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _TELLS_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -77,6 +78,9 @@ class Chats:
         """
         # A tokenizer may have another template for tools.
         template = _on_date(self._tokenizer.get_chat_template(tools=chat.tools), self._encoder.date)
+        arguments = dict(chat.arguments)
+        is_prompt = bool(arguments.pop(GENERATION_PROMPT, False))
+        chat = chat._replace(arguments=arguments)
         render = functools.partial(self._render, template, chat)
 
         def habits() -> Habits:
@@ -89,9 +93,9 @@ class Chats:
         if any(map(is_in_parts, given)) and not habits().takes_parts:
             shown = with_joined_texts(given)
         try:
-            text = render(messages := with_parsed_arguments(shown), False)
+            text = render(messages := with_parsed_arguments(shown), is_prompt)
         except TypeError:  # a few templates take a call's arguments only as text
-            text = render(messages := shown, False)
+            text = render(messages := shown, is_prompt)
         self._require_shown(chat._replace(messages=given), turns, text, template)
         ids, starts, stops = tokenizing.with_offsets(text)
         ends = np.maximum(stops, starts + 1)
@@ -113,7 +117,7 @@ class Chats:
         return ids, np.where(learnt, ids, IGNORED)
 
     def _render(self, template: str, chat: Chat, messages: list[Message], prompt: bool) -> str:
-        options = {"chat_template": template, "add_generation_prompt": prompt, "tokenize": False}
+        options = {"chat_template": template, GENERATION_PROMPT: prompt, "tokenize": False}
         apply = self._tokenizer.apply_chat_template
         try:
             return str(apply(messages, tools=chat.tools, **options, **chat.arguments))

@@ -24,6 +24,7 @@ from pipeline.stage.base import Stage, Swaps
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import span
 from pipeline.util.memo import lazy
+from stages.tokenize.chat import GENERATION_PROMPT
 from stages.tokenize.content_key import ContentKey
 from stages.tokenize.encoder import Encoder, is_tokenizer, settings_of
 from stages.tokenize.examples import USUAL_COLUMNS, Examples, holds_messages
@@ -188,7 +189,9 @@ class Tokenize(Stage):
         return self._wants_eos(self._encoder)
 
     def _traits(self, upstream: Traits) -> Traits:
-        traits = upstream.but(tokenizing=self, labelled=self if self._labelled else None)
+        traits = upstream.but(
+            tokenizing=self, labelled=self if self._labelled and not self._makes_prompts else None
+        )
         return traits.running(self) if self.messages else traits
 
     @property
@@ -307,7 +310,14 @@ class Tokenize(Stage):
 
     def _with_labels(self, examples: Examples, rows: Rows) -> Rows:
         made = [as_column(field) for side in examples.of(rows) for field in side]
-        return self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
+        rows = self._written(rows, dict(zip(self._outputs, made, strict=True)), set())
+        return rows.without([LABELS]) if self._makes_prompts else rows
+
+    @property
+    def _makes_prompts(self) -> bool:
+        """Whether each conversation ends where the model is to go on, and needs no labels."""
+        options = self.template_kwargs
+        return isinstance(options, Mapping) and bool(options.get(GENERATION_PROMPT))
 
     def _with_images(self, examples: Examples, rows: Rows) -> Rows:
         made = examples.with_images(rows) if len(rows) else {}

@@ -23,11 +23,13 @@ def packs(data, job):
 def move_to_the_cpu():
     """It looks for a GPU's memory, and flex attention has no gradient on a CPU."""
     sys.modules["torchtitan.distributed.minimal_async_ep.kernels"] = mock.Mock()  # in Triton
+    torch.distributed.set_timeout = mock.Mock()  # which comes with a later torch
     from torchtitan.tools import utils
 
     utils.device_type = "cpu"
     utils.device_module = mock.Mock(
         device_count=lambda: 1,
+        current_device=lambda: 0,
         get_device_name=lambda _: "CPU",
         get_device_properties=lambda _: SimpleNamespace(total_memory=1),
         memory_stats=lambda _: {},

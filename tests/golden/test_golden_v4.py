@@ -10,13 +10,26 @@ import pytest
 import stages
 from pipeline.data.update import batches_of
 from pipeline.runtime.parcels import stages_within
-from stages import Batch, ReadText, Shuffle, SplitByNode
+from stages import Batch, GlobalBatch, Lookup, Neighbours, ReadText, Sample, Shuffle, SplitByNode
 from tests.golden import recipes_v3
+from tests.golden.recipes import rows
 
 ORDERS = recipes_v3.HERE / "orders-v4.json"
 RECIPES = {
     "text": lambda split: (
         ReadText(recipes_v3.HERE / "lines.txt") | Shuffle(3, window=9) | split | Batch(4)
+    ),
+    "sample": lambda split: rows() | Shuffle(window=9) | Sample("key") | split | Batch(4),
+    "balanced": lambda split: rows() | split | Sample(balance="key", size=50) | GlobalBatch(4),
+    "neighbours": lambda split: (
+        rows() | Neighbours({"key": [-1, 2]}, edge="drop") | Shuffle() | split | Batch(4)
+    ),
+    "lookup": lambda split: (
+        rows()
+        | Lookup(rows(), {"name": "k"}, key="name", value="key")
+        | Shuffle()
+        | split
+        | Batch(4)
     ),
 }
 

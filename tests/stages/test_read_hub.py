@@ -54,6 +54,8 @@ def test_the_values_are_those_of_load_dataset(tmp_path, form, seed):
         rows = [dict(zip(names, row, strict=True)) for row in zip(*columns.values(), strict=False)]
         save(folder / f"train-{number}.{form}", rows)
     if seed % 2 and form != "tar":
+        if "label" in names and form.endswith("sv") and datasets.__version__ < "5":
+            pytest.skip("this version of datasets cannot read the names of classes from CSV")
         features = [{"name": name, "dtype": rng.choice(COLUMNS[name][1])} for name in names]
         card = yaml.safe_dump({"dataset_info": {"features": features}})
         (folder / "README.md").write_text(f"---\n{card}---\n")

@@ -1,0 +1,152 @@
+"""Checking what `Loader.steer` is asked for, and agreeing on it among the ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pipeline.data.columns import is_tensor
+from pipeline.epoch import cuts
+from pipeline.epoch.journal import Journal
+from pipeline.epoch.schedule import Schedule
+from pipeline.planning.plans import source_rows
+from pipeline.planning.steering import Blocked
+from pipeline.util.distributed import Team
+from pipeline.util.integers import Ints
+
+
+class Asked(NamedTuple):
+    """One call, in plain values."""
+
+    step: tuple[int, int]  # the epoch, and the step in it, at which the call was made
+    after: int
+    weights: dict[str, float] | None
+    settings: dict[str, Any]
+    blocked: Blocked
+
+
+def agreed(schedule: Schedule, team: Team, step: tuple[int, int], **given: Any) -> Asked:
+    """What all ranks ask for. If any rank's call is wrong, all raise."""
+    own: Asked | Exception
+    try:
+        own = _checked(schedule, step, **given)
+    except (TypeError, ValueError) as error:
+        own = error
+    calls = []
+    for rank, theirs in enumerate(team.share(own)):
+        if isinstance(theirs, Exception):
+            raise theirs
+        calls.append(theirs)
+        for name in ("step", "after", "weights", "settings"):
+            if getattr(theirs, name) != getattr(calls[0], name):
+                raise ValueError(
+                    f"steer: the ranks disagree on {name}. Rank 0 has {getattr(calls[0], name)}, "
+                    f"and rank {rank} has {getattr(theirs, name)}."
+                )
+    return calls[0]._replace(blocked=_union([call.blocked for call in calls]))
+
+
+def require_rows_left(schedule: Schedule, journal: Journal) -> None:
+    """Raise if an endless stream is to give rows of a source whose rows are all blocked."""
+    sizes = source_rows(schedule.chain(schedule.context.rank)[0])
+    blocked = _union([change.blocked for change in journal.changes if change.gaps])
+    mix: Any = schedule.stages[0]
+    is_weighted = getattr(mix, "_follows_shares", False)
+    latest = next((each.weights for each in reversed(journal.changes) if each.weights), None)
+    for name, index in blocked.items():
+        if len(index) < sizes[name]:
+            continue
+        if is_weighted:
+            has_share = mix._gives_rows_of(str(name).partition("/")[0], latest)
+        else:
+            has_share = any(plan.endless for plan in schedule.chain(schedule.context.rank))
+        if has_share:
+            which = "the source" if name is None else f"{name!r}, which has a share"
+            raise ValueError(f"steer would leave no row of {which}.")
+
+
+def _checked(
+    schedule: Schedule, step: tuple[int, int], weights: Any, block: Any, settings: Any, after: Any
+) -> Asked:
+    if not isinstance(after, numbers.Integral) or after < 0:
+        raise ValueError(f"steer: after is a number of steps, not {after!r}.")
+    assert schedule.updates is not None
+    virtual = schedule.updates.virtual
+    last, later = cuts.steerable(virtual.stages, virtual.count)
+    sizes = source_rows(schedule.chain(schedule.context.rank)[0])
+    return Asked(
+        step,
+        int(after),
+        None if weights is None else _weights(weights, schedule.stages[0], last),
+        _settings(settings or {}, later),
+        {} if block is None else _blocked(block, sizes),
+    )
+
+
+def _weights(given: Any, mix: Any, last: Any) -> dict[str, float]:
+    if not getattr(mix, "_follows_shares", False):
+        raise ValueError(
+            "steer: weights need a named Mix that has weights, and a number or 'never' for until."
+        )
+    if last is not mix:
+        raise ValueError(
+            f"steer: the weights cannot change, because {last} chooses or orders the rows of the "
+            f"mix. Put {type(last).__name__} into each source, before Mix."
+        )
+    weights = dict(zip(mix._names, mix._checked(given), strict=True))
+    return {name: weight for name, weight in weights.items() if weight}
+
+
+def _settings(given: Mapping[str, Any], stages: Sequence[Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(json.dumps(given, allow_nan=False))  # as a state has them
+    for name, value in settings.items():
+        owners = [stage for stage in stages if name in (stage._declared("steerable") or ())]
+        if not owners:
+            raise ValueError(
+                f"steer: no stage has {name!r} among its steerable fields. Such a stage stands "
+                "before GlobalBatch, and after all that chooses or orders rows."
+            )
+        for stage in owners:
+            dataclasses.replace(stage, **{name: value})  # which checks the value
+    return settings
+
+
+def _blocked(given: Any, sizes: Mapping[str | None, int]) -> Blocked:
+    if not isinstance(given, Mapping):
+        if None not in sizes:
+            raise TypeError(f"steer: block takes a dict of rows by their source, of {list(sizes)}.")
+        given = {None: given}
+    blocked = {}
+    for source, rows in given.items():
+        if source not in sizes:
+            raise ValueError(f"steer: there is no source {source!r}. They are {list(sizes)}.")
+        index = _integers(rows)
+        for wrong in index[(index < 0) | (index >= sizes[source])][:1]:
+            raise ValueError(
+                f"steer: {'the source' if source is None else repr(source)} has no row {wrong}. "
+                f"Its rows go from 0 to {sizes[source] - 1}."
+            )
+        blocked[source] = index
+    return blocked
+
+
+def _integers(rows: Any) -> Ints:
+    rows = rows.cpu() if is_tensor(rows) else rows
+    index = np.asarray(rows if hasattr(rows, "__array__") else list(rows)).ravel()
+    if len(index) and index.dtype.kind not in "iu":
+        raise TypeError(f"steer: block takes the rows' index, as integers, not {index.dtype}.")
+    return index.astype(np.int64)
+
+
+def _union(each: Sequence[Blocked]) -> Blocked:
+    parts: dict[str | None, list[Ints]] = {}
+    for blocked in each:
+        for source, index in blocked.items():
+            if len(index):
+                parts.setdefault(source, []).append(index)
+    return {source: np.unique(np.concatenate(parts[source])) for source in sorted(parts, key=str)}
