@@ -53,6 +53,8 @@ bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/formats.py
 	$(BENCH_VENV)/bin/python benchmarks/published.py
 	$(BENCH_VENV)/bin/python benchmarks/writing.py
+	$(BENCH_VENV)/bin/python benchmarks/steering.py
+	$(BENCH_VENV)/bin/python benchmarks/choosing.py
 	$(BENCH_VENV)/bin/python benchmarks/image_chats.py
 	$(BENCH_VENV)/bin/python benchmarks/architectures.py
 

@@ -12,6 +12,7 @@ nav:
       - guides/conversations.md
       - guides/embeddings.md
       - guides/images-and-audio.md
+      - guides/tables.md
       - guides/scoring.md
       - from-datasets.md
   - Ideas:
@@ -24,6 +25,7 @@ nav:
       - files.md
       - distributed.md
       - GlobalBatch: global-batch.md
+      - Steering: steering.md
       - frameworks.md
       - storage.md
       - The command: command.md

@@ -40,6 +40,9 @@ class GlobalBatch(Updating):
             or a function that counts it in a micro-batch. By default it is tokens for labels that
             are integers, and rows for scores, soft labels and a batch without labels. Where labels
             copy the ids, a row's first is not counted, since a causal model never learns it.
+        balance: Sorts a rank's rows in an update before it cuts them into micro-batches, the
+            costliest first, so that little is padding. Rows without token ids keep their order, and
+            so do those with pictures.
 
     >>> from stages import FromIterable, SplitByNode
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(8)))
@@ -58,6 +61,7 @@ class GlobalBatch(Updating):
     _: dataclasses.KW_ONLY
     virtual_ranks: int | None = None
     targets: Rule = None
+    balance: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.size, Mapping):

@@ -431,22 +431,19 @@ def looked_up():
 def with_neighbours(offset):
     def model(rows, _):
         places = [min(max(n + offset, 0), len(rows) - 1) for n in range(len(rows))]
-        windows = [
-            {"near": [rows[at]["id"]], "near_is_pad": [at != n + offset]}
-            for n, at in enumerate(places)
-        ]
+        windows = [{"near": rows[at]["id"]} for at in places]
         return [row | window for row, window in zip(rows, windows, strict=True)], 0
 
     return Case(_Near({"id": [offset]}), model)
 
 
 class _Near(Neighbours):
-    """It keeps the column that the laws go by, and adds the windows beside it."""
+    """It keeps the column that the laws go by, and adds its one neighbour beside it."""
 
-    columns_written = ("near", "near_is_pad")
+    columns_written = ("near",)
 
     def slide(self, rows, own):
-        return super().slide(rows, own).rename_columns(list(self.columns_written))
+        return pa.record_batch({"near": super().slide(rows, own)["id"].flatten()})
 
 
 CHOOSING = st.one_of(st.builds(sampled, st.integers(0, 2)), st.builds(looked_up))

@@ -500,7 +500,9 @@ def check_updates(draw, write, source, cases, epoch, split, batched):
     sizes, remainder = {n: each * count for n, each in ramp.items()}, draw(model.REMAINDERS)
 
     def build(rank, world, micro=None):
-        stage = GlobalBatch(sizes, None if batched else micro, remainder, virtual_ranks=count)
+        stage = GlobalBatch(
+            sizes, None if batched else micro, remainder, virtual_ranks=count, balance=False
+        )
         return join(source, cases, epoch, rank=rank, world_size=world, level=level) | stage
 
     alone = build(0, 1)

@@ -1,5 +1,6 @@
 """The recipes, and the package as it is installed."""
 
+import ast
 import re
 import shutil
 import subprocess
@@ -71,6 +72,14 @@ def test_a_mesh_has_the_losses_of_one_rank_and_resumes_on_it(tmp_path):
     assert len(alone) == 16 and alone["Step 14"] < 0.9 * alone["Step 1"]
     assert losses(4, "--tensor-parallel=2", *saving) == pytest.approx(alone, abs=3e-4)
     assert losses(1, *saving) == pytest.approx(dict(list(alone.items())[10:]), abs=3e-4)
+
+
+def test_the_steered_recipes():
+    lines = re.findall(r"losses (.*), tokens so far (.*)", python("recipes/adaptive.py").stdout)
+    (first, _), *_, (last, tokens) = [tuple(map(ast.literal_eval, each)) for each in lines]
+    assert last["source"] < first["source"]
+    assert tokens["source"] != tokens["docstring"] and sum(tokens.values()) == 100 * 16 * 128
+    assert int(re.search(r"Blocked (\d+)", python("recipes/grpo.py").stdout)[1]) > 0
 
 
 def test_tool_calls_with_a_public_tokenizer_and_template():

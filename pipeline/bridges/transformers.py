@@ -51,6 +51,7 @@ class TrainerMixin(_Base):
     The recipe decides the batches. An argument about data that it does not meet is reported.
     """
 
+    _prepared: type[Prepared] = Prepared
     _label_key = "labels"
     _label_columns: tuple[str, ...] = ("label",)  # which are passed on under that key
 
@@ -67,7 +68,7 @@ class TrainerMixin(_Base):
         self._weight: float | None = None  # for the mean loss of the micro-batch in hand
         # On the instance, so that they also cover a subclass's own methods.
         self.compute_loss: Any = functools.partial(self._loss, self.compute_loss)
-        self.training_step: Any = functools.partial(self._step, self.training_step)
+        self.training_step: Any = functools.partial(self._take_step, self.training_step)
 
     def get_train_dataloader(self) -> Any:
         if self._loader is None or self._loaded is not self.train_dataset:
@@ -117,7 +118,8 @@ class TrainerMixin(_Base):
             self._take_updates(data, training)
         check_options(self.args, data.pipeline._traits_so_far(), training, self._self_set_options)
         model_parallel = self.get_tp_size() * self.get_cp_size() * self.get_sp_size()
-        loader = Prepared(self.accelerator, data, "Trainer", model_parallel // self._turns)
+        peers = model_parallel // ulysses_size(self.accelerator)
+        loader = self._prepared(self.accelerator, data, "Trainer", peers)
         loader._is_for_evaluation = not training
         loader._without_filler = True  # not every loss knows -100
         return loader
@@ -168,10 +170,11 @@ class TrainerMixin(_Base):
             )
 
     def _require_whole_turns(self, steps: int, what: str) -> None:
-        if steps * self.args.gradient_accumulation_steps % self._turns:
+        each = self.args.gradient_accumulation_steps
+        if steps * each % self._turns:
             raise ValueError(
-                f"{what} has to be a multiple of {self._turns}, or a resumed run would skip the "
-                "batches that sequence parallelism has in hand."
+                f"{what} has to be a multiple of {self._turns // math.gcd(self._turns, each)}, or "
+                "a resumed run would skip the batch that the trainer has in hand."
             )
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
@@ -244,7 +247,9 @@ class TrainerMixin(_Base):
         start = self._update_start
         self._update_start = start and start._replace(random=RandomState(device=True))
 
-    def _step(self, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _take_step(
+        self, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if isinstance(inputs, Update):
             return self._accumulated(training_step, model, inputs)
         self._filler = getattr(inputs, "_all_filler", False)

@@ -81,11 +81,11 @@ def _known(count: Callable[[], Any]) -> Any:
         return None
 
 
-def preview(stages: Sequence[Any], context: Context | None) -> Explanation:
+def preview(stages: Sequence[Any], context: Context) -> Explanation:
     """As much of the table as can be known without reading a row."""
     data: dict[str, Any] = {"stages": [], "ranks": [], "totals": {}, "advice": []}
-    known = len(stages) if context else 0
-    while known and context:
+    known = len(stages)
+    while known:
         context = context.but(may_read=False)
         if split_place(stages) >= known:
             context = context.but(rank=0, world_size=1)

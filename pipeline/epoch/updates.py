@@ -60,6 +60,7 @@ class Updates(Root):
         self._own, self._remainder = self.virtual.read_by(self._rank), stage.remainder
         like, count = self.virtual.plan(self._own[0]), self.virtual.count
         self._inner = like.layout
+        self.has_batches = self._inner.batched  # whether the micro-batches are made upstream
         self._micro = 1 if self._inner.batched else stage.micro
         self.ramp: Ramp = self.virtual.ramp
         most = max(int(self._slots(self.ramp.counts * count, self._rank).max()), 1)

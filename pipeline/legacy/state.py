@@ -24,6 +24,7 @@ SETTINGS = {
     "sources go on": False,
     "checks shares": False,
     "keeps fractions": False,
+    "passes count as epochs": False,
 }
 """The value that each `Setting` had before states held it. They have always held the window."""
 

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pipeline.data.fields import IDS
 from pipeline.data.rows import ERROR, Rows
 from pipeline.epoch.schedule import Schedule
 from pipeline.epoch.updates import Batches
 from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.plans import woven
+from pipeline.runtime.balance import balanced
 from pipeline.scanning.scan import Scan
 from pipeline.scanning.windows import Windowed
 from pipeline.util.integers import ENDLESS, Ints, ceil_div, groups, offsets, runs, span
@@ -104,10 +106,14 @@ def requests(
         batches = schedule.batches(steps)
         real, ready = batches.real, []
         # Several steps are within the limit together, but one update alone may be beyond it.
-        parts = list(groups(offsets(real)[:-1] // most_rows * (len(steps) == 1)))
+        is_sorted = _is_sorted(schedule, batches)
+        is_cut = len(steps) == 1 and not is_sorted
+        parts = list(groups(offsets(real)[:-1] // most_rows * is_cut))
         for number, (_, at) in enumerate(parts, 1):
             part = batches.take(at)
             work = _read(plan, part, together == 1, fetcher) if part.real.any() else None
+            if work and is_sorted:
+                work = _sorted(work, part, bool(traits.packed))
             if (filler is None or plan.layout.kinds) and not part.real.all():
                 donor, position = schedule.filler_source(int(part.steps[part.real == 0][0]))
                 filler = Once(donor.read(position, fetcher))
@@ -121,6 +127,23 @@ def requests(
         by_rows = most_rows * len(steps) // int(np.maximum(real, 1).sum())
         by_bytes = most_bytes * len(steps) // max(scan.fetched - fetched, 1)
         start, wanted = following, max(min(count * 4, by_rows, by_bytes), 1)
+
+
+def _is_sorted(schedule: Schedule, batches: Batches) -> bool:
+    """Whether the rows of some updates are balanced: several micro-batches, of rows with ids."""
+    updates, layout = schedule.updates, schedule.layout
+    if not updates or not schedule.traits.updating.balance or layout.media or updates.has_batches:
+        return False
+    may_have_ids = layout.schema is None or any(n.endswith(IDS) for n in layout.schema.names)
+    return may_have_ids and bool((np.diff(batches.steps) == 0).any())
+
+
+def _sorted(work: Work, batches: Batches, is_packed: bool) -> Work:
+    """An update of one micro-batch keeps its order, whichever others are made along with it."""
+    update = np.cumsum(np.diff(batches.steps, prepend=-1) != 0) - 1
+    is_alone = np.repeat(np.bincount(update)[update] == 1, batches.real)
+    starts = np.repeat(offsets(batches.real)[np.searchsorted(update, update)], batches.real)
+    return partial(balanced, work, np.where(is_alone, span(0, len(starts)), starts), is_packed)
 
 
 def _read(plan: Plan, batches: Batches, singly: bool, fetcher: RowFetcher) -> Work:

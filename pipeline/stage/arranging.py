@@ -37,12 +37,18 @@ _USUAL_BATCH_ROWS = 64  # for the window of a later shuffle, which counts rows
 def chosen(upstream: Plan, stage: Any, context: Context) -> Plan:
     """The items that a stage selects, read a window at a time."""
     layout = upstream.layout
-    return Windowed(_Chosen(upstream, stage, context), layout.items_in(layout.window()), context)
+    counting = context.setting("passes count as epochs", True)
+    epoch = context.epoch + (sum(context.passes[1::2]) if counting.value else 0)
+    selected = _Chosen(upstream, stage, epoch, context)
+    plan = Windowed(selected, layout.items_in(layout.window()), context)
+    plan.order_key = {counting.name: counting}
+    return plan
 
 
 class _Chosen(Selection):
-    def __init__(self, upstream: Plan, stage: Any, context: Context) -> None:
+    def __init__(self, upstream: Plan, stage: Any, epoch: int, context: Context) -> None:
         super().__init__(upstream)
+        self._epoch = epoch
         self._stage, self._context, self.size_bound = stage, context, ENDLESS
 
     @lazy
@@ -51,7 +57,7 @@ class _Chosen(Selection):
         seeds = getattr(self._stage, "seed", 0), context.epoch, *context.passes, *context.names
         options = _rng_for(self._stage.select, "selection", *seeds)
         with blame(self._stage):
-            given = self._stage.select(size, context.epoch, **options)
+            given = self._stage.select(size, self._epoch, **options)
             given = given if isinstance(given, np.ndarray) else list(given)
         return _places(given, size, f"{self._stage} must select")
 

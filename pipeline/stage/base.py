@@ -95,7 +95,8 @@ class Stage(Options):
     def select(self, size: int, epoch: int) -> Iterable[int]:
         """Which of the `size` upstream items to yield, in order. The others count as dropped.
 
-        If the method takes `rng`, that is a `numpy.random.RandomState` for this epoch and pass.
+        Under `Repeat` or `Mix`, `epoch` goes up by one with each pass. If the method takes `rng`,
+        that is a `numpy.random.RandomState` for this epoch and pass.
         """
         return range(size)
 
@@ -174,6 +175,7 @@ class Stage(Options):
         plan = slid(upstream, self, context) if self._defines("slide") else upstream
         if self._defines("select"):
             plan = chosen(plan, self, context)
+        settings = plan.order_key if self._defines("select") else None
         if self._defines("transform"):
             plan = self._with_transform(plan, context)
         if self._defines("measure"):
@@ -185,6 +187,8 @@ class Stage(Options):
             plan.order_key[METHODS] = self._class_mark(context)
         elif self._defines("select"):
             plan.order_key = {"fields": fields_mark(self), CODE: self._class_mark(context)}
+        if settings:
+            plan.order_key = {**(plan.order_key or {}), **settings}
         return plan
 
     def _with_transform(self, upstream: Plan, context: Context) -> Plan:

@@ -24,9 +24,8 @@ from pipeline.scanning.shards import Shards
 from pipeline.stage.failures import blame
 from pipeline.storage.downloads import local_root
 from pipeline.storage.fingerprint import fingerprint_if_possible
+from pipeline.storage.reads import STORED_FOLDER
 from pipeline.util.integers import span
-
-FORMAT = 1
 
 _BATCH_ROWS = 2**16
 
@@ -45,7 +44,7 @@ def stored(stage: Any, context: Context) -> tuple[Any, Path]:
     sources = (each for each in ancestry(plan) if isinstance(each, Shards))
     tells_changes = all(each.identity(0) is not None for each in sources if each.size)
     key = fingerprint_if_possible(content) if tells_changes else None
-    folder = local_root() / f"stored-v{FORMAT}" / (key or uuid.uuid4().hex)
+    folder = local_root() / STORED_FOLDER / (key or uuid.uuid4().hex)
     if not folder.exists():
         context.about_to_read(python=True)
         _make(stage, plan, folder)

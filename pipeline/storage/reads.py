@@ -28,6 +28,9 @@ MOST_FILES = 100
 
 _HASHED_BYTES = 64 * 2**20  # a larger file counts by its size and time
 _ABSENT = "absent"
+STORED_FOLDER = "stored-v1"
+"""Where the files of a stage's `store` are kept. It holds the version of their format."""
+
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/")
 # These say where a process runs. They differ between ranks, whose rows must be the same.
 _OF_THE_JOB = re.compile(
@@ -142,8 +145,13 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     path = f"./{path}" if path.startswith("$") else path
     if flags & (os.O_WRONLY | os.O_CREAT):
         reads.note_writing(path)
-    elif is_users(path) and not path.startswith(_SYSTEM_FOLDERS) and not _is_importing():
+    elif is_users(path) and not _is_no_input(path) and not _is_importing():
         reads.note(path)
+
+
+def _is_no_input(path: str) -> bool:
+    """What a stage's `store` has made is in the keys already, by what it was made of."""
+    return path.startswith(_SYSTEM_FOLDERS) or f"{os.sep}{STORED_FOLDER}{os.sep}" in path
 
 
 def _is_asked_by_user() -> bool:

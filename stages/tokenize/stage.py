@@ -68,6 +68,7 @@ class Tokenize(Stage):
         max_length: Cuts plain columns, and keeps their special tokens.
         template_kwargs: Arguments for the chat template, or the name of a column of those. By
             default that is `chat_template_kwargs`, if the rows have it. `False` means none.
+            `{"add_generation_prompt": True}` gives prompts to generate from, without labels.
         date: The date that a template tells, such as "2025-01-31". Without it the template is
             told none, so that its tokens are the same every day.
         engine: `"tokenizers"` turns the quick engine off.
@@ -240,6 +241,8 @@ class Tokenize(Stage):
         plan.layout = plan.layout.but(padding=padding, python=plan.layout.python or bool(chats))
         plan.details = lambda: {"engine": encoder.engine}
         examples = Examples(self, upstream.layout)
+        if self._makes_prompts:
+            plan.layout = plan.layout.but(schema=None)
         if is_processor(self.tokenizer):
             media = self._processor.media
             plan.writes = [*(plan.writes or ()), *media.fields, *media.token_fields]

@@ -162,7 +162,7 @@ def test_a_notebook_shows_the_table_and_starts_no_census(write, tmp_path):
     assert "call explain()" in before and "<table>" in before
     assert log.drain() == []
     assert recipe.explain()._repr_html_() == recipe._repr_html_() != before
-    assert "<b>" not in before + recipe._repr_html_() + (Filter(log) | Batch(2))._repr_html_()
+    assert "<b>" not in before + recipe._repr_html_()
 
 
 def test_every_command_takes_updates(run):

@@ -5,12 +5,14 @@ Stored keys depend on the functions' code: do not edit what is here.
 
 import dataclasses
 import datetime
+import functools
 
 import numpy as np
 import pyarrow.compute as pc
 from datasets import Dataset
 from tokenizers import Tokenizer
 
+import stages
 from pipeline import Loader, Stage
 from pipeline.storage.fingerprint import digest
 from stages import (
@@ -22,7 +24,6 @@ from stages import (
     FromDataset,
     FromIterable,
     Generate,
-    GlobalBatch,
     Holdout,
     Map,
     Mix,
@@ -45,6 +46,7 @@ from stages import (
 from tests.golden import recipes_v2 as earlier
 from tests.golden.recipes import HERE, Every, odd, rows, tokens
 
+GlobalBatch = functools.partial(stages.GlobalBatch, balance=False)  # the released order
 DATA = "released-v3/data"
 
 

@@ -10,11 +10,22 @@ import pytest
 import stages
 from pipeline.data.update import batches_of
 from pipeline.runtime.parcels import stages_within
-from stages import Batch, GlobalBatch, Lookup, Neighbours, ReadText, Sample, Shuffle, SplitByNode
+from stages import (
+    Batch,
+    FromIterable,
+    GlobalBatch,
+    Lookup,
+    Neighbours,
+    ReadText,
+    Sample,
+    Shuffle,
+    SplitByNode,
+)
 from tests.golden import recipes_v3
 from tests.golden.recipes import rows
 
 ORDERS = recipes_v3.HERE / "orders-v4.json"
+KEYS = FromIterable(lambda: ({"n": n} for n in range(999)))
 RECIPES = {
     "text": lambda split: (
         ReadText(recipes_v3.HERE / "lines.txt") | Shuffle(3, window=9) | split | Batch(4)
@@ -25,11 +36,7 @@ RECIPES = {
         rows() | Neighbours({"key": [-1, 2]}, edge="drop") | Shuffle() | split | Batch(4)
     ),
     "lookup": lambda split: (
-        rows()
-        | Lookup(rows(), {"name": "k"}, key="name", value="key")
-        | Shuffle()
-        | split
-        | Batch(4)
+        rows() | Lookup(KEYS, {"key": "k"}, key="n", value="n") | Shuffle() | split | Batch(4)
     ),
 }
 

@@ -48,9 +48,8 @@ def test_a_transform_that_declares_its_columns_keeps_the_schema_and_gets_no_othe
 @pytest.mark.parametrize(
     ("facts", "batches", "message"),
     [
-        ([0.5] * 3, [[0]], "must measure an integer"),
+        (["a"] * 3, [[0]], "must measure a number"),
         ([1], [[0]], "for each of 3 rows"),
-        ([1] * 3, [[0, 1], [1]], "into several batches"),
         ([1] * 3, [[3]], "integers from 0 to 2"),
         ([1] * 3, [[True, False]], "flatnonzero"),
     ],

@@ -187,3 +187,20 @@ def sharegpt(*turns):
 def test_what_a_conversation_lacks_is_named_with_the_fix(wrapper, turns, message):
     with pytest.raises(TypeError, match=f"source row 0.*{message}. Drop such rows with Filter"):
         list(sharegpt(*turns) | Tokenize(wrapper, messages="c"))
+
+
+def test_a_generation_prompt_has_the_templates_ids_and_no_labels():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from tests.helpers import CHAT, WORDS, source
+
+    words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    wrapper = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>", chat_template=CHAT)
+    chat, options = [{"role": "user", "content": "a b"}], {"add_generation_prompt": True}
+    (row,) = source({"m": chat}) | Tokenize(wrapper, messages="m", template_kwargs=options)
+    assert row == {
+        "m": chat,
+        "input_ids": wrapper.apply_chat_template(chat, **options)["input_ids"],
+    }

@@ -207,3 +207,30 @@ def test_a_virtual_rank_without_rows_is_named(write):
         len(rows | late | GlobalBatch(8, remainder="drop"))
     with pytest.raises(ValueError, match="finds nothing to yield"):
         next(iter(rows | Repeat() | late | GlobalBatch(8)))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_ranks_rows_in_an_update_are_sorted_by_their_cost(write, workers):
+    rows = ReadParquet(write(30, input_ids=lambda n: [n] * (1 + n * 7 % 10))) | Map(dict)
+
+    def updates(recipe, **options):
+        loader = Loader(recipe | GlobalBatch(8, 3, **options), workers)
+        return [real(update, "input_ids") for update in loader]
+
+    def cost(ids):
+        return sum(count**2 for count in collections.Counter(ids).values())
+
+    for recipe in (rows, rows | Pack(12)):
+        plain = updates(recipe, balance=False)
+        expected = [
+            sorted(each, key=cost, reverse=True) if len(each) > 3 else each for each in plain
+        ]
+        assert updates(recipe) == expected != plain
+
+
+def test_a_selection_takes_each_pass_for_an_epoch(write):
+    class Fold(Stage):
+        def select(self, size, epoch):
+            return range(epoch % 3, size, 3)
+
+    assert real(ReadParquet(write(6)) | Fold() | Repeat(3)) == [0, 3, 1, 4, 2, 5]
