@@ -32,7 +32,11 @@ def tokens(folder: str, is_sampled: bool) -> Result:
     """The token job. The census of the weights is on the clock."""
     rows = ReadParquet(f"{folder}/weighted") | Shuffle()
     recipe = (rows | Sample("weight") if is_sampled else rows) | Batch(SIZE)
-    return timed(lambda: contenders.sizes(Loader(recipe | Collate(512, columns=["input_ids"]))))
+    return timed(
+        lambda: contenders.sizes(
+            Loader(recipe | Collate(512, columns=["input_ids", "attention_mask"]))
+        )
+    )
 
 
 def updates(_: str, balance: bool) -> Result:

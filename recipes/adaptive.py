@@ -31,7 +31,7 @@ COLLATE = Collate(shift_labels=True)
 @torch.no_grad()
 def loss_on(model: LanguageModel, held_out: Pipeline) -> float:
     """The mean loss on some held-out packs. Every rank has the same ones, and so the same loss."""
-    (update,) = Loader(held_out | SplitByNode(0, 1) | GlobalBatch(16) | COLLATE | Take(1))
+    (update,) = Loader(held_out | GlobalBatch(16) | COLLATE | Take(1))
     return sum(model(batch).item() for batch in update) / update.targets
 
 
@@ -52,7 +52,10 @@ def main() -> None:
             rows = ReadParquet(write_shards([{"text": f[name]} for f in found], Path(folder, name)))
             kept, held = (rows | Holdout(0.1, "text", side) for side in ("train", "test"))
             packs = Tokenize(tokenizer) | Repeat() | Pack(LENGTH)
-            sources[name], held_out[name] = kept | Shuffle() | SplitByNode() | packs, held | packs
+            sources[name], held_out[name] = (
+                kept | Shuffle() | SplitByNode() | packs,
+                held | SplitByNode(0, 1) | packs,
+            )
         mix = Mix(sources, dict.fromkeys(sources, 1), "never")
         loader = Loader(mix | GlobalBatch(16) | COLLATE | Take(steps))
         for step, update in enumerate(loader, 1):

@@ -317,6 +317,7 @@ def draw_cases(draw, write, traits):
         batches = [model.PLAIN_BATCHES, *([] if packing else model.COUNTED_BATCHES)]
         cases.append(draw(st.one_of(batches)))
     cases += some([*model.ON_ANY_ITEMS, model.RANDOM_MAPS], 2)
+    early = early or sum(isinstance(case.stage, model._Near) for case in cases)
     cases.insert(draw(st.integers(early, len(cases))), SPLIT)
     return cases
 

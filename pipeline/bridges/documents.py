@@ -146,7 +146,7 @@ def _vouched(model: Any, why_untried: str) -> int:
 def _tried_out(model: Any, device: torch.device) -> int | None:
     """The position that a model counts from. Raises if a packed document differs from one alone."""
     try:
-        with _left_as_it_is(model), _rounding_in(model) as roundings, torch.no_grad():
+        with _left_as_it_is(model), _rounding_in(model, device) as roundings, torch.no_grad():
             first_position, problem = _compare(model, device, roundings)
     except _NoTokensError:
         return None
@@ -172,10 +172,11 @@ def _left_as_it_is(model: torch.nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _rounding_in(model: torch.nn.Module) -> Iterator[set[float]]:
+def _rounding_in(model: torch.nn.Module, device: torch.device) -> Iterator[set[float]]:
     """The precisions in which a model's layers compute within the block.
 
     Its output does not tell: accelerate puts autocast, and a cast to float32, inside `forward`.
+    Where the weights allow, each layer turns autocast off, so that rounding hides no small leak.
     """
     found: set[float] = set()
 
@@ -183,9 +184,18 @@ def _rounding_in(model: torch.nn.Module) -> Iterator[set[float]]:
         if isinstance(output, torch.Tensor) and output.is_floating_point():
             found.add(torch.finfo(output.dtype).eps)
 
+    def be_exact(module: Any, args: Any) -> None:
+        torch.set_autocast_enabled(device.type, False)
+
+    is_float32 = {each.dtype for each in model.parameters()} == {torch.float32}
+    can_be_exact = is_float32 and not _uses_flash(model)
     with contextlib.ExitStack() as hooks:
+        was_enabled = torch.is_autocast_enabled(device.type)
+        hooks.callback(torch.set_autocast_enabled, device.type, was_enabled)
         for module in model.modules():
             hooks.callback(module.register_forward_hook(note).remove)
+            if can_be_exact:
+                hooks.callback(module.register_forward_pre_hook(be_exact).remove)
         yield found
 
 

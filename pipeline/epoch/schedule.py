@@ -19,6 +19,7 @@ from pipeline.epoch.updates import Batches, Updates
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, ancestry, count_rows, row_positions
+from pipeline.planning.plans import source_rows
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits, split_place
 from pipeline.util.integers import ENDLESS, Ints, span
@@ -116,6 +117,15 @@ class Schedule:
         return [
             chain(rank)[place] for rank in range(ranks if place >= split_place(self.stages) else 1)
         ]
+
+    @property
+    def source_rows(self) -> dict[str | None, int]:
+        """How many values `index` has under each `source`."""
+
+        def count() -> dict[str | None, int]:
+            return source_rows(self.context.bind(self.stages[:1])[0])
+
+        return self.context.once("source rows", count)
 
     @lazy
     def censuses(self) -> list[CensusPlan]:

@@ -14,7 +14,6 @@ from pipeline.data.columns import is_tensor
 from pipeline.epoch import cuts
 from pipeline.epoch.journal import Journal
 from pipeline.epoch.schedule import Schedule
-from pipeline.planning.plans import source_rows
 from pipeline.planning.steering import Blocked
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
@@ -53,7 +52,7 @@ def agreed(schedule: Schedule, team: Team, step: tuple[int, int], **given: Any) 
 
 def require_rows_left(schedule: Schedule, journal: Journal) -> None:
     """Raise if an endless stream is to give rows of a source whose rows are all blocked."""
-    sizes = source_rows(schedule.chain(schedule.context.rank)[0])
+    sizes = schedule.source_rows
     blocked = _union([change.blocked for change in journal.changes if change.gaps])
     mix: Any = schedule.stages[0]
     is_weighted = getattr(mix, "_follows_shares", False)
@@ -78,7 +77,7 @@ def _checked(
     assert schedule.updates is not None
     virtual = schedule.updates.virtual
     last, later = cuts.steerable(virtual.stages, virtual.count)
-    sizes = source_rows(schedule.chain(schedule.context.rank)[0])
+    sizes = schedule.source_rows
     return Asked(
         step,
         int(after),

@@ -16,11 +16,10 @@ from pipeline.core import Pipeline
 from pipeline.data.rows import Item
 from pipeline.data.update import each_batch
 from pipeline.epoch import history, resume, steer
-from pipeline.epoch.journal import Change, Journal
+from pipeline.epoch.journal import Change
 from pipeline.epoch.resume import Position
 from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.epoch.trace import trace
-from pipeline.planning.plans import source_rows
 from pipeline.runtime.stream import stream_with_ends
 from pipeline.torch.devices import can_pin, on_device
 from pipeline.torch.tensors import to_tensors
@@ -173,13 +172,13 @@ class Loader(NotForPrepare):
         position = self._position() if self._is_running or self._is_unfinished else self._start()
         given = {"weights": weights, "block": block, "settings": settings, "after": after}
         now = position.epoch, position.earlier_steps + position.step
-        asked = steer.agreed(self._unsteered(position), self._team(), now, **given)
+        asked = steer.agreed(self._schedule(position), self._team(), now, **given)
         if not (asked.weights or asked.blocked or asked.settings):
             return
         epoch, step = self._later(position, asked.after)
         change = Change.of(epoch, step, asked.weights, asked.blocked, asked.settings)
         pipeline = self.pipeline._steered(journal := self.pipeline._journal.with_change(change))
-        steer.require_rows_left(self._unsteered(position), journal)
+        steer.require_rows_left(self._schedule(position), journal)
         course = position.course if epoch == position.epoch else (epoch,)
         self._check_steered(pipeline._schedule(*course))
         self.pipeline = pipeline
@@ -199,7 +198,7 @@ class Loader(NotForPrepare):
                 own += self._tally(schedule.of_rank(rank), steps)
         by_rank = dict(team.share((schedule.context.rank, own)))  # tensor-parallel ranks are alike
         total = sum(by_rank.values(), history.Tally())
-        sizes = source_rows(self._unsteered(self._position()).chain(schedule.context.rank)[0])
+        sizes = schedule.source_rows
         return {
             name: {
                 "rows": total[name, "rows"],
@@ -219,7 +218,7 @@ class Loader(NotForPrepare):
         """The steps so far that had a source row on any rank, by default in this epoch."""
         self._require_updates("find")
         schedule, steps = self._past(self._epoch if epoch is None else epoch)
-        if source not in (names := source_rows(self._unsteered(self._position()).chain(0)[0])):
+        if source not in (names := schedule.source_rows):
             raise ValueError(f"find: there is no source {source!r}. They are {list(names)}.")
         ranks = map(schedule.of_rank, range(schedule.context.world_size))
         with schedule.context.activity.waited_for():
@@ -321,9 +320,6 @@ class Loader(NotForPrepare):
         if self.pipeline._topology().world_size == 1:
             return distributed.Team()
         return distributed.Team.of(distributed.named_group(split._group_name))
-
-    def _unsteered(self, position: Position) -> Schedule:
-        return self.pipeline._steered(Journal())._schedule(position.epoch)
 
     def _later(self, position: Position, steps: int) -> tuple[int, int]:
         """The epoch, and the step in it, that come so many steps after a place."""

@@ -163,7 +163,7 @@ def test_a_failed_row_is_filler_and_no_target(workers):
     def fail(row):
         return {"x": 1 // (row["input_ids"][0] > 2)}
 
-    recipe = ROWS | Map(fail, on_error="filler") | GlobalBatch(8, 2) | Collate()
+    recipe = ROWS | Map(fail, on_error="filler") | GlobalBatch(8, 2, balance=False) | Collate()
     with pytest.warns(UserWarning, match="becomes filler"):
         first, *_ = Loader(recipe, workers)
     assert (real(first, "index"), len(first), first.targets) == ([3, 4, 5, 6, 7], 4, 5)
