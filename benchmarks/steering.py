@@ -10,7 +10,7 @@ from harness import show, versus, warm_up_pyarrow
 from pipeline import Loader
 from stages import Collate, GlobalBatch, Mix, Pack, ReadParquet, Repeat, Shuffle, SplitByNode
 
-NAMES, SIZE, LENGTH, STEPS, EVERY = "abcde", 64, 2048, 1000, 100
+NAMES, SIZE, LENGTH, STEPS, EVERY = "abcde", 64, 2048, 300, 100
 RANDOM = np.random.default_rng(0)
 
 
@@ -68,7 +68,7 @@ def main() -> None:
         ["The rate with them", *versus(usual / seconds(run, blocked), 0.9)],
         [
             "`find`, scaled to 100,000 updates",
-            *versus(seconds(plain.find, 7, "a") * 100, 10, " s", at_most=True),
+            *versus(seconds(plain.find, 7, "a") * 100_000 / STEPS, 10, " s", at_most=True),
         ],
     ]
     plain.seen()

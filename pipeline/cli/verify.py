@@ -141,7 +141,10 @@ def _check_portable(pipeline: Pipeline, runs: list[list[_Step]], most: int | Non
     other = 2 if len(runs) == 1 and pipeline._schedule().streams > 1 else 1
     theirs = [_steps(on_rank(pipeline, rank, other), most) for rank in range(other)]
     here, there = (
-        [[row for step in update for row in step.real] for update in zip(*each, strict=True)]
+        [
+            collections.Counter(row for step in update for row in step.real)
+            for update in zip(*each, strict=True)
+        ]
         for each in (runs, theirs)
     )
     if here != there:

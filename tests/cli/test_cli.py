@@ -189,3 +189,11 @@ def test_peek_shows_what_packing_cuts_away_and_rows_of_several_micro_batches(run
     assert "Lengths of input_ids in the first 40 documents" in text
     assert "Pack cuts away 37.5% of the tokens" in text  # of 1 + 7 tokens, 1 + 4 are kept
     assert "Truncation" not in text and text.count("input_ids of source row") == 3
+
+
+def test_verify_takes_balanced_updates_for_the_same(write, tmp_path, capsys):
+    folder = write(24, input_ids=lambda n: [n] * (1 + n * 7 % 5))
+    job = f"from stages import *\nr = ReadParquet({str(folder)!r}) | SplitByNode() | GlobalBatch(8, 2)"
+    (tmp_path / "balanced.py").write_text(job)
+    assert main(["verify", f"{tmp_path}/balanced.py:r", "--world-size", "2"]) == 0
+    assert "Portable" in capsys.readouterr().out

@@ -246,7 +246,7 @@ def test_through_any_changes_each_virtual_rank_goes_on_token_for_token(data):
         def build(split):
             each = {name: stream(name, split, lengths[name]) for name in sources}
             rows = Mix(each, weights, "never") if "mixed" in kind else each["a"]
-            return rows | GlobalBatch(size * count, 1, virtual_ranks=count)
+            return rows | GlobalBatch(size * count, 1, virtual_ranks=count, balance=False)
 
         state, seen = None, collections.defaultdict(list)
         for _ in range(draw(st.integers(2, 4))):
@@ -262,7 +262,7 @@ def test_through_any_changes_each_virtual_rank_goes_on_token_for_token(data):
         for (name, number), tokens in seen.items():
             own = stream(name, SplitByNode(0, 1), 50)
             own = Mix({name: own}, {name: 1}, "never") if "mixed" in kind else own
-            whole = own | GlobalBatch(count, 1, virtual_ranks=count)
+            whole = own | GlobalBatch(count, 1, virtual_ranks=count, balance=False)
             with contextlib.closing(iter(whole)) as updates:
                 expected = (token for update in updates for token in tokens_of([update[number]]))
                 assert tokens == list(itertools.islice(expected, len(tokens)))
