@@ -309,7 +309,8 @@ def draw_cases(draw, write, traits):
         cases += [draw(model.PACKS), draw(model.MAPS)] if draw(st.booleans()) else []
         cases.append(Case(Cache(write.root / "cache", version=1), lambda items, _: (items, 0)))
     early = len(cases) if any(isinstance(case.stage, (Cache, Generate)) for case in cases) else 0
-    cases += some([model.SHUFFLES, model.CHOOSING, *model.ROW_WISE, *model.ON_ANY_ITEMS], 4)
+    choosing = [] if early else [model.CHOOSING]  # which needs the rows' id
+    cases += some([model.SHUFFLES, *choosing, *model.ROW_WISE, *model.ON_ANY_ITEMS], 4)
     packing = draw(st.integers(0, 3)) == 0
     if packing:
         cases += [draw(model.PACKS), *some([model.SHUFFLES, *model.ON_ANY_ITEMS], 2)]

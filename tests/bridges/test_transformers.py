@@ -73,7 +73,7 @@ def job(folder, data):
     ]
     results["causal rows"] = len(trainer.predict(causal).predictions)
 
-    with pytest.raises(ValueError, match=r"Trainer runs as data-parallel rank \d of 2.*no SplitBy"):
+    with pytest.raises(ValueError, match="2 ranks and no SplitByNode"):
         trained(folder, ReadParquet(data) | Batch(4) | Collate(pad_id=0))
     return results
 

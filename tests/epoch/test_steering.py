@@ -109,6 +109,7 @@ def run(build, calls, worlds, workers=0):
         assert len(steps) < length or total == sum(map(len, steps))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pipeline.CostWarning")
 @pytest.mark.parametrize("kind", [*STREAMS, *MIXES])
 @settings(seeded, max_examples=EXAMPLES // 10)
