@@ -42,7 +42,7 @@ def main() -> None:
     config = LlamaConfig(vocab_size=tokenizer.get_vocab_size(), num_attention_heads=8, **sizes)
     model = LlamaForCausalLM(config).to(DEVICE)
     with tempfile.TemporaryDirectory() as folder:
-        rows = ReadParquet(write_shards([{"text": text} for text in texts], Path(folder)))
+        rows = ReadParquet(write_shards([{"text": text} for text in texts], Path(folder, "text")))
         packs = rows | Shuffle() | Tokenize(tokenizer) | Repeat() | Pack(LENGTH)
         recipe = packs | GlobalBatch(32, 16) | Collate(causal_labels=True) | Take(STEPS)
         streamed = seconds(model, loader := Loader(recipe, device=DEVICE))

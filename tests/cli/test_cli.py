@@ -193,7 +193,8 @@ def test_peek_shows_what_packing_cuts_away_and_rows_of_several_micro_batches(run
 
 def test_verify_takes_balanced_updates_for_the_same(write, tmp_path, capsys):
     folder = write(24, input_ids=lambda n: [n] * (1 + n * 7 % 5))
-    job = f"from stages import *\nr = ReadParquet({str(folder)!r}) | SplitByNode() | GlobalBatch(8, 2)"
+    rows = f"ReadParquet({str(folder)!r})"
+    job = f"from stages import *\nr = {rows} | SplitByNode() | GlobalBatch(8, 2)"
     (tmp_path / "balanced.py").write_text(job)
     assert main(["verify", f"{tmp_path}/balanced.py:r", "--world-size", "2"]) == 0
     assert "Portable" in capsys.readouterr().out
