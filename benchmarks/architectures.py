@@ -1,16 +1,19 @@
 """Which causal models of transformers the bridges accept for packed documents, and how rightly.
 
 Each is built small, with random weights. The oracle is the model on longer documents, each alone.
+Arguments choose some of the model types.
 """
 
 import collections
 import contextlib
 import copy
+import sys
 from unittest import mock
 
 import torch
 import transformers
 from accelerate.utils import convert_outputs_to_fp32
+from tqdm import tqdm
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from pipeline import Loader
@@ -86,7 +89,7 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity_error()
     found = collections.defaultdict(list)
     with torch.no_grad():
-        for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        for kind in tqdm(sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
             model = built_small(kind)
             for precision in (torch.float32, torch.bfloat16, torch.float16):
                 result = verdict(copy.deepcopy(model), precision) if model else "not built small"

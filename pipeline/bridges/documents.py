@@ -1,8 +1,8 @@
 """Keeping packed and flattened documents from attending to each other in transformers' models.
 
 transformers tells documents apart by `position_ids` that restart, but only if the model keeps no
-cache, and under flash attention only if it is told their bounds. Some architectures never do. So
-before a model's first packed batch, it is tried on two tiny documents, packed and alone.
+cache, and under flash or sparse attention only if it is told their bounds. Some architectures never
+do. So before a model's first packed batch, it is tried on two tiny documents, packed and alone.
 """
 
 from __future__ import annotations
@@ -104,13 +104,18 @@ class _Separator:
 def _completed(model: Any, options: Mapping[str, Any], first_position: int) -> dict[str, Any]:
     """A packed batch's arguments, with all that a model needs to tell its documents apart."""
     positions, more = options[POSITIONS], {"use_cache": False}
-    if _uses_flash(model) and options.get("cu_seq_lens_q") is None:
+    if options.get("cu_seq_lens_q") is None and (_uses_flash(model) or _is_sparse(model)):
         more |= _boundaries(positions)
     return {
         **options,
         **more,
         POSITIONS: document_positions(model, options) + first_position,
     }
+
+
+def _is_sparse(model: Any) -> bool:
+    """Whether an indexer picks what each token attends to. Given bounds, it takes only one row."""
+    return hasattr(model.config.get_text_config(), "index_topk")
 
 
 def _uses_flash(model: Any) -> bool:
@@ -217,6 +222,8 @@ def _compare(model: Any, device: torch.device, roundings: set[float]) -> tuple[i
     positions = torch.cat([torch.arange(_FIRST), torch.arange(_SECOND)]).to(device).repeat(2, 1)
 
     def run(ids: torch.Tensor, positions: torch.Tensor | None = None, first: int = 0) -> Any:
+        if positions is not None and len(ids) > 1 and _is_sparse(model):
+            return run(ids.view(1, -1), positions.view(1, -1), first)[0].unflatten(0, ids.shape)
         options: dict[str, Any] = {IDS: ids.contiguous(), "use_cache": False}
         if positions is not None:
             options = _completed(model, {**options, POSITIONS: positions}, first)

@@ -180,3 +180,11 @@ def test_predictions_of_flattened_batches_come_by_row(tmp_path):
     assert len(output.predictions) == len(DOCUMENTS)
     for found, expected in zip(output.predictions, alone(model), strict=True):
         torch.testing.assert_close(torch.tensor(found[: len(expected)]), expected)
+
+
+def test_a_model_with_sparse_attention_is_told_the_bounds():
+    experts = {"n_routed_experts": 2, "num_experts_per_tok": 1, "n_group": 1, "topk_group": 1}
+    ranks = {"q_lora_rank": 8, "kv_lora_rank": 8, "index_n_heads": 2, "moe_intermediate_size": 8}
+    model = tiny("deepseek_v32", **experts, **ranks)
+    logits = packed_logits(model, FLATTENED)
+    torch.testing.assert_close(logits[0], torch.cat(alone(model)), atol=1e-4, rtol=1e-3)

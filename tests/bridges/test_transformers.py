@@ -157,3 +157,14 @@ def test_filler_is_found_without_reading_from_the_device(write, tmp_path):
     )
     loader._without_filler = True
     assert [len(trainer._for_model(batch, loader).index) for batch in loader] == [2, 1]
+
+
+def test_no_checkpoint_falls_inside_a_batch_under_sequence_parallelism(write, tmp_path):
+    recipe = ReadParquet(write(8, **COLUMNS)) | Batch(2) | Collate(pad_id=0)
+    options = arguments(tmp_path, gradient_accumulation_steps=1, save_steps=3)
+    trainer = Trainer(Classifier(), options, train_dataset=recipe)
+    with (
+        mock.patch.object(Trainer, "_turns", 2),
+        pytest.raises(ValueError, match="save_steps has to be a multiple of 2"),
+    ):
+        trainer.train()
