@@ -62,7 +62,7 @@ def verdict(model, precision):
     alone = torch.cat([model(torch.tensor([ids]), use_cache=False).logits[0] for ids in DOCUMENTS])
 
     def is_right():
-        with contextlib.suppress(TypeError, RuntimeError):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):
             return (model(**batch).logits[0] - alone).norm() < 1e-4 * alone.norm()
         return False
 

@@ -52,7 +52,7 @@ def _tokenizer(name: str | None) -> Tokenizer:
 def _loaded(tokenizer: Any = None, **options: Any) -> Tokenize:
     """A stage whose engine has been loaded, as the peers' tokenizers have."""
     stage = Tokenize(tokenizer or _tokenizer(None), **options)
-    stage._encoder.sequences(["a"], True)
+    stage._setup.encoder.sequences(["a"], True)
     return stage
 
 
@@ -70,7 +70,7 @@ def _chunks() -> list[list[str]]:
 
 def loading() -> Result:
     """What the quick engine adds before the first batch."""
-    encoder = Tokenize(Tokenizer.from_file(str(data.TOKENIZER)))._encoder
+    encoder = Tokenize(Tokenizer.from_file(str(data.TOKENIZER)))._setup.encoder
     return _timed(lambda: encoder.ids(["a"]))
 
 

@@ -19,6 +19,7 @@ from pipeline.epoch.schedule import Meta, Schedule
 from pipeline.epoch.trace import trace
 from pipeline.planning.context import Context
 from pipeline.planning.order import Setting
+from pipeline.planning.shape import Shape
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage, Swaps, Tail, stages_of
 from pipeline.stage.source import BlockSource
@@ -92,8 +93,8 @@ class Pipeline:
         That is any `Cache`, the facts that `len` needs, and those of stages before the split. Every
         rank must call it. `group` is by default that of `SplitByNode`.
         """
-        if group is None and (split := self._traits_so_far().split):
-            group = distributed.named_group(split._group_name)
+        if group is None and (split := self._shape().split):
+            group = distributed.named_group(split.group)
         return self._prepare(group, everything=False)
 
     def _prepare(self, group: Any, everything: bool) -> Pipeline:
@@ -243,12 +244,13 @@ class Pipeline:
     def _traits_so_far(self) -> Traits:
         return Traits.of(self._stages)
 
+    def _shape(self) -> Shape:
+        return Shape(self._stages)
+
     def _topology(self) -> Topology:
-        split = self._traits_so_far().split
-        topology: Topology = (
-            Topology() if split is None else self._topology_override or split._topology()
-        )
-        return topology
+        if split := self._shape().split:
+            return self._topology_override or split.topology()
+        return Topology()
 
     def _require_split(self) -> None:
         """Raise if every rank of this job would get every row, and the recipe does not say so."""

@@ -18,7 +18,7 @@ from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.stage.arranging import RowError, arranged
-from pipeline.stage.base import Batching
+from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import Ints
 
@@ -26,7 +26,7 @@ _ROUNDING = 1e-6  # so that ten clips of 0.1 seconds fit in one, also as 32-bit 
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class BatchByTokens(Batching):
+class BatchByTokens(Stage):
     """Batches whose rows, padded to their longest, have at most `max_tokens` tokens.
 
     Ranks are evened by whole steps of filler.

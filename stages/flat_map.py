@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.census.counted import CHILDREN, Children, family_sizes
 from pipeline.census.facts import CensusPlan
 from pipeline.data.rows import Rows
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
@@ -39,6 +40,10 @@ class FlatMap(Stage):
         require_function(self, self.fn)
         self._settle("remove_columns", self.remove_columns or ())
         self._require_names("remove_columns")
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Expand(),)
 
     def _traits(self, upstream: Traits) -> Traits:
         return self._counting(upstream).running(self).but(multiplied=self)

@@ -17,6 +17,7 @@ from pipeline.census.facts import CensusPlan
 from pipeline.census.source_plan import SourcePlan
 from pipeline.data.rows import FILE, Rows
 from pipeline.keys import KEYS
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Fact, Plan, RowFetcher, SourceFact, Work, rowwise_chain
@@ -57,6 +58,10 @@ class Generate(Stage):
     def __post_init__(self) -> None:
         require_function(self, self.fn)
         self._require_count("run")
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Expand(),)
 
     def _traits(self, upstream: Traits) -> Traits:
         if upstream.reordered:

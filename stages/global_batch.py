@@ -9,18 +9,16 @@ from collections.abc import Mapping
 from typing import Literal
 
 from pipeline.data.targets import Rule
-from pipeline.epoch.updates import Updates
-from pipeline.planning.context import Context
-from pipeline.planning.plan import Plan
-from pipeline.stage.base import Stage, Updating
+from pipeline.planning import nodes
+from pipeline.planning.shape import Shape
+from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
-from pipeline.util.warning import CostWarning, warn
 
 _MOST_BY_DEFAULT = 8  # virtual ranks
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class GlobalBatch(Updating):
+class GlobalBatch(Stage):
     """Updates of `size` rows over all ranks, which are the same rows on any number of ranks.
 
     An item is a list of this rank's micro-batches, with the attributes `targets` and `loss_weight`.
@@ -91,9 +89,16 @@ class GlobalBatch(Updating):
     def _sizes(self) -> Mapping[int, int]:
         return self.size if isinstance(self.size, Mapping) else {0: self.size}
 
-    def _virtual_ranks(self, upstream: Traits) -> int:
-        by_default = math.gcd(_MOST_BY_DEFAULT, *self._sizes.values()) if upstream.split else 1
-        return self.virtual_ranks or by_default
+    @property
+    def _virtual_ranks(self) -> int:
+        """Their number if the recipe has a split."""
+        return self.virtual_ranks or math.gcd(_MOST_BY_DEFAULT, *self._sizes.values())
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        """It needs no `_plan`, since `epoch/updates.py` plans this node."""
+        shape = self._sizes, self.micro, self.remainder, self._virtual_ranks
+        return (nodes.Gather(*shape, self.targets, self.balance),)
 
     def _traits(self, upstream: Traits) -> Traits:
         split = upstream.split
@@ -114,33 +119,20 @@ class GlobalBatch(Updating):
                 f"{self} counts the batches of {upstream.batched}, and each of those is a "
                 "micro-batch. Leave micro out."
             )
-        if not split and self._virtual_ranks(upstream) > 1:
+        if not split and (self.virtual_ranks or 1) > 1:
             raise ValueError(
                 f"{self} has nothing to divide among its virtual ranks. Put SplitByNode before "
                 "GlobalBatch, or leave virtual_ranks out."
             )
-        if upstream.per_rank and not self.virtual_ranks and self._virtual_ranks(upstream) > 1:
-            self._refuse_counting(upstream.per_rank, self._virtual_ranks(upstream))
-        return upstream.but(batched=self)
+        if upstream.per_rank and not self.virtual_ranks and self._virtual_ranks > 1:
+            self._refuse_counting(upstream.per_rank, self._virtual_ranks)
+        return upstream.but(batched=self, updating=self)
 
     def _refuse_counting(self, stage: Stage, count: int) -> None:
-        instead = ", or after GlobalBatch to count updates" if stage._limits else ""
+        is_limit = Shape([stage]).final_limit == 0
+        instead = ", or after GlobalBatch to count updates" if is_limit else ""
         raise ValueError(
             f"{stage} would count for each of the {count} virtual ranks of {self}. Put "
             f"{type(stage).__name__} before SplitByNode to count rows over all of them{instead}. "
             f"If it is meant, state virtual_ranks={count}."
-        )
-
-    def _plan(self, upstream: Plan, context: Context) -> Plan:
-        plan = Updates(self, context)
-        if context.world_size > plan.virtual.count:
-            context.once("warned", lambda: self._warn_of_repeats(context, plan.virtual.count))
-        return plan
-
-    def _warn_of_repeats(self, context: Context, count: int) -> None:
-        warn(
-            CostWarning,
-            f"{self} has {count} virtual ranks, and the job has {context.world_size} real ones. "
-            "The updates are right, but several ranks decode and tokenize the same rows. For a "
-            "new run, state virtual_ranks: the largest world size that it will use.",
         )

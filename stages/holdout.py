@@ -14,6 +14,7 @@ from pipeline.data import columns
 from pipeline.data.datatypes import is_bytes, is_text
 from pipeline.data.keys import hash_keys
 from pipeline.data.rows import Rows
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
@@ -47,6 +48,10 @@ class Holdout(Stage):
         self._settle("share", float(self.share))
         self._require_choice("keep", ("train", "test"))
         self._require_count("seed", least=0)
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Expand(),)
 
     def _traits(self, upstream: Traits) -> Traits:
         return self._counting(upstream)

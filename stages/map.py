@@ -16,6 +16,7 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.columns import ABSENT, Column
 from pipeline.data.rows import ERROR, Item, Rows, columns_from, columns_of, require_columns
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Batches
 from pipeline.planning.plan import Plan
@@ -84,8 +85,6 @@ class Map(Stage):
     threads: int | None = dataclasses.field(default=None, metadata={"key": False})
     on_error: Literal["raise", "filler"] = "raise"
 
-    _follows_collate = True
-
     def __post_init__(self) -> None:
         require_function(self, self.fn)
         self._require_choice("format", FORMATS)
@@ -104,6 +103,10 @@ class Map(Stage):
                 "Map cannot seed the global generators for each row of a batched function. "
                 "Use with_rng=True, which passes a generator per row."
             )
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Map(batch_size=self.batch_size, threads=self.threads, takes_collated=True),)
 
     def _traits(self, upstream: Traits) -> Traits:
         if upstream.collated and self.batch_size:

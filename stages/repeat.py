@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.short_passes import passes_of
@@ -24,11 +25,12 @@ class Repeat(Stage):
 
     times: int | None = None
 
-    _counts_per_rank = True
-    _is_rowwise = False
-
     def __post_init__(self) -> None:
         self._require_count("times", least=0, optional=True)
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Repeat(ENDLESS if self.times is None else self.times),)
 
     def _traits(self, upstream: Traits) -> Traits:
         if upstream.endless:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 
 from pipeline.census.files import running_totals, total_of
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.layout import WINDOW_ROWS, Layout
 from pipeline.planning.order import value_of
@@ -65,15 +66,16 @@ class Shuffle(Stage):
     window: int | Literal["all"] | None = None
     reshuffle: bool | None = None
 
-    _is_rowwise = False
-    _only_picks = True
-
     def __post_init__(self) -> None:
         self._require_count("seed", least=0)
         if self.window != "all":
             self._require_count("window", optional=True)
         if self.reshuffle is not None:
             self._settle("reshuffle", bool(self.reshuffle))
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Permute(by_place=True, is_fixed=self.reshuffle is False),)
 
     def _traits(self, upstream: Traits) -> Traits:
         if self.window == "all" and upstream.endless:
@@ -82,9 +84,6 @@ class Shuffle(Stage):
         if self.reshuffle is False:
             return traits.but(fixed=self)
         return traits.but(reshuffled=(*upstream.reshuffled, self), fixed=None)
-
-    def _fixes_order(self, upstream: Sequence[Stage]) -> bool:
-        return self.reshuffle is False and not Traits.of(upstream).split
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         fixed = self.reshuffle is False

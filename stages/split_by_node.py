@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import Any, Literal
 
 import numpy as np
 
 from pipeline.census.facts import CensusPlan
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan, ancestry
-from pipeline.planning.plans import Selection, Slice
-from pipeline.stage.base import Split
+from pipeline.planning.shares import EqualRun, EveryNth, Share
+from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util import distributed
 from pipeline.util.distributed import Topology
-from pipeline.util.integers import ENDLESS, Ints, span
+from pipeline.util.integers import Ints
 from pipeline.util.memo import lazy
 from stages.batch.stage import Batch
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class SplitByNode(Split):
+class SplitByNode(Stage):
     """This rank's part: a contiguous run (`"shard"`), or every `world_size`-th item (`"sample"`).
 
     After `Batch` it deals whole batches, and a short last one stays in the last step.
@@ -50,6 +52,8 @@ class SplitByNode(Split):
     split_batches: bool = False
     group: Any = dataclasses.field(default=None, repr=False)
 
+    _group_name = None  # see `distributed.name_group`
+
     def __post_init__(self) -> None:
         self._require_count("rank", least=0, optional=True)
         self._require_count("world_size", optional=True)
@@ -63,6 +67,14 @@ class SplitByNode(Split):
         if self.group is None:
             return vars(self)
         return {**vars(self), **self._topology()._asdict(), "group": None}  # groups do not pickle
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        deals: Any = "items" if self.level == "sample" else "runs"
+        if self.split_batches:
+            deals = "parts of batches"
+        dealing = functools.partial(dataclasses.replace, self, level="sample")
+        return (nodes.Split(deals, self.even, self._topology, dealing, self._group_name),)
 
     def _topology(self) -> Topology:
         rank, world_size = self.rank, self.world_size
@@ -106,21 +118,17 @@ class SplitByNode(Split):
         )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        plan = self._divide(upstream, context)
-        if isinstance(plan, _Run) and self._upstream_traits(context).quota:
-            plan.needs_census = True
-        return plan
-
-    def _divide(self, upstream: Plan, context: Context) -> Plan:
         rank, world_size = context.rank, context.world_size
         plan: Plan
         if self.split_batches:
             self._require_divisible(upstream.layout.width, world_size)
             plan = _Cut(upstream, rank, world_size)
         elif self.level == "sample" or world_size == 1:
-            plan = _Dealt(upstream, rank, world_size)
+            plan = EveryNth(upstream, rank, world_size)
+        elif self._upstream_traits(context).quota:
+            plan = _MeasuredRun(upstream, rank, world_size)
         else:
-            plan = _Run(upstream, rank, world_size)
+            plan = EqualRun(upstream, rank, world_size)
         plan.layout = plan.layout.but(split=True)
         plan.order_key = {
             "level": "batches" if self.split_batches else self.level,
@@ -136,71 +144,36 @@ class SplitByNode(Split):
             )
 
 
-class _Share(Selection):
-    """One rank's part of the upstream."""
+class _MeasuredRun(EqualRun):
+    """A rank begins in mid-stream, so all that comes before is measured at once, on all cores."""
 
-    _rank: int
-
-    def dropped(self) -> int:
-        return 0 if self._rank else super().dropped()  # rank 0 counts those before the split
-
-
-class _Dealt(_Share, Slice):
-    """Every `world_size`-th item."""
-
-    def __init__(self, upstream: Plan, rank: int, world_size: int) -> None:
-        super().__init__(upstream, rank, ENDLESS, world_size)
-        self._rank = rank
-
-
-class _Run(_Share, Slice):
-    """One rank's contiguous part."""
-
-    needs_census = False
-
-    def __init__(self, upstream: Plan, rank: int, world_size: int) -> None:
-        super().__init__(upstream, 0)
-        self._rank, self._world_size = rank, world_size
-
-    @lazy
-    def bounds(self) -> tuple[int, int]:
-        # A rank begins in mid-stream, so all that comes before is measured, on all cores.
-        for plan in ancestry(self.upstream) if self.needs_census else ():
+    def _before_counting(self) -> None:
+        for plan in ancestry(self.upstream):
             if isinstance(plan, CensusPlan):
                 plan.about_to_count_all()
                 if not plan.is_stored():
                     plan.complete()
-        return self._start(self._rank), self._start(self._rank + 1)
-
-    def _start(self, rank: int) -> int:
-        """The first ranks take what is left over. A short last batch stays in the last step."""
-        plan = self.upstream
-        length, longer = divmod(plan.size, self._world_size)
-        if length and longer and rank < self._world_size:
-            short = plan.sizes(span(plan.size - 1, plan.size))[0] < plan.layout.width
-            longer -= bool(short)
-        return rank * length + min(rank, longer)
 
 
-class _Cut(_Share):
+class _Cut(Share):
     """One rank's rows of every batch."""
 
     def __init__(self, upstream: Plan, rank: int, world_size: int) -> None:
         super().__init__(upstream)
         self.layout = upstream.layout.but(width=upstream.layout.width // world_size)
-        self._rank, self._world_size = rank, world_size
+        self.rank, self._world_size = rank, world_size
 
     @lazy
     def full_items(self) -> int:
         return self.upstream.full_items
 
     def sizes(self, items: Ints) -> Ints:
-        return np.asarray(self._start(items, self._rank + 1) - self._start(items, self._rank))
+        return np.asarray(self._start(items, self.rank + 1) - self._start(items, self.rank))
 
     def locate(self, positions: Ints) -> Ints:
         items, slots = np.divmod(positions, self.layout.width)
         return np.asarray(
-            items * self.upstream.layout.width + self._start(items, self._rank) + slots
+            items * self.upstream.layout.width + self._start(items, self.rank) + slots
         )
 
     def _start(self, items: Ints, rank: int) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Fact, Plan, SourceFact, count_rows
 from pipeline.planning.plans import Slice
@@ -26,15 +27,15 @@ class Take(Stage):
 
     n: int
 
-    _follows_collate = True
-    _limits = True
-    _counts_per_rank = True
-
     def __post_init__(self) -> None:
         self._require_count("n", least=0)
 
     def select(self, size: int, epoch: int) -> range:
         return range(min(self.n, size))
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Slice(stop=min(self.n, ENDLESS - 1), takes_collated=True),)
 
     def _traits(self, upstream: Traits) -> Traits:
         return _as_a_side(self, upstream).but(endless=None, counted=None)
@@ -49,13 +50,15 @@ class Skip(Stage):
 
     n: int
 
-    _counts_per_rank = True
-
     def __post_init__(self) -> None:
         self._require_count("n", least=0)
 
     def select(self, size: int, epoch: int) -> range:
         return range(self.n, size)
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Slice(start=self.n),)
 
     def _traits(self, upstream: Traits) -> Traits:
         if unstated := [s for s in upstream.reshuffled if getattr(s, "reshuffle", True) is None]:

@@ -18,6 +18,7 @@ from pipeline.data.rows import Rows
 from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Fact, Plan, RowFetcher, Work
+from pipeline.planning.shape import Shape
 from pipeline.scanning.shards import Alignment, Shards, in_runs
 from pipeline.stage.base import Swaps
 from pipeline.stage.traits import Traits
@@ -42,7 +43,7 @@ class Zip(Source):
 
     def __init__(self, *sources: Source) -> None:
         for source in sources:
-            if not isinstance(source, Source) or hasattr(source, "_inner"):
+            if not isinstance(source, Source) or Shape([source]).weave:
                 raise TypeError(
                     f"Zip takes plain sources, such as ReadParquet(...), not {source!r}. Put other "
                     "stages after Zip, or write their rows first."

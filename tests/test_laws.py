@@ -21,7 +21,6 @@ from hypothesis import strategies as st
 
 import stages
 from pipeline import Loader, Source
-from pipeline.epoch.elastic import final_take
 from pipeline.runtime.parcels import stages_within
 from pipeline.runtime.stream import stream
 from stages import (
@@ -517,7 +516,8 @@ def check_updates(draw, write, source, cases, epoch, split, batched):
     except ValueError as error:  # where a real rank would get filler, a virtual one is refused
         assume("has nothing to repeat on some" not in str(error))
         raise
-    if not getattr(source, "_follows_shares", False):
+    mix = source._shape().weave
+    if not (mix and mix.holds_shares):
         streams = [join(source, cases, epoch, rank=r, even=False, **split) for r in range(count)]
         items = [[rows_of(i) if batched else [rows_of(i)] for i in each] for each in streams]
         assert undivided == model.updates(items, ramp, epoch, remainder)
@@ -626,16 +626,8 @@ def check_resumes(draw, write):
     for leg, world in enumerate(worlds):
         os.environ["EVENFEED_CACHE"] = str(write.root / draw(st.sampled_from(["census", "a", "b"])))
         group = loaders(world)
-        try:
-            for loader in group if state else ():
-                loader.load_state_dict(state)
-        except ValueError as error:
-            later = join(source, cases, 0, rank=0, world_size=1)._stages[::-1]
-            later = itertools.takewhile(lambda stage: not isinstance(stage, SplitByNode), later)
-            after = {type(stage).__name__ for stage in later}
-            culprits = after - {"Map"} if level == "sample" else after & {"Take", "Skip", "Repeat"}
-            assert any(f"because of {name}" in str(error) for name in culprits), error
-            return
+        for loader in group if state else ():
+            loader.load_state_dict(state)
         (length,) = {len(loader) for loader in group}
         left = length - done
         # The first leg takes a step: what follows the split makes rows that depend on its world.
@@ -649,5 +641,5 @@ def check_resumes(draw, write):
             assert state["epoch"] == (1 if steps else 0)
             break
     recipe = loaders(1)[0].pipeline
-    if final_take(recipe._stages, recipe._schedule().chain(0)) == len(recipe._stages):
+    if recipe._shape().final_limit == len(recipe._stages):
         assert bag(seen) == bag(unbroken)  # a final Take counts steps, whatever they hold

@@ -334,3 +334,10 @@ def test_a_rank_without_rows_takes_no_partial_schema_for_the_whole(write, tmp_pa
     with pytest.raises(TypeError, match="Name the columns"):
         rows.write(tmp_path / "a", schema={"score": pa.float64()})
     assert rows.write(tmp_path / "a", ["score"], schema={"score": pa.float64()}) == (0, 0)
+
+
+@pytest.mark.parametrize("columns", [None, ["noise"]])
+def test_what_a_random_map_makes_is_written(write, tmp_path, columns):
+    rows = ReadParquet(write(9)) | Map(lambda _, rng: {"noise": rng.random()}, with_rng=True)
+    rows.write(tmp_path / "out", columns)
+    assert [row["noise"] for row in ReadParquet(tmp_path / "out")] == [r["noise"] for r in rows]

@@ -36,7 +36,7 @@ def require_split(
             f"{framework} runs as data-parallel rank {expected.rank} of {expected.world_size}, but "
             f"the recipe {has}. {fix}."
         )
-    if split and not split.even and expected.world_size > 1:
+    if not loader.pipeline._shape().is_even and expected.world_size > 1:
         raise ValueError(
             f"{framework} needs equal steps on all ranks. Remove even=False from {split}."
         )

@@ -98,10 +98,11 @@ class _ByName(DatasetDict):
 def _by_name(data: Any) -> Any:
     if not isinstance(data, (Pipeline, Loader)):
         return data
-    mix = (data.pipeline if isinstance(data, Loader) else data)._traits_so_far().alternating
-    if mix is None:
+    recipe = data.pipeline if isinstance(data, Loader) else data
+    mix = recipe._shape().weave
+    if mix is None or not recipe._traits_so_far().alternating:
         raise ValueError(
             "A dict of losses needs a named mix of batches, as in Mix({'pairs': pairs | Batch(32) "
             "| Collate(), ...})."
         )
-    return _ByName(dict.fromkeys(mix._names, data))
+    return _ByName(dict.fromkeys(mix.names, data))

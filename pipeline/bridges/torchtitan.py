@@ -76,8 +76,7 @@ class RecipeLoader(BaseDataLoader):
         traits = recipe._traits_so_far()
         if not getattr(traits.collated, "shift_labels", False):
             raise ValueError("torchtitan needs a recipe that ends in Collate(shift_labels=True).")
-        is_uneven = traits.split and not traits.split.even
-        if recipe._topology() != Topology(rank, world_size) or is_uneven:
+        if recipe._topology() != Topology(rank, world_size) or not recipe._shape().is_even:
             raise ValueError(
                 f"torchtitan runs as data-parallel rank {rank} of {world_size}. Split the recipe "
                 "with SplitByNode(job.rank, job.world_size)."

@@ -373,8 +373,11 @@ class TrainerMixin(_Base):
         """What an evaluated batch's loss is a mean over. The training recipe may have stated it."""
         training = self.train_dataset
         training = training.pipeline if isinstance(training, Loader) else training
-        stage = training._traits_so_far().updating if isinstance(training, Pipeline) else None
-        rule, collate = stage and stage.targets, loader.pipeline._traits_so_far().collated
+        gather = training._shape().gather if isinstance(training, Pipeline) else None
+        rule, collate = (
+            gather.targets if gather else None,
+            loader.pipeline._traits_so_far().collated,
+        )
         targets = count_targets(batch, rule, collate)
         if targets.is_guess and not updates.counts_tokens([self.model]):
             targets = count_targets(batch, "rows", collate)

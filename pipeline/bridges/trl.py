@@ -21,7 +21,6 @@ from pipeline.bridges.transformers import TrainerMixin
 from pipeline.core import Pipeline
 from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.data.rows import Item
-from pipeline.runtime.parcels import stages_within
 from pipeline.torch.evaluation import gather
 from pipeline.torch.loader import Loader
 
@@ -56,14 +55,11 @@ class _TrlMixin(TrainerMixin):
     def _loader_for(self, data: Any, training: bool = False) -> Any:
         """trl sets its template and EOS in its own tokenizer, which may not be the recipe's."""
         loader = super()._loader_for(data, training)
-        stage: Any
-        for stage in stages_within(loader.pipeline._stages) if loader else ():
-            encoder, theirs = getattr(stage, "_encoder", None), self._tokenizer
-            if encoder is None:
-                continue
+        for stage, setup in loader.pipeline._shape().tokenizers() if loader else ():
+            encoder, theirs = setup.encoder, self._tokenizer
             template = getattr(encoder.wrapper, "chat_template", None)
             differs = {
-                "chat_template_path": stage._labelled and template != theirs.chat_template,
+                "chat_template_path": setup.is_labelled and template != theirs.chat_template,
                 "eos_token": encoder.eos_id != theirs.eos_token_id,
             }
             for name in (

@@ -43,10 +43,8 @@ def accumulation(loader: Loader, option: str = "", stated: int = 1) -> int:
 def require_same_length(loader: Loader, steered: Schedule, framework: str) -> None:
     """Raise if a block could shorten an epoch, whose length a trainer has taken already."""
     has_blocks = any(change.gaps for change in steered.context.journal.changes)
-    source: Any = steered.stages[0]
-    is_steady = getattr(source, "_follows_shares", False) or (
-        steered.updates and steered.updates.endless
-    )
+    mix, updates = steered.shape.weave, steered.updates
+    is_steady = (mix and mix.holds_shares) or (updates and updates.endless)
     if has_blocks and not is_steady:
         why = "its schedule does not follow a shorter epoch. Add Repeat(), and state the steps"
         raise refusal(loader, f"Blocking rows under {framework}", why)
@@ -92,7 +90,8 @@ class MicroBatches(Loader):
 
     def count_for(self, framework: str, option: str, stated: int) -> int:
         """Settle `per_update`, given the value of the framework's option for it."""
-        if len(set(self.pipeline._traits_so_far().updating._sizes.values())) > 1:
+        gather = self.pipeline._shape().gather
+        if gather and len(set(gather.sizes.values())) > 1:
             raise refusal(
                 self,
                 framework,

@@ -91,6 +91,7 @@ class CensusPlan(Plan):
             reads=context.watched(stage) if python else (),
             endless=upstream.endless,
             from_lengths=from_lengths,
+            avoids_chance=bool(traits.random),
         )
         self.sources = upstream.at_sources(self.fact)
         self._scan: Scan | None = None

@@ -17,7 +17,6 @@ from pipeline.data.fields import IDS, IGNORED, LABELS, MASK
 from pipeline.data.rows import Item
 from pipeline.data.update import batches_of
 from pipeline.epoch.display import printable
-from pipeline.runtime.parcels import stages_within
 
 _BINS, _BAR, _MOST_CHARACTERS, _LONG_RUN = 10, 40, 400, 3
 _DOCUMENTS = 2000  # that are measured before a `Pack`
@@ -45,8 +44,8 @@ def tokenizer_of(pipeline: Pipeline, name: str | None) -> Any:
         load = Tokenizer.from_file if os.path.isfile(name) else Tokenizer.from_pretrained
         loaded = load(name)
         return loaded.compile() if hasattr(loaded, "compile") else loaded  # from version 1 on
-    stages = reversed(list(stages_within(pipeline._stages)))
-    return next((s._encoder.encoding for s in stages if hasattr(s, "_encoder")), None)
+    tokenizers = pipeline._shape().tokenizers()
+    return tokenizers[-1][1].encoder.encoding if tokenizers else None
 
 
 def _as_batch(item: Item) -> Item:

@@ -18,7 +18,7 @@ from pipeline.data.columns import is_tensor
 from pipeline.data.rows import Item
 from pipeline.data.update import batches_of
 from pipeline.epoch.display import printable
-from pipeline.runtime.parcels import stages_within
+from pipeline.planning.weave import Weave
 from pipeline.runtime.stream import stream
 from pipeline.stage.base import Stage
 from pipeline.storage.fingerprint import digest, fingerprint_if_possible
@@ -125,12 +125,12 @@ def _check(pipeline: Pipeline, world_size: int, options: argparse.Namespace) -> 
 @contextlib.contextmanager
 def _engines_compared(pipeline: Pipeline) -> Iterator[None]:
     """A block in which each `Tokenize` checks the quick engine against `tokenizers`."""
-    stages: list[Any] = [s for s in stages_within(pipeline._stages) if hasattr(s, "_encoder")]
-    for stage in stages:
-        stage._encoder.differences = []
+    encoders = [(stage, setup.encoder) for stage, setup in pipeline._shape().tokenizers()]
+    for _, encoder in encoders:
+        encoder.differences = []
     yield
-    for stage in stages:
-        texts, stage._encoder.differences = stage._encoder.differences, None
+    for stage, encoder in encoders:
+        texts, encoder.differences = encoder.differences, None
         if texts:
             how = f"Its engines give other ids for {texts[0]!r:.200}. Pass engine='tokenizers'."
             raise _BrokenError("Deterministic", how, stage)
@@ -203,10 +203,7 @@ def _content(value: Any) -> Any:
 
 def _states(pipeline: Pipeline) -> Iterator[tuple[Stage, str | None]]:
     """A hash of each stage that runs a user's code, with all that the code can reach."""
-    for stage in pipeline._stages:
-        if hasattr(stage, "_inner"):
-            for inner in stage._inner:
-                yield from _states(inner)
-        else:
+    for stage, own in pipeline._shape().everywhere():
+        if not isinstance(own[0], Weave):
             fields = {k: v for k, v in vars(stage).items() if k not in REMEMBERED}
             yield stage, fingerprint_if_possible([type(stage), fields])

@@ -11,10 +11,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
+from pipeline.planning.shape import Shape
 from pipeline.planning.steering import Cut
-from pipeline.stage.base import Batching, Split, Stage
-from pipeline.stage.traits import Traits
+from pipeline.stage.base import Stage
 
 Cuts = dict[Any, list[Cut]]
 """Cuts by the path of their stage."""
@@ -23,38 +24,38 @@ Cuts = dict[Any, list[Cut]]
 def placed(stages: Sequence[Stage], cuts: Sequence[Cut], context: Context) -> Cuts:
     """The cuts of each stage, given cuts at the last one's items."""
     found: Cuts = {}
-    for place, factor in _way_upstream(stages, context.world_size):
-        cuts = [cut._replace(item=cut.item * factor) for cut in cuts]
-        names = stages[place]._declared("steerable") or ()
+    shape = Shape(stages)
+    for place, stride in _way_upstream(shape, context.world_size):
+        cuts = [cut._replace(item=cut.item * stride) for cut in cuts]
+        names = _steerable_at(shape, place)
         if own := [cut for cut in cuts if not cut.settings.keys().isdisjoint(names)]:
             found[*context.path, place] = [
-                Cut(c.item, c.is_earlier, settings=c.settings) for c in own
+                Cut(cut.item, cut.is_earlier, settings=cut.settings) for cut in own
             ]
     found[*context.path, place] = list(cuts)
     return found
 
 
-def steerable(stages: Sequence[Stage], world_size: int) -> tuple[Stage, list[Stage]]:
-    """The stage at which the way ends, and those after it, whose settings can change."""
-    *later, last = (stages[place] for place, _ in _way_upstream(stages, world_size))
-    return last, later
+def steerable(stages: Sequence[Stage], world_size: int) -> tuple[Stage, dict[str, list[Stage]]]:
+    """The stage at which the way ends; and by a field's name, the later ones that can change it."""
+    shape, owners = Shape(stages), dict[str, list[Stage]]()
+    *later, last = (place for place, _ in _way_upstream(shape, world_size))
+    for place in later:
+        for name in _steerable_at(shape, place):
+            owners.setdefault(name, []).append(stages[place])
+    return stages[last], owners
 
 
-def _way_upstream(stages: Sequence[Stage], world_size: int) -> list[tuple[int, int]]:
+def _steerable_at(shape: Shape, place: int) -> list[str]:
+    maps = (node for node in shape.nodes[place] if isinstance(node, nodes.Map))
+    return [name for node in maps for name in node.steerable]
+
+
+def _way_upstream(shape: Shape, world_size: int) -> list[tuple[int, int]]:
     """Each place on the way, and how many of its items make one of the place before."""
-    way = [(len(stages) - 1, 1)]
-    while (place := way[-1][0]) and (factor := _factor(stages[: place + 1], world_size)):
-        way.append((place - 1, factor))
+    place = len(shape.stages) - 1
+    way = [(place, 1)]
+    while stride := shape.stride(place, world_size):
+        place -= 1
+        way.append((place, stride))
     return way
-
-
-def _factor(stages: Sequence[Stage], world_size: int) -> int | None:
-    """How many upstream items make one of the last stage's, if they are taken in their order."""
-    stage = stages[-1]
-    if isinstance(stage, Split):
-        return world_size if stage._in_step or world_size == 1 else None
-    if isinstance(stage, Batching):
-        return stage._run_length()
-    is_counted = Traits.of(stages).uneven is not Traits.of(stages[:-1]).uneven
-    is_moved = stage._stores or stage._defines("slide")  # such a plan reads no upstream plan
-    return 1 if stage._is_rowwise and not is_counted and not is_moved else None

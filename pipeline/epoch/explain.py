@@ -9,11 +9,12 @@ from typing import Any
 from pipeline.epoch.display import Explanation
 from pipeline.epoch.elastic import schedule_of
 from pipeline.epoch.schedule import Schedule
+from pipeline.planning import nodes
 from pipeline.planning.context import Context, WorkNeededError
 from pipeline.planning.layout import WINDOW_ROWS
 from pipeline.planning.plan import Plan, ancestry, count_rows
 from pipeline.planning.plans import Steerable
-from pipeline.stage.traits import split_place
+from pipeline.planning.shape import Shape
 from pipeline.util.integers import ENDLESS
 
 _HEAVY_FILLER = 0.1
@@ -87,7 +88,7 @@ def preview(stages: Sequence[Any], context: Context) -> Explanation:
     known = len(stages)
     while known:
         context = context.but(may_read=False)
-        if split_place(stages) >= known:
+        if Shape(stages).split_place >= known:
             context = context.but(rank=0, world_size=1)
         try:
             schedule = schedule_of(stages[:known], context)
@@ -137,13 +138,12 @@ def _start(schedule: Schedule) -> list[str]:
             f"It starts at once, but {type(common.stage).__name__} is before the split, so each "
             "rank measures all ranks' rows. Use prepare(), a shared census or a Cache."
         ]
-    if schedule.layout.remainder == "keep" and schedule.context.world_size > 1:
-        batching: Any = schedule.traits.batched
-        if getattr(batching, "dedup", None) or getattr(batching, "by", None):
-            return [
-                "It starts at once, but to even a short batch each rank measures all ranks' rows. "
-                "Use remainder='pad' or 'drop'."
-            ]
+    goes_by_facts = any(not group.size for _, group in schedule.shape.find(nodes.Group))
+    if schedule.layout.remainder == "keep" and goes_by_facts and schedule.context.world_size > 1:
+        return [
+            "It starts at once, but to even a short batch each rank measures all ranks' rows. "
+            "Use remainder='pad' or 'drop'."
+        ]
     return ["It starts at once: rows are measured as they are needed."]
 
 
@@ -172,7 +172,7 @@ def _advice(schedule: Schedule, per_rank: list[dict[str, Any]]) -> list[str]:
     share = filler / max(filler + sum(rank.get("rows", 0) for rank in per_rank), 1)
     if share <= _HEAVY_FILLER:
         return []
-    for place in range(split_place(schedule.stages) + 1, len(schedule.stages)):
+    for place in range(schedule.shape.split_place + 1, len(schedule.stages)):
         sizes = [plan.size for plan in schedule.plans_at(place)]
         if max(sizes) - min(sizes) > 1:
             name = type(schedule.stages[place]).__name__

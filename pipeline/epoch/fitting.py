@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from pipeline.epoch import edits
@@ -46,7 +46,7 @@ def fit(
     if version >= _FIRST_WITH_ALL_SETTINGS:
         return Fit(settings, edited, lenient)
 
-    stages = list(_with_inner(today.stages))
+    stages = [stage for stage, _ in today.shape.everywhere()]
     found = Fit(settings, edited, legacy.difference if version == 1 else lenient)
     found = found._replace(advice=defaults.advice(stages))
     options = list(order.beside(saved, _ordering(schedule)))
@@ -88,10 +88,3 @@ def _forget(options: Sequence[Saved], chosen: Callable[[Saved], bool]) -> bool:
     for each in found:
         each.forget(each.name)
     return bool(found)
-
-
-def _with_inner(stages: Sequence[Any]) -> Iterator[Any]:
-    for stage in stages:
-        yield stage
-        for inner in getattr(stage, "_inner", ()):
-            yield from _with_inner(inner._stages)

@@ -9,7 +9,6 @@ would become. So nothing is counted that was not consumed.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,9 +23,10 @@ from pipeline.planning.context import Context
 from pipeline.planning.passes import Passes, pass_context, salted
 from pipeline.planning.plan import Consumed, Partial, Plan, Work
 from pipeline.planning.plans import Junction
+from pipeline.planning.shape import Shape
 from pipeline.planning.short_passes import passes_of
-from pipeline.stage.base import Batching, Stage
-from pipeline.stage.traits import Traits, split_place
+from pipeline.stage.base import Stage
+from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS, Ints, PrefixSums, groups, span
 from pipeline.util.memo import Recent
 
@@ -73,7 +73,7 @@ class Leftovers:
             self._head -= 1
         self._depth_before = len(path_to(plans[self._head - 1], plans[place - 1]) or ())
         self._depth_after = len(path_to(plans[place], plans[-1]) or ())
-        self._common = min(split_place(stages), self._head)
+        self._common = min(Shape(stages).split_place, self._head)
         traits = Traits.of(stages[:place])
         self._varies = bool(traits.reshuffled or traits.random)
         self._commons, self._origins = Recent(8), Recent(256)
@@ -102,7 +102,7 @@ class Leftovers:
 
     def _tails(self, leg: Leg, left: _Left) -> tuple[dict[int, list[Run]], int]:
         """What all ranks have left of each pass after a leg, and the first pass not begun."""
-        stages, ranks = list(map(functools.partial(as_in, leg), self._stages)), leg.world_size
+        stages, ranks = Shape(self._stages).with_batch_size(leg.batch_size), leg.world_size
         reached = []
         for rank in range(ranks):
             context = self._context.but(rank=rank, world_size=ranks, peer=True)
@@ -177,12 +177,6 @@ class Leftovers:
         number, ranks, rank = origin
         context = self._pass(self._context, number).but(rank=rank, world_size=ranks, peer=True)
         return context.bind(self._stages[: self._head], self._shared(number))[-1]
-
-
-def as_in(leg: Leg, stage: Any) -> Any:
-    """A stage with the batch size that it had in a leg."""
-    resized = isinstance(stage, Batching) and stage._run_length() not in (None, leg.batch_size)
-    return dataclasses.replace(stage, size=leg.batch_size) if resized else stage
 
 
 class _Continued(Junction):

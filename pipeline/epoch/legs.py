@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.planning.plan import Partial, Plan
+from pipeline.planning.plan import Partial, Plan, RowFetcher
 from pipeline.planning.plans import Junction
-from pipeline.util.integers import Ints, find, groups, offsets, span
+from pipeline.util.integers import ENDLESS, Ints, find, groups, offsets, span
 
 
 class Leg(NamedTuple):
@@ -112,3 +112,27 @@ class Joined(Junction):
             first, last = np.split(np.asarray(self.branch(number).totals(key, edges)), 2)
             totals[at] = last - first
         return totals
+
+
+class Turns(Junction):
+    """Endless streams, an item of each in turn. Each is read with windows of its own."""
+
+    def __init__(self, streams: Sequence[Plan]) -> None:
+        super().__init__(ENDLESS, streams[0].layout)
+        self._streams, self.endless = streams, True
+
+    def count(self, limit: int) -> int:
+        return self._streams[0].count(limit)
+
+    def route(self, items: Ints) -> tuple[Ints, Ints]:
+        there, number = np.divmod(items, len(self._streams))
+        return number, there
+
+    def branch(self, number: int) -> Plan:
+        return self._streams[number]
+
+    def fetcher_of(self, number: int, fetcher: RowFetcher) -> RowFetcher:
+        return fetcher.stream(number)
+
+    def inputs(self) -> Sequence[Plan]:
+        return self._streams

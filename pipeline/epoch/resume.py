@@ -21,13 +21,13 @@ import msgspec
 from pipeline.epoch import edits, elastic
 from pipeline.epoch.fitting import Fit, fit
 from pipeline.epoch.journal import Journal
-from pipeline.epoch.leftovers import as_in
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Schedule
 from pipeline.legacy import state as legacy
-from pipeline.planning import order
+from pipeline.planning import nodes, order
 from pipeline.planning.order import Setting
 from pipeline.planning.plans import Steerable
+from pipeline.planning.shape import Shape
 from pipeline.stage.base import Swaps
 from pipeline.stage.traits import Traits
 from pipeline.util import distributed
@@ -124,7 +124,7 @@ def following(position: Position, schedules: Schedules) -> Position:
     schedule = schedules(*position.course)
     source = schedule.chain(schedule.context.rank)[0]
     stated = isinstance(source, Steerable) and source.size_bound < ENDLESS
-    stated = stated or any(stage._limits for stage in schedule.stages)
+    stated = stated or any(node.is_limit for _, node in schedule.shape.find(nodes.Slice))
     if not stated or not schedule.even:
         return Position(position.epoch + 1)
     ended = (*position.legs, elastic.leg_of(schedule, position.step))
@@ -140,7 +140,8 @@ def save(position: Position, schedules: Schedules) -> dict[str, Any]:
     """A position as JSON values."""
     now = elastic.leg_of(schedules(*position.course), position.step)
     stages = order.describe(_ordering(schedules(position.epoch, (), position.settings)))
-    stages[:1] = [[*source, *position.retired] for source in stages[:1]]
+    if stages:
+        stages[0] += position.retired
     journal = schedules(*position.course).context.journal
     ended = () if position.step else position.ended
     rest = [stages, position.legs, now.mixed, ended, now.taken, journal.text]
@@ -236,13 +237,13 @@ def _changes(
 ) -> tuple[list[str], _Changed]:
     """How a recipe differs from a state in what may change. Raises if it differs otherwise."""
     stages = _ordering(schedule)
-    changes = _take_changes(saved, stages, fitting.difference)
+    changes = _take_changes(saved, stages, schedule.shape, fitting)
     if difference := fitting.difference(saved, stages):
         raise ValueError(f"The state {difference}. {fitting.advice}{_REMEDY}")
     mixed, resized = order.changes(saved[:1], stages[:1]), order.changes(saved[1:], stages[1:])
     changes += mixed + resized
     same_ranks = not schedule.updates and leg.world_size == schedule.context.world_size
-    if same_ranks and leg.batch_size != elastic.batch_size(schedule.stages):
+    if same_ranks and leg.batch_size != schedule.shape.batch_size:
         changes.append(f"Batch({leg.batch_size}), which is now {schedule.traits.batched}")
     return changes, _Changed(bool(mixed), bool(resized))
 
@@ -316,9 +317,9 @@ def _require_possible(position: Position, schedules: Schedules) -> None:
     if schedules(*position.course).steps_before(1):
         return
     whole = schedules(position.epoch, (), position.settings)
-    stages = whole.stages[: elastic.final_take(whole.stages, whole.chain(0))]
+    shape = Shape(whole.stages[: whole.shape.final_limit])
     for number, leg in enumerate(position.legs):
-        then = [as_in(leg, stage) for stage in stages]
+        then = shape.with_batch_size(leg.batch_size)
         chain = elastic.bind(
             then, whole.context.but(rank=0, world_size=leg.world_size), position.legs[:number]
         )
@@ -335,9 +336,9 @@ class _Changed(NamedTuple):
 
 def _after(start: Position, legs: tuple[Leg, ...], schedule: Schedule, how: _Changed) -> Position:
     """The position after some legs. The last goes on unless the ranks, a size or the mix differ."""
-    last, stages = legs[-1], elastic.as_planned(schedule)
+    last = legs[-1]
     if how.mix and any(leg.steps and leg.mixed is None for leg in legs):
-        stage, why, instead = elastic.obstacle(stages, schedule.chain(0)) or (None, None, None)
+        stage, why, instead = elastic.obstacle(schedule) or (None, None, None)
         raise ValueError(f"The mix cannot change mid-epoch, because of {stage}: {why}. {instead}.")
     if any(how) or last[:2] != elastic.leg_of(schedule, 0)[:2]:
         return start._replace(legs=legs if last.steps else legs[:-1])
@@ -357,14 +358,27 @@ def _ordering(schedule: Schedule) -> list[tuple[Any, Any]]:
     return list(order.ordering(schedule.stages, schedule.chain(0)))
 
 
-def _take_changes(saved: list[Any], stages: list[tuple[Any, Any]], compare: Any) -> list[str]:
-    """Remove a final `Take` from the saved stages and the recipe's, and say how it has changed."""
-    now = [stages.pop()] if stages and stages[-1][0]._limits else []
-    then = [saved.pop()] if len(saved) > len(stages) and saved[-1][0] == "Take" else []
-    if not compare(then, now):
+def _take_changes(
+    saved: list[Any], stages: list[tuple[Any, Any]], shape: Shape, fitting: Fit
+) -> list[str]:
+    """Remove a final limit from the saved stages and the recipe's, and say how it has changed."""
+    limit, saved_limit = [], []
+    if shape.final_limit < len(shape.stages):
+        limit.append(stages.pop())
+    if len(saved) > len(stages) and _is_limit(saved[-1]):
+        saved_limit.append(saved.pop())
+    if not fitting.difference(saved_limit, limit):
         return []
-    until = dict(then[0][1:]).get("until") if then else None
-    before = (
-        f"Take({until})" if until is not None else "another final Take" if then else "no final Take"
-    )
-    return [f"{before}, which is now {now[0][0] if now else 'gone'}"]
+    before = "no final Take"
+    for name, *options in saved_limit:
+        until = dict(options).get("until")
+        before = f"another final {name}" if until is None else f"{name}({until})"
+    return [f"{before}, which is now {limit[0][0] if limit else 'gone'}"]
+
+
+def _is_limit(description: list[Any]) -> bool:
+    """Whether a saved stage only ended the stream."""
+    options = dict(description[1:])
+    if "skipped" in options:
+        return bool(options["skipped"] == 0 and options.get("until") != ENDLESS)
+    return legacy.is_limit(description)

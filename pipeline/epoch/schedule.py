@@ -20,8 +20,9 @@ from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, ancestry, count_rows, row_positions
 from pipeline.planning.plans import source_rows
+from pipeline.planning.shape import Shape
 from pipeline.stage.base import Stage
-from pipeline.stage.traits import Traits, split_place
+from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS, Ints, span
 from pipeline.util.memo import lazy
 
@@ -75,7 +76,7 @@ def on_rank(context: Context, rank: int) -> Context:
 
 def bind_ranks(stages: Sequence[Stage], context: Context) -> Chain:
     """A function that plans the stages for any rank. What precedes the split is planned once."""
-    common = context.bind(stages[: split_place(stages)])
+    common = context.bind(stages[: Shape(stages).split_place])
     return lambda rank: on_rank(context, rank).bind(stages, common)
 
 
@@ -84,8 +85,8 @@ class Schedule:
 
     def __init__(self, stages: Sequence[Stage], context: Context, chain: Chain) -> None:
         self.stages, self.context = stages, context
-        self.traits = Traits.of(stages)
-        self.even = self.traits.split is None or self.traits.split.even
+        self.traits, self.shape = Traits.of(stages), Shape(stages)
+        self.even = self.shape.is_even
         self.chain = functools.cache(chain)
         self.plan = self.chain(context.rank)[-1]
         self.layout = self.plan.layout
@@ -114,9 +115,8 @@ class Schedule:
         chain, ranks = self.chain, self.context.world_size
         if virtual and place < len(virtual.stages):
             chain, ranks = virtual.chain, virtual.count
-        return [
-            chain(rank)[place] for rank in range(ranks if place >= split_place(self.stages) else 1)
-        ]
+        is_common = place < self.shape.split_place
+        return [chain(rank)[place] for rank in range(1 if is_common else ranks)]
 
     @property
     def source_rows(self) -> dict[str | None, int]:

@@ -15,6 +15,7 @@ from pipeline.epoch import cuts
 from pipeline.epoch.journal import Journal
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.steering import Blocked
+from pipeline.planning.weave import Weave, checked_weights
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
 
@@ -54,14 +55,13 @@ def require_rows_left(schedule: Schedule, journal: Journal) -> None:
     """Raise if an endless stream is to give rows of a source whose rows are all blocked."""
     sizes = schedule.source_rows
     blocked = _union([change.blocked for change in journal.changes if change.gaps])
-    mix: Any = schedule.stages[0]
-    is_weighted = getattr(mix, "_follows_shares", False)
+    mix = schedule.shape.weave
     latest = next((each.weights for each in reversed(journal.changes) if each.weights), None)
     for name, index in blocked.items():
         if len(index) < sizes[name]:
             continue
-        if is_weighted:
-            has_share = mix._gives_rows_of(str(name).partition("/")[0], latest)
+        if mix and mix.holds_shares:
+            has_share = mix.has_share(str(name).partition("/")[0], latest)
         else:
             has_share = any(plan.endless for plan in schedule.chain(schedule.context.rank))
         if has_share:
@@ -76,41 +76,39 @@ def _checked(
         raise ValueError(f"steer: after is a number of steps, not {after!r}.")
     assert schedule.updates is not None
     virtual = schedule.updates.virtual
-    last, later = cuts.steerable(virtual.stages, virtual.count)
+    last, owners = cuts.steerable(virtual.stages, virtual.count)
     sizes = schedule.source_rows
     return Asked(
         step,
         int(after),
-        None if weights is None else _weights(weights, schedule.stages[0], last),
-        _settings(settings or {}, later),
+        None if weights is None else _weights(weights, schedule.shape.weave, last),
+        _settings(settings or {}, owners),
         {} if block is None else _blocked(block, sizes),
     )
 
 
-def _weights(given: Any, mix: Any, last: Any) -> dict[str, float]:
-    if not getattr(mix, "_follows_shares", False):
+def _weights(given: Any, mix: Weave | None, last: Any) -> dict[str, float]:
+    if not mix or not mix.holds_shares:
         raise ValueError(
             "steer: weights need a named Mix that has weights, and a number or 'never' for until."
         )
-    if last is not mix:
+    if last is not mix.stage:
         raise ValueError(
             f"steer: the weights cannot change, because {last} chooses or orders the rows of the "
             f"mix. Put {type(last).__name__} into each source, before Mix."
         )
-    weights = dict(zip(mix._names, mix._checked(given), strict=True))
-    return {name: weight for name, weight in weights.items() if weight}
+    return mix.by_name(checked_weights(given, mix.names, len(mix.names)))
 
 
-def _settings(given: Mapping[str, Any], stages: Sequence[Any]) -> dict[str, Any]:
+def _settings(given: Mapping[str, Any], owners: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
     settings: dict[str, Any] = json.loads(json.dumps(given, allow_nan=False))  # as a state has them
     for name, value in settings.items():
-        owners = [stage for stage in stages if name in (stage._declared("steerable") or ())]
-        if not owners:
+        if name not in owners:
             raise ValueError(
                 f"steer: no stage has {name!r} among its steerable fields. Such a stage stands "
                 "before GlobalBatch, and after all that chooses or orders rows."
             )
-        for stage in owners:
+        for stage in owners[name]:
             dataclasses.replace(stage, **{name: value})  # which checks the value
     return settings
 

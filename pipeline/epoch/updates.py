@@ -14,7 +14,6 @@ import numpy as np
 
 from pipeline.epoch.ramp import Ramp
 from pipeline.epoch.virtual import VirtualRanks
-from pipeline.planning.context import Context
 from pipeline.planning.order import Mark
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Plan, Root, RowFetcher, Work, count_rows
@@ -54,14 +53,14 @@ class Updates(Root):
 
     changeable = frozenset(("size", "pack length"))
 
-    def __init__(self, stage: Any, context: Context) -> None:
-        self.virtual: VirtualRanks = context.feeding
-        self._rank, self._world_size = context.rank, context.world_size
-        self._own, self._remainder = self.virtual.read_by(self._rank), stage.remainder
+    def __init__(self, virtual: VirtualRanks, rank: int, world_size: int) -> None:
+        self.virtual, gather = virtual, virtual.gather
+        self._rank, self._world_size = rank, world_size
+        self._own, self._remainder = self.virtual.read_by(self._rank), gather.remainder
         like, count = self.virtual.plan(self._own[0]), self.virtual.count
         self._inner = like.layout
         self.has_batches = self._inner.batched  # whether the micro-batches are made upstream
-        self._micro = 1 if self._inner.batched else stage.micro
+        self._micro = 1 if self._inner.batched else gather.micro
         self.ramp: Ramp = self.virtual.ramp
         most = max(int(self._slots(self.ramp.counts * count, self._rank).max()), 1)
         layout = self._inner.but(
@@ -72,11 +71,11 @@ class Updates(Root):
         )
         super().__init__(ENDLESS, layout)
         self.endless = like.endless
-        is_fixed = len(set(stage._sizes.values())) == 1 and not self._inner.batched
-        self.global_batch_size: int | None = stage._sizes[0] if is_fixed else None
+        is_fixed = len(set(gather.sizes.values())) == 1 and not self._inner.batched
+        self.global_batch_size: int | None = gather.sizes[0] if is_fixed else None
         self.order_key = {
-            "size": Mark(lambda: sorted(map(list, stage._sizes.items())), _sizes_text),
-            "remainder": stage.remainder,
+            "size": Mark(lambda: sorted(map(list, gather.sizes.items())), _sizes_text),
+            "remainder": gather.remainder,
             "virtual_ranks": count,
             "pack length": self.virtual.pack_length,
             "batches of": self._inner.width,
@@ -156,7 +155,7 @@ class Updates(Root):
         if self._inner.batched:
             real = np.zeros_like(update)
             real[number < np.bincount(found.update, minlength=len(updates))[update]] = found.rows
-            least = self._inner.width if self._inner.remainder in ("pad", "drop") else 1
+            least: Any = self._inner.width if self._inner.remainder in ("pad", "drop") else 1
         else:
             rows = np.bincount(found.update, found.rows, len(updates)).astype(np.int64)
             each, longer = np.divmod(rows, counts)

@@ -6,7 +6,6 @@ streams side by side, and `updates.py` says which of their items it takes.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,58 +13,80 @@ from typing import Any
 from pipeline.epoch.cuts import placed
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.ramp import Ramp
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
+from pipeline.planning.shape import Shape
 from pipeline.planning.steering import Cut
-from pipeline.stage.base import Split, Stage, cuts_runs
-from pipeline.stage.traits import Traits, split_place
-from pipeline.util.integers import ceil_div
+from pipeline.stage.base import Stage
+from pipeline.stage.traits import Traits
+from pipeline.util.integers import ENDLESS, ceil_div
 from pipeline.util.memo import lazy
+from pipeline.util.warning import CostWarning, warn
 
 _MOST_WINDOW_PARTS = 8
 _SURELY_ENOUGH_ROWS = 64  # for each virtual rank
 
 
 class VirtualRanks:
-    """The plans of `stages` for each virtual rank of `stage`, after some legs of the epoch."""
+    """The plans of the stages before a recipe's `Gather`, after some legs of the epoch."""
 
-    def __init__(
-        self, stages: Sequence[Stage], stage: Any, context: Context, legs: tuple[Leg, ...]
-    ) -> None:
-        count: int = stage._virtual_ranks(Traits.of(stages))
-        updating = context.but(path=(*context.path, len(stages)))
-        self.most_parts = updating.setting("window parts", _MOST_WINDOW_PARTS)
-        self.divides_fixed = updating.setting("divides fixed shuffles", False)
-        self.count, self.legs, self.stages = count, legs, _with_even_shares(stages)
+    def __init__(self, recipe: Shape, context: Context, legs: tuple[Leg, ...]) -> None:
+        ((place, self.gather),) = recipe.find(nodes.Gather)
+        self.count = self.gather.virtual_ranks if recipe.split else 1
+        self.legs = legs
+        self.stages = _with_even_shares(recipe.stages[:place])
+        self.shape = Shape(self.stages)
+        self.share_a_stream = self.count > 1 and _are_dealt_to_the_end(self.shape)
+        self.pack_length = pack_length(self.stages)
+
+        own = context.but(path=(*context.path, place))
+        self.most_parts = own.setting("window parts", _MOST_WINDOW_PARTS)
+        self.divides_fixed = own.setting("divides fixed shuffles", False)
+        if context.world_size > self.count:
+            own.once("warned", lambda: _warn_of_repeats(recipe.stages[place], self.count, context))
+
         self._world_size, self._peer = context.world_size, context.peer
-        self._own, self._split = self.read_by(context.rank), split_place(stages)
-        self.share_a_stream = count > 1 and _are_dealt_to_the_end(self.stages)
-        context = context.but(
+        self._own = self.read_by(context.rank)
+        self._earlier_steps = sum(leg.steps for leg in legs)
+        context, skipped = self._going_on(self._virtual(context))
+        self.ramp = self._ramp(context.epoch, skipped)
+        if cuts := self._cuts(context):
+            context = context.but(cuts=placed(self.stages, cuts, context))
+        self._context = context
+        self._common = context.bind(self.stages[: self.shape.split_place])
+        self.chain = functools.cache(self._bind)
+
+    def _virtual(self, context: Context) -> Context:
+        """The context of the first virtual rank that a real one reads."""
+        return context.but(
             rank=self._own[0],
-            world_size=count,
-            virtual_ranks=count,
-            window_parts=1 if self.share_a_stream else min(count, self.most_parts.value),
+            world_size=self.count,
+            virtual_ranks=self.count,
+            window_parts=1 if self.share_a_stream else min(self.count, self.most_parts.value),
             divides_fixed=self.divides_fixed.value,
             streams=len(self._own),
         )
-        # Each stream goes on where the legs have left it: a named mix by the place of each source,
-        # packs by their tokens, since their length may have changed, and all else by its items.
-        self.pack_length, self.skipped = pack_length(stages), 0
-        if legs and legs[-1].mixed is not None:
-            context = context.but(legs=legs)
-        elif self.pack_length:
-            packs = [leg._replace(steps=leg.taken) for leg in legs]
-            context = after_packs(stages, packs, context)
-        else:
-            self.skipped = sum(leg.taken for leg in legs)
-        sizes = {0: stage._sizes[max(stage._sizes)]} if context.epoch else stage._sizes
-        self._earlier_steps = sum(leg.steps for leg in legs)
-        each = {start: size // count for start, size in sizes.items()}
-        self.ramp: Ramp = Ramp(each, self._earlier_steps, self.skipped)
-        if cuts := self._cuts(context):
-            context = context.but(cuts=placed(self.stages, cuts, context))
-        self._context, self._common = context, context.bind(self.stages[: self._split])
-        self.chain = functools.cache(self._bind)
+
+    def _going_on(self, context: Context) -> tuple[Context, int]:
+        """The context in which each stream goes on after the legs, and the items to skip of it.
+
+        A named mix goes by the place of each source. Packs go by their tokens, since their length
+        may have changed. All else goes by its items.
+        """
+        if self.legs and self.legs[-1].mixed is not None:
+            return context.but(legs=self.legs), 0
+        if self.pack_length:
+            packs = [leg._replace(steps=leg.taken) for leg in self.legs]
+            return after_packs(self.stages, packs, context), 0
+        return context, sum(leg.taken for leg in self.legs)
+
+    def _ramp(self, epoch: int, skipped: int) -> Ramp:
+        sizes = self.gather.sizes
+        if epoch:  # which has the last size all through
+            sizes = {0: sizes[max(sizes)]}
+        each = {start: size // self.count for start, size in sizes.items()}
+        return Ramp(each, self._earlier_steps, skipped)
 
     def _cuts(self, context: Context) -> list[Cut]:
         """The journal's changes so far, each at the item of a virtual rank from which it holds."""
@@ -114,10 +135,9 @@ class VirtualRanks:
 
     def require_rows_to_repeat(self) -> None:
         """Raise if some virtual rank has nothing to repeat, so that no update would be full."""
-        places = range(self._split + 1, len(self.stages) if self.count > 1 else 0)
-        for place in (
-            n for n in places if Traits.of(self.stages[: n + 1]).endless is self.stages[n]
-        ):
+        for place, repeat in self.shape.find(nodes.Repeat) if self.count > 1 else ():
+            if repeat.times < ENDLESS or place < self.shape.split_place:
+                continue
             rows = self.plan(self._own[0]).layout.source_rows
             numbers = range(self.count) if rows < _SURELY_ENOUGH_ROWS * self.count else self._own
             if not all(self.chain(number)[place].count(1) for number in numbers):
@@ -134,34 +154,24 @@ class VirtualRanks:
 
 def pack_length(stages: Sequence[Stage]) -> int | None:
     """The length of the packs that some stages end in, if those are cut from an endless stream."""
-    place = _last_to_order(stages)
-    upstream = Traits.of(stages[:place])
-    return stages[place]._token_run(upstream) if upstream.endless else None
+    shape, traits = Shape(stages), Traits.of(stages)
+    ends_in_packs = shape.at(shape.ordering_places[-1], nodes.Join)
+    return traits.token_run if ends_in_packs and traits.endless else None
 
 
 def after_packs(stages: Sequence[Stage], legs: Sequence[Leg], context: Context) -> Context:
     """The context for stages with a `pack_length`. A leg has such a length, and counts packs."""
     ranks = range(context.world_size)
     tokens = tuple(sum((leg.batch_size or 0) * leg.steps_of(r) for leg in legs) for r in ranks)
-    return context.but(pack_start=((*context.path, _last_to_order(stages)), tokens))
+    path = *context.path, Shape(stages).ordering_places[-1]
+    return context.but(given_tokens={path: tokens})
 
 
-def _last_to_order(stages: Sequence[Stage]) -> int:
-    return max(place for place, stage in enumerate(stages) if not (place and stage._is_rowwise))
-
-
-def _keep_places(stages: Sequence[Stage], start: int, stop: int) -> bool:
-    """Whether every row is at the same position before and after a run of the stages."""
-    counted = Traits.of(stages[:stop]).uneven is not Traits.of(stages[:start]).uneven
-    return not counted and all(s._is_rowwise or cuts_runs(s) for s in stages[start:stop])
-
-
-def _are_dealt_to_the_end(stages: Sequence[Stage]) -> bool:
+def _are_dealt_to_the_end(shape: Shape) -> bool:
     """Whether the virtual ranks' items take turns in one stream, which is then read only once."""
-    place = split_place(stages)
-    split = stages[place] if place < len(stages) else None
-    dealt = isinstance(split, Split) and split._in_step
-    return dealt and _keep_places(stages, place + 1, len(stages))
+    for place, split in shape.find(nodes.Split):
+        return split.is_in_step and shape.keeps_positions(place + 1, len(shape.stages))
+    return False
 
 
 def _with_even_shares(stages: Sequence[Stage]) -> Sequence[Stage]:
@@ -169,9 +179,17 @@ def _with_even_shares(stages: Sequence[Stage]) -> Sequence[Stage]:
 
     The shares hold in any run of the mix, but not among rows from distant parts of it.
     """
-    place = split_place(stages)
-    split: Any = stages[place] if 0 < place < len(stages) else None
-    if not split or not getattr(stages[0], "_follows_shares", False):
-        return stages
-    dealing = [*stages[:place], dataclasses.replace(split, level="sample"), *stages[place + 1 :]]
-    return dealing if _keep_places(stages, 1, place) and _are_dealt_to_the_end(dealing) else stages
+    shape = Shape(stages)
+    for place, split in shape.find(nodes.Split) if shape.weave and shape.weave.holds_shares else ():
+        if shape.keeps_positions(1, place) and shape.keeps_positions(place + 1, len(stages)):
+            return [*stages[:place], split.dealing_items(), *stages[place + 1 :]]
+    return stages
+
+
+def _warn_of_repeats(stage: Stage, count: int, context: Context) -> None:
+    warn(
+        CostWarning,
+        f"{stage} has {count} virtual ranks, and the job has {context.world_size} real ones. "
+        "The updates are right, but several ranks decode and tokenize the same rows. For a "
+        f"new run, state virtual_ranks={context.world_size}, or the largest world size to come.",
+    )

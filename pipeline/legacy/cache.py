@@ -63,8 +63,8 @@ class EarlierParts:
         if not plain or rows != part.stop - part.start:
             return None
         entries = [{**entry, "folder": "v1"} for entry in listed]
-        for stage in tokens.ending_stages(plan.content_key for plan in ancestry(self._plan)):
-            if any(tokens.end_twice(stage, batch) for batch in self._batches(entries)):
+        for setup in tokens.setups_with_eos(plan.content_key for plan in ancestry(self._plan)):
+            if any(tokens.end_twice(setup, batch) for batch in self._batches(entries)):
                 return None
         return entries
 

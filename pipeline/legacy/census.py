@@ -23,7 +23,7 @@ class FirstCensus:
     def __init__(self, key: str, source: Shards, fact: Fact) -> None:
         self._folder, self._source = census_folder() / "census-v1" / key, source
         self._names = self._folder.names()
-        self._ending = [] if fact.python else tokens.ending_stages(fact.content_key)[:1]
+        self._ending = [] if fact.python else tokens.setups_with_eos(fact.content_key)[:1]
 
     def facts(self, shard: int) -> pa.Array | None:
         """A shard's facts, if they are there and sound."""
@@ -39,9 +39,9 @@ class FirstCensus:
                 return None
         except (pa.ArrowException, OSError, LookupError, TypeError, ValueError):
             return None
-        for stage in self._ending:
-            texts = self._source.pieces(rows, stage._inputs[-1:], threading.Event())
+        for setup in self._ending:
+            texts = self._source.pieces(rows, setup.inputs[-1:], threading.Event())
             with contextlib.closing(texts):
-                if any(tokens.would_end_twice(stage, piece) for piece in texts):
+                if any(tokens.would_end_twice(setup, piece) for piece in texts):
                     return None
         return facts

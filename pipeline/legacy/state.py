@@ -49,6 +49,11 @@ def difference(saved: list[Any], stages: order.Ordering) -> str | None:
     return None
 
 
+def is_limit(description: list[Any]) -> bool:
+    """Whether a stage of version 1, which has a hash for its options, only ended the stream."""
+    return bool(description[0] == "Take")
+
+
 def cannot_be_compared(saved: str, now: str) -> bool:
     """Whether a hash of sample facts is version 2's, of lists of facts or of dropped rows alone.
 

@@ -8,9 +8,11 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from pipeline.planning import nodes
 from pipeline.planning.layout import Layout
 from pipeline.planning.order import Code, Setting
 from pipeline.planning.plan import Plan, Root
+from pipeline.planning.shape import Shape
 from pipeline.planning.steering import Cut, steered
 from pipeline.storage.reads import Reads, watch
 from pipeline.util import jobs
@@ -90,10 +92,8 @@ class Context(Record):
     window_parts: int = 1  # a virtual rank has one such part of each default window
     divides_fixed: bool = False  # whether that goes for a fixed shuffle too, as in old states
     streams: int = 1  # the virtual ranks that this process reads side by side
-    pack_start: tuple[Any, tuple[int, ...]] | None = (
-        None  # a `Pack`'s path; each rank's first token
-    )
-    feeding: Any = None  # for the `GlobalBatch` itself, its `VirtualRanks`
+    # By the path of a `Join`, the tokens that earlier legs have taken on each rank.
+    given_tokens: Mapping[Any, tuple[int, ...]] = dataclasses.field(default_factory=dict)
 
     journal: Any = None  # the run's changes: see `epoch/journal.py`
     cuts: Mapping[Any, Sequence[Cut]] = dataclasses.field(default_factory=dict)  # by path
@@ -129,13 +129,14 @@ class Context(Record):
 
     def bind(self, stages: Sequence[Any], done: Sequence[Plan] = ()) -> list[Plan]:
         """A plan for each stage. `done` holds those of the first stages, if they are known."""
-        plans, last_fixed = list(done), self._last_fixed(stages)
+        plans, shape = list(done), Shape(stages)
+        last_fixed = self._last_fixed(shape)
+        last_store = max((place for place, _ in shape.find(nodes.Store)), default=0)
         for place in range(len(plans), len(stages)):
             here = self.but(path=(*self.path, place), upstream=tuple(stages[:place]))
             if place <= last_fixed:
                 here = here.but(window_parts=1)
-            is_stored = any(stage._stores for stage in stages[place + 1 :])
-            if is_stored:  # the stored rows are the same for any ranks, and for any run
+            if place < last_store:  # the stored rows are the same for any ranks, and for any run
                 here = here.but(virtual_ranks=0, window_parts=1, settings=())
             plans.append(stages[place]._plan(plans[-1] if plans else Root(0, Layout()), here))
             if cuts := self.cuts.get(here.path):
@@ -150,12 +151,12 @@ class Context(Record):
         """The upstream of this stage as another rank has it, which is only to be counted."""
         return self.but(path=self.path[:-1], rank=rank, peer=True).bind(self.upstream)[-1]
 
-    def _last_fixed(self, stages: Sequence[Any]) -> int:
+    def _last_fixed(self, shape: Shape) -> int:
         """The place of the last stage whose order must not depend on virtual ranks, or else -1."""
         if self.window_parts == 1 or self.divides_fixed:
             return -1
-        places = (n for n, stage in enumerate(stages) if stage._fixes_order(stages[:n]))
-        return max(places, default=-1)
+        fixed = (place for place, node in shape.find(nodes.Permute) if node.is_fixed)
+        return max((place for place in fixed if place < shape.split_place), default=-1)
 
     def watched(self, *own: Any) -> tuple[Reads, ...]:
         """What functions read as they run: in the stages since any `Cache`, and in `own`."""
@@ -170,10 +171,11 @@ class Context(Record):
 
 
 def _watched(stages: Sequence[Any]) -> Iterator[Reads]:
-    for stage in reversed(stages):
-        if stage._stores:
+    shape = Shape(stages)
+    for place in reversed(range(len(stages))):
+        if shape.at(place, nodes.Store):
             return
-        for inner in getattr(stage, "_inner", ()):
-            yield from _watched(inner._stages)
-        if not stage._is_source:
-            yield watch(stage)
+        if not shape.at(place, nodes.Source):
+            yield watch(stages[place])
+    for inner in shape.weave.sources if shape.weave else ():
+        yield from _watched(inner)

@@ -54,6 +54,7 @@ class Fact(Record):
         bool  # whether the stage that asks is in an endless stream, which needs no whole census
     )
     reads_index: bool = False  # whether `measure` looks at the rows' `index`
+    avoids_chance: bool = False  # whether it must not depend on the random maps upstream
     listed: bool = False  # whether a source row turns into several, and so has a list of facts
     part: Plan | None = None  # the last plan before the stage that leaves source rows out
     reads: tuple[Reads, ...] = ()  # what the functions in those stages have read as they ran

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from pipeline.data import columns
 from pipeline.data.rows import Rows
+from pipeline.planning.chance import noting_chance, sparing
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Consumed, Fact, Partial, Plan, Root, RowFetcher, SourceFact, Work
 from pipeline.util.integers import ENDLESS, Ints, capped, groups
@@ -152,6 +153,10 @@ class Junction(Root):
         """The plan with this number."""
         raise NotImplementedError
 
+    def fetcher_of(self, number: int, fetcher: RowFetcher) -> RowFetcher:
+        """The fetcher that a branch is read through."""
+        return fetcher
+
     def labelled(self, work: Work, number: int) -> Work:
         """Work whose rows are marked as coming from a branch."""
         return work
@@ -162,7 +167,10 @@ class Junction(Root):
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         routes = self._row_routes(positions)
-        parts = [self.labelled(self.branch(n).read(there, fetcher), n) for n, there, _ in routes]
+        parts = []
+        for number, there, _ in routes:
+            work = self.branch(number).read(there, self.fetcher_of(number, fetcher))
+            parts.append(self.labelled(work, number))
         return woven(parts, [at for _, _, at in routes])
 
     def trace(self, positions: Ints) -> Origins:
@@ -243,7 +251,7 @@ class Mapped(Plan):
     ) -> None:
         super().__init__(upstream)
         self.content_key, self.reads, self.writes = content_key, reads, writes
-        self._spared: set[Any] = set()  # the keys of the facts that go round this plan
+        self._avoided: set[Any] = set()  # the keys of the facts that `change` looks out for
         before = upstream.layout
         known = before.known_columns.union(writes or ())
         if schema is None and before.schema is not None:
@@ -262,8 +270,11 @@ class Mapped(Plan):
         return self.details() if self.details else {}
 
     def at_sources(self, fact: Fact) -> list[SourceFact]:
-        if self.is_random:
-            self._spare(fact)
+        if fact.avoids_chance and fact.columns is None and fact.key not in self._avoided:
+            self._avoided.add(fact.key)
+            self.change_by(partial(noting_chance, self.change, self.content_key, self.is_random))
+        if fact.avoids_chance and fact.columns is not None and self.is_random:
+            self._go_round(fact)
         elif fact.columns is None or self.writes is None or fact.columns.intersection(self.writes):
             measure = partial(_measure_changed, self._of_good_rows, fact.measure)
             # A column that the fact reads may come from here, and then the source lacks it.
@@ -273,36 +284,13 @@ class Mapped(Plan):
             fact = fact.but(reads_index=fact.reads_index or self.reads_index)
         return self.upstream.at_sources(fact)
 
-    def _spare(self, fact: Fact) -> None:
-        """A census goes round a random change, which then must leave the fact's columns alone."""
-        if fact.columns is None:
-            raise _stale(fact.stage, self.content_key)
-        if fact.key not in self._spared:
-            self._spared.add(fact.key)
+    def _go_round(self, fact: Fact) -> None:
+        """The census does not run this change, which then must leave the fact's columns alone."""
+        if fact.key not in self._avoided:
+            self._avoided.add(fact.key)
             self.change_by(
-                partial(_sparing, self.change, self.content_key, fact.stage, fact.columns)
+                partial(sparing, self.change, self.content_key, fact.stage, fact.columns)
             )
-
-
-def _sparing(
-    change: Callable[[Rows], Rows], stage: Any, asker: str, names: Iterable[str], rows: Rows
-) -> Rows:
-    made = change(rows)
-    for name in names:
-        before, after = rows.columns.get(name), made.columns.get(name)
-        if before is not after and _spelt(before) != _spelt(after):
-            raise _stale(asker, f"{stage}, which writes {name!r}")
-    return made
-
-
-def _spelt(column: Any) -> str | None:
-    return None if column is None else repr(columns.to_python(column))
-
-
-def _stale(asker: str, stage: Any) -> ValueError:
-    return ValueError(
-        f"{asker} cannot follow {stage}: its census would not hold in the next epoch. Put it first."
-    )
 
 
 def _measure_changed(

@@ -8,17 +8,18 @@ request reads all its passes from that plan at once.
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.passes import Passes, pass_context, salted
 from pipeline.planning.plan import Fact, Plan, RowFetcher, SourceFact, Work
 from pipeline.planning.plans import Selection
+from pipeline.planning.shape import Shape
 from pipeline.util import jobs
 from pipeline.util.integers import ENDLESS, Ints, runs, span
 from pipeline.util.memo import Recent
@@ -36,12 +37,23 @@ def passes_of(first: Plan, times: int, context: Context, start: int = 0) -> Pass
     most = min(_MOST_ROWS_A_RANK * (context.world_size if layout.split else 1), _MOST_ROWS)
     is_short = layout.source_rows <= min(most, _MOST_BYTES // layout.row_bytes)
     is_plain = not (traits.random or traits.batched or traits.endless or traits.multiplied)
-    if times == ENDLESS and is_short and is_plain and traits.reshuffled:
-        # The stages have to be a source and row-wise ones, some that only pick, and row-wise ones.
-        kinds = "".join("p" if s._only_picks else "r" if s._is_rowwise else "?" for s in stages[1:])
-        if (found := re.fullmatch("r*(p+)r*", kinds)) and not hasattr(stages[0], "_inner"):
-            return _ShortPasses(first, context, start, range(1 + found.start(1), 1 + found.end(1)))
+    is_worth_it = times == ENDLESS and is_short and is_plain and traits.reshuffled
+    if is_worth_it and (picking := _picking_places(Shape(stages))):
+        return _ShortPasses(first, context, start, picking)
     return Passes(first, times, context, start)
+
+
+def _picking_places(shape: Shape) -> range | None:
+    """The stages that are not row-wise, if they stand together and only pick rows by place."""
+    places = [place for place in range(1, len(shape.stages)) if not shape.is_rowwise(place)]
+    if shape.weave or not places:
+        return None
+    picking = range(places[0], places[-1] + 1)
+    return picking if all(_picks(node) for n in picking for node in shape.nodes[n]) else None
+
+
+def _picks(node: nodes.Node) -> bool:
+    return isinstance(node, nodes.Split) or (isinstance(node, nodes.Permute) and node.by_place)
 
 
 class _ShortPasses(Passes):

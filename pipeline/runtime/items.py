@@ -37,10 +37,9 @@ class ItemMaker(NamedTuple):
     @classmethod
     def of(cls, schedule: Schedule, without_filler: bool = False) -> ItemMaker:
         """The one for a schedule."""
-        layout, traits = schedule.layout, schedule.traits
-        count = traits.updating and functools.partial(
-            count_targets, rule=traits.updating.targets, collate=traits.collated
-        )
+        layout, collate, count = schedule.layout, schedule.traits.collated, None
+        if gather := schedule.shape.gather:
+            count = functools.partial(count_targets, rule=gather.targets, collate=collate)
         shedding = without_filler, layout.counts_filler
         return cls(schedule.stages[-1], layout.batched, layout.collate, *shedding, count)
 
@@ -101,8 +100,8 @@ def delivered(
     `made` has each request with its batches, and each of those with an item that has its
     attributes. `finish` makes such a batch of the filler that stands in for failed rows.
     """
-    mender, split = _Mender(schedule), schedule.traits.split
-    ranks = DataParallel(schedule.context.world_size, split and split._group_name)
+    mender, split = _Mender(schedule), schedule.shape.split
+    ranks = DataParallel(schedule.context.world_size, split.group if split else None)
     batches, marks = [], []
     for request, results in made:
         steps = request.steps.tolist()

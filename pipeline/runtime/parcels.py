@@ -14,16 +14,21 @@ from typing import Any
 import cloudpickle
 import pyarrow as pa
 
+from pipeline.planning import nodes
+from pipeline.planning.shape import Shape
 from pipeline.stage.base import Stage
 
 
 def stages_within(stages: Sequence[Stage]) -> Iterator[Stage]:
     """All the stages that a request may refer to, also those inside a `Mix`."""
-    for stage in stages:
-        for inner in getattr(stage, "_inner", ()):
-            yield from stages_within(inner._stages)
-        if not stage._is_source:
+    for stage, own in Shape(stages).everywhere():
+        if not isinstance(own[0], nodes.Source):
             yield stage
+
+
+def sent_once(stages: Sequence[Stage]) -> list[Any]:
+    """What a worker is given when it starts: those stages, and their loaded tokenizers."""
+    return [*stages_within(stages), *(setup for _, setup in Shape(stages).tokenizers())]
 
 
 def pack(value: Any, stages: Sequence[Stage]) -> list[Any]:

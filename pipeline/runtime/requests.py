@@ -132,7 +132,7 @@ def requests(
 def _is_sorted(schedule: Schedule, batches: Batches) -> bool:
     """Whether the rows of some updates are balanced: several micro-batches, of rows with ids."""
     updates, layout = schedule.updates, schedule.layout
-    if not updates or not schedule.traits.updating.balance or layout.media or updates.has_batches:
+    if not updates or not updates.virtual.gather.is_balanced or layout.media or updates.has_batches:
         return False
     may_have_ids = layout.schema is None or any(n.endswith(IDS) for n in layout.schema.names)
     return may_have_ids and bool((np.diff(batches.steps) == 0).any())

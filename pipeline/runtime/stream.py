@@ -19,8 +19,10 @@ from typing import Any
 
 from pipeline.data.rows import Item
 from pipeline.epoch.schedule import Schedule
+from pipeline.planning import nodes
 from pipeline.planning.context import CallingThreadNeededError
 from pipeline.planning.plan import row_positions
+from pipeline.planning.shape import Shape
 from pipeline.runtime.items import ItemMaker, delivered
 from pipeline.runtime.requests import Request, is_measuring_slowly, request_size, requests
 from pipeline.scanning.scan import Scan, source_positions
@@ -111,7 +113,8 @@ def _ahead(
     window = (layout.shuffled_rows or layout.window() * layout.remote) // stride
     rows = window if layout.remote or layout.row_bytes < 4096 else window // 4
     ahead = min(max(rows // request_size(schedule)[0], _MAKERS + 2), _MOST_REQUESTS_AHEAD)
-    makers = max(_MAKERS, getattr(traits.in_bulk, "threads", None) or 0)
+    bulk = Shape([traits.in_bulk]).first(nodes.Map) if traits.in_bulk else None
+    makers = max(_MAKERS, bulk.threads or 0) if bulk else _MAKERS
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
     with _threads(makers, decoders) as (scan, reader, making):
         pending = requests(schedule, start, stride, scan, workers)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, NoReturn
 
 import pyarrow as pa
 
 from pipeline.census.facts import CensusPlan
 from pipeline.data.rows import Rows, columns_of
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
+from pipeline.planning.nodes import Node
 from pipeline.planning.order import CODE, METHODS, Mark, class_code, code_mark, fields_mark
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Mapped
@@ -22,24 +23,14 @@ from pipeline.stage.arranging import arranged, as_facts, chosen, naming_rows
 from pipeline.stage.copying import Window, copied
 from pipeline.stage.failures import blame, without_failures
 from pipeline.stage.options import Options
+from pipeline.stage.protocol import require_methods
 from pipeline.stage.sliding import slid
 from pipeline.stage.storing import stored
 from pipeline.stage.traits import Traits
-from pipeline.util.distributed import Topology
 from pipeline.util.integers import Ints
 
 Swaps = Mapping[int, "Stage"]
 """Stages to put in the places of others, by the `id` of those."""
-
-_METHODS = ("select", "transform", "measure", "arrange", "copies", "slide", "store")
-_PARTNERS = {
-    "measure": ("arrange", "copies"),
-    "arrange": ("measure",),
-    "copies": ("measure",),
-    "store": ("transform",),
-}
-_DECLARATIONS = ("columns_read", "columns_written", "thread_safe")
-_ALIKE = 0.85  # `difflib`'s ratio, from which a name is taken for a misspelt one
 
 
 class _for_users:
@@ -76,15 +67,6 @@ class Stage(Options):
     >>> list(FromIterable(lambda: ({"x": x} for x in range(3))) | Reverse() | Batch(2))
     [{'x': [2, 1]}, {'x': [0]}]
     """
-
-    _is_source: ClassVar[bool] = False
-    _follows_collate: ClassVar[bool] = False  # whether the stage may stand after `Collate`
-    _counts_per_rank: ClassVar[bool] = False  # whether, after a split, it goes by the rank's count
-    _only_picks: ClassVar[bool] = False  # whether it picks items by their places alone, each once
-    _limits: ClassVar[bool] = False  # whether it only ends the stream, at `Plan.size_bound` items
-    _stores: ClassVar[bool] = False  # whether it keeps its upstream's rows for other recipes too
-    _packs: ClassVar[bool] = False  # whether it joins documents into one row
-    _makes_updates: ClassVar[bool] = False  # whether it is an `Updating`
 
     @_for_users
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -142,13 +124,26 @@ class Stage(Options):
     # What follows is how a stage plans. The built-in stages override some of it.
 
     @property
-    def _is_rowwise(self) -> bool:
-        """Whether rows stay in their order, and what comes of each depends on that row alone."""
-        return not any(map(self._defines, ("select", "arrange", "copies")))
+    def _nodes(self) -> tuple[Node, ...]:
+        """What the stage does to a stream, in the words of `planning/nodes.py`."""
+        found: list[Node] = []
+        if self._defines("slide"):
+            found.append(nodes.Map(reads_neighbours=True))
+            if getattr(self, "keeps", None):
+                found.append(nodes.Expand())
+        if self._defines("select"):
+            found.append(nodes.Permute())
+        if self._defines("transform"):
+            found.append(nodes.Map(steerable=tuple(self._declared("steerable") or ())))
+        if self._defines("copies"):
+            found.append(nodes.Permute())
+        if self._defines("arrange"):
+            found.append(nodes.Group())
+        return tuple(found) or (nodes.Map(),)
 
     def _traits(self, upstream: Traits) -> Traits:
         """The traits after this stage. Raises if it cannot follow such an upstream."""
-        self._require_methods()
+        require_methods(self, Stage)
         safe = getattr(self, "thread_safe", False)
         if self._defines("slide"):
             if upstream.changed:
@@ -172,23 +167,23 @@ class Stage(Options):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         """This stage bound to its upstream's plan, for the context's epoch and rank."""
-        plan = slid(upstream, self, context) if self._defines("slide") else upstream
+        plan, order_key = upstream, dict[str, Any]()
+        if self._defines("slide"):
+            plan = slid(plan, self, context)
         if self._defines("select"):
             plan = chosen(plan, self, context)
-        settings = plan.order_key if self._defines("select") else None
+            order_key |= plan.order_key or {}
         if self._defines("transform"):
             plan = self._with_transform(plan, context)
         if self._defines("measure"):
-            census = self._census(
-                plan, context, self._measured, self._declared("columns_read"), self
-            )
+            reads = self._declared("columns_read")
+            census = self._census(plan, context, self._measured, reads, self)
             plan = (arranged if self._defines("arrange") else copied)(census, self, context)
-            plan.order_key = {"fields": fields_mark(self), **(plan.order_key or {})}
-            plan.order_key[METHODS] = self._class_mark(context)
+            order_key = {**(plan.order_key or {}), METHODS: self._class_mark(context), **order_key}
         elif self._defines("select"):
-            plan.order_key = {"fields": fields_mark(self), CODE: self._class_mark(context)}
-        if settings:
-            plan.order_key = {**(plan.order_key or {}), **settings}
+            order_key = {CODE: self._class_mark(context), **order_key}
+        if order_key:
+            plan.order_key = {"fields": fields_mark(self), **order_key}
         return plan
 
     def _with_transform(self, upstream: Plan, context: Context) -> Plan:
@@ -221,37 +216,10 @@ class Stage(Options):
         """This stage, or a copy whose defaults suit the stages that follow it."""
         return self
 
-    def _fixes_order(self, upstream: Sequence[Stage]) -> bool:
-        """Whether the order after this stage has to be the same, whatever follows."""
-        return False
-
-    def _token_run(self, upstream: Traits) -> int | None:
-        """The length of a row, if rows are plain runs of the upstream's tokens."""
-        return None
-
     def _defines(self, method: str) -> bool:
         """Whether a user's subclass has its own version of one of the protocol's methods."""
         owners = (kind for kind in type(self).__mro__ if method in vars(kind))
         return next(owners) is not Stage
-
-    def _require_methods(self) -> None:
-        """Raise if a user's stage has a method that would never be called, or has none."""
-        defined = list(filter(self._defines, _METHODS))
-        if not defined:
-            raise TypeError(
-                f"{self} does nothing: define select, transform, or measure and arrange."
-            )
-        for method, partners in _PARTNERS.items():
-            if method in defined and not any(partner in defined for partner in partners):
-                raise TypeError(
-                    f"{self} defines {method}, so it needs {' or '.join(partners)} too. If "
-                    f"{method} is only a helper, give it another name."
-                )
-        if "arrange" in defined and "copies" in defined:
-            raise TypeError(f"{self} defines both arrange and copies. Make two stages of it.")
-        kind: Any = type(self)
-        if slip := _slip_in(kind):
-            raise TypeError(f"{self} defines {slip[0]}, which looks like a slip for {slip[1]}.")
 
     def _declared(self, name: str) -> list[str] | None:
         """The names in `columns_read` or `columns_written`, if the stage has that."""
@@ -354,7 +322,7 @@ class Stage(Options):
     def _counting(self, upstream: Traits, past_random: bool = False) -> Traits:
         """The traits after a stage that has a census. Raises if none can be taken here.
 
-        With `past_random`, the census may go round random maps that leave its columns alone.
+        With `past_random`, the stage keeps clear of random maps itself: see `planning/chance.py`.
         """
         self._require_rows(upstream)
         if upstream.random and not past_random:
@@ -363,7 +331,7 @@ class Stage(Options):
             )
         if upstream.uncountable:
             name = type(self).__name__
-            batches = isinstance(self, Batching) or self._defines("arrange")
+            batches = isinstance(self._nodes[-1], nodes.Group)
             instead = "" if batches else f", or put {name} before Pack"
             raise ValueError(
                 f"{self} cannot follow {upstream.uncountable}: a census describes source rows, not "
@@ -403,70 +371,6 @@ def stages_of(joined: Any) -> tuple[Stage, ...]:
             f"Only stages can be joined with |, not {joined!r}. Wrap a function in Map(...), "
             "and call a stage's class, as in Shuffle()."
         )
-    if stages[0]._is_source:
+    if isinstance(stages[0]._nodes[0], nodes.Source):
         raise ValueError(f"{stages[0]} is a source, so it comes first. Join sources with Mix.")
     return stages
-
-
-@functools.lru_cache(256)
-def _slip_in(kind: type) -> tuple[str, str] | None:
-    """A name in a user's class that is nearly one of the protocol's, and that one."""
-    own = [name for each in kind.__mro__ if each not in Stage.__mro__ for name in vars(each)]
-    unused = [name for name in (*_METHODS, *_DECLARATIONS) if name not in own]
-    for name in own:
-        for meant in difflib.get_close_matches(name, unused, 1, _ALIKE):
-            is_derived = meant in name and meant in _METHODS  # such as `_select`, or `selected`
-            if not is_derived:
-                return name, meant
-    return None
-
-
-class Split(Stage):
-    """A stage after which each rank has a stream of its own."""
-
-    level: str
-    even: bool
-    split_batches: bool
-
-    _group_name: int | None = None  # see `distributed.name_group`
-    _only_picks = True
-    _is_rowwise = False
-
-    @property
-    def _in_step(self) -> bool:
-        """Whether the ranks go through the upstream side by side."""
-        return self.level == "sample" or self.split_batches
-
-    def _topology(self) -> Topology:
-        """This process's rank and the world size, as stated or as detected now."""
-        raise NotImplementedError
-
-    def _divide(self, upstream: Plan, context: Context) -> Plan:
-        """The part of any plan that falls to the context's rank."""
-        raise NotImplementedError
-
-
-class Batching(Stage):
-    """A stage that turns rows into batches."""
-
-    _is_rowwise = False
-
-    def _run_length(self) -> int | None:
-        """The size of a batch, if batches are plain runs of the upstream's rows."""
-        return None
-
-
-def cuts_runs(stage: Stage) -> bool:
-    """Whether a stage makes batches that are plain runs of rows."""
-    return isinstance(stage, Batching) and bool(stage._run_length())
-
-
-class Updating(Stage):
-    """A stage whose items are optimizer steps. It reads virtual ranks: see `epoch/virtual.py`."""
-
-    _makes_updates = True
-    _is_rowwise = False
-
-    def _virtual_ranks(self, upstream: Traits) -> int:
-        """The number of ranks that the stages before this one are planned for."""
-        raise NotImplementedError

@@ -17,6 +17,7 @@ from pipeline.data.columns import Column
 from pipeline.data.datatypes import without_views
 from pipeline.data.fields import MASK
 from pipeline.data.rows import Rows
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.order import Mark, fields_mark, files_mark
@@ -38,8 +39,6 @@ Piece: TypeAlias = "pa.RecordBatch | Mapping[str, Any]"
 
 class BlockSource(Stage):
     """The methods of `Source`, without those of a pipeline."""
-
-    _is_source = True
 
     def sizes(self) -> Sequence[int]:
         """The number of rows in each block. A block is what can be read by itself."""
@@ -75,6 +74,10 @@ class BlockSource(Stage):
         - `take`: false if `take` is defined, but does not work for this data.
         """
         return {}
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Source(),)
 
     def _traits(self, upstream: Traits) -> Traits:
         return upstream if getattr(self, "thread_safe", False) else upstream.but(sequential=self)

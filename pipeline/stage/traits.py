@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
+from pipeline.planning import nodes
 from pipeline.util.memo import Record
 
 Cause: TypeAlias = Any
@@ -18,10 +19,13 @@ class Traits(Record):
 
     # What the items are.
     batched: Cause = None  # the stage that makes batches, or a mix of batches
+    alternating: Cause = None  # that mix, whose sources take turns to give whole batches
+    updating: Cause = None  # the stage that makes updates, each a list of micro-batches
     collated: Cause = None
     tokenizing: Cause = None
     labelled: Cause = None  # the `Tokenize` that gives labels, on completions or on turns
     packed: Cause = None  # the stage that puts several documents in one row of the model's input
+    token_run: int | None = None  # the length of its packs, if they are plain runs of tokens
     failing: Cause = None  # the `Map` whose failed rows are still in the stream
 
     # Which rows come, and in what order.
@@ -29,6 +33,7 @@ class Traits(Record):
     endless: Cause = None
     steady: Cause = None  # a `Repeat` whose passes all hold the same rows of a source, each once
     named: tuple[Cause, ...] = ()  # the mixes whose sources have names
+    phased: Cause = None  # one whose shares change along the way
     changed: Cause = None  # the first stage after which rows are not those of one plain source
     multiplied: Cause = None  # a stage after which one source row may be in several rows
     reordered: Cause = None  # the first stage after which rows are not in their files' order
@@ -59,26 +64,34 @@ class Traits(Record):
         """The traits after these stages. Raises if they cannot stand in this order."""
         traits = cls()
         for stage in stages:
-            if traits.collated and not stage._follows_collate:
-                stage._refuse(traits.collated, "only Map and Take can", "before")
-            in_place = stage._is_rowwise or stage._limits
-            if traits.updating and not in_place:
-                if stage._makes_updates:
-                    raise ValueError(f"{stage} cannot follow {traits.updating}. Remove one.")
-                stage._refuse(traits.updating, "updates would depend on the ranks", "before")
-            if traits.alternating and not (in_place or stage._makes_updates):
-                raise ValueError(
-                    f"{stage} cannot follow {traits.alternating}, which mixes batches. Put "
-                    f"{type(stage).__name__} into each of its sources."
-                )
+            own: tuple[nodes.Node, ...] = stage._nodes
+            traits._require_place(stage, own)
             before, traits = traits, stage._traits(traits)
+            is_source = isinstance(own[0], nodes.Source)
             if before.steady and traits.multiplied is not before.multiplied:
                 traits = traits.but(steady=None)
-            if not stage._is_source or traits.reordered:
+            if not is_source or traits.reordered:
                 traits = traits.but(changed=traits.changed or stage)
-            if not (stage._is_source or stage._is_rowwise):
+            if not is_source and not all(node.is_rowwise for node in own):
                 traits = traits.but(reordered=traits.reordered or stage)
         return traits
+
+    def _require_place(self, stage: Any, own: Sequence[nodes.Node]) -> None:
+        """Raise if a stage with these nodes cannot take this stream's items."""
+        if self.collated and not all(node.takes_collated for node in own):
+            stage._refuse(self.collated, "only Map and Take can", "before")
+        if not (self.updating or self.alternating) or all(map(_stays_in_place, own)):
+            return
+        makes_updates = isinstance(own[-1], nodes.Gather)
+        if self.updating and makes_updates:
+            raise ValueError(f"{stage} cannot follow {self.updating}. Remove one.")
+        if self.updating:
+            stage._refuse(self.updating, "updates would depend on the ranks", "before")
+        if not makes_updates:
+            raise ValueError(
+                f"{stage} cannot follow {self.alternating}, which mixes batches. Put "
+                f"{type(stage).__name__} into each of its sources."
+            )
 
     @classmethod
     def joined(cls, each: Sequence[Traits]) -> Traits:
@@ -89,21 +102,6 @@ class Traits(Record):
             several = field.default == ()
             fields[field.name] = sum(values, ()) if several else next(filter(None, values), None)
         return cls().but(**fields)
-
-    @property
-    def alternating(self) -> Cause:
-        """The mix whose sources take turns to give whole batches."""
-        return self.batched if self.batched and self.batched._is_source else None
-
-    @property
-    def updating(self) -> Cause:
-        """The stage that makes updates, each a list of micro-batches."""
-        return self.batched if self.batched and self.batched._makes_updates else None
-
-    @property
-    def phased(self) -> Cause:
-        """A mix whose shares change along the way."""
-        return next((mix for mix in self.named if mix._later), None)
 
     def running(self, stage: Any, thread_safe: bool = False, by_row: bool = True) -> Traits:
         """The traits after a stage that runs a user's code."""
@@ -121,7 +119,5 @@ class Traits(Record):
         return self.but(waits=f"{name} needs the count of {other}. Put {name} before {other}")
 
 
-def split_place(stages: Sequence[Any]) -> int:
-    """The number of leading stages that all ranks have in common."""
-    places = range(len(stages))
-    return next((place for place in places if Traits.of(stages[: place + 1]).split), len(stages))
+def _stays_in_place(node: nodes.Node) -> bool:
+    return node.is_rowwise or (isinstance(node, nodes.Slice) and node.is_limit)

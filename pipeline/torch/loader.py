@@ -316,10 +316,10 @@ class Loader(NotForPrepare):
 
     def _team(self) -> distributed.Team:
         """The ranks that the recipe is split among."""
-        split = self.pipeline._traits_so_far().split
-        if self.pipeline._topology().world_size == 1:
+        split = self.pipeline._shape().split
+        if split is None or self.pipeline._topology().world_size == 1:
             return distributed.Team()
-        return distributed.Team.of(distributed.named_group(split._group_name))
+        return distributed.Team.of(distributed.named_group(split.group))
 
     def _later(self, position: Position, steps: int) -> tuple[int, int]:
         """The epoch, and the step in it, that come so many steps after a place."""

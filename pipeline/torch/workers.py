@@ -44,7 +44,7 @@ class Workers:
     """The workers of one `Loader`. They start with a pass, or with the first if they persist."""
 
     def __init__(self, stages: Sequence[Stage], count: int, options: Mapping[str, Any]) -> None:
-        self._stages, self._sampler = list(parcels.stages_within(stages)), _Sampler()
+        self._stages, self._sampler = parcels.sent_once(stages), _Sampler()
         given = options.get("collate_fn")
         self._finish: Finish = functools.partial(collated_by, given) if given else _unchanged
         # Without a generator, starting a pass would draw from torch's global one, and a resumed

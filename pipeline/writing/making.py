@@ -10,10 +10,12 @@ from typing import Any
 import pyarrow as pa
 
 from pipeline.data.rows import Rows, require_columns
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Fact, rowwise_chain
+from pipeline.planning.shape import Shape
 from pipeline.scanning.shards import Shards
-from pipeline.stage.base import Split, Stage
+from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 
 _PYTHON_ROWS = 1024  # at a time, so that what a function makes of them is small
@@ -27,10 +29,11 @@ class Making:
     """
 
     def __init__(self, stages: Sequence[Stage], context: Context, names: Sequence[str] | None):
-        stages = [stage for stage in stages if not isinstance(stage, Split)]
-        for stage in stages:
-            is_rowwise = stage._is_rowwise and not stage._stores
-            if hasattr(stage, "_inner") or not (stage._is_source or is_rowwise):
+        stages = [stage for stage in stages if not isinstance(stage._nodes[0], nodes.Split)]
+        self._shape = shape = Shape(stages)
+        for place, stage in enumerate(stages):
+            is_fit = shape.is_rowwise(place) if place else not shape.weave
+            if not is_fit or shape.at(place, nodes.Store):
                 raise _refusal(stage)
         self.traits, self._names, self._made = Traits.of(stages), names, threading.local()
         plans = context.but(memory={}, rank=0, world_size=1).bind(stages)
@@ -45,14 +48,11 @@ class Making:
         fact = Fact("write", "write", self._note, columns, (("write", names, drawn),), True, False)
         ((_, self.fact),) = plans[-1].at_sources(fact.but(reads_index=drawn is not None))
         self.shards: Shards = plans[0].shards
-        self._stages = stages
 
     def run_rows(self, part_rows: int) -> int:
         """How many source rows to take at a time, so that a `batch_size` is met exactly."""
-        sizes = {
-            n: size for n, s in enumerate(self._stages) if (size := getattr(s, "batch_size", 0))
-        }
-        if Traits.of(self._stages[: max(sizes, default=0)]).uneven:  # rows come and go before it
+        sizes = {n: node.batch_size for n, node in self._shape.find(nodes.Map) if node.batch_size}
+        if Traits.of(self._shape.stages[: max(sizes, default=0)]).uneven:  # rows come and go first
             return part_rows
         least, usual = math.lcm(*sizes.values()), _PYTHON_ROWS if self.traits.python else _ROWS
         return max(min(usual, self.shards.piece_rows) // least, 1) * least

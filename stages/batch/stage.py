@@ -15,11 +15,12 @@ from pipeline.census.groups import Regrouped
 from pipeline.data import columns
 from pipeline.data.keys import has_members, hash_members
 from pipeline.data.rows import Rows
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.order import value_of
 from pipeline.planning.plan import Consumed, Plan, RowFetcher, Work
 from pipeline.planning.plans import then
-from pipeline.stage.base import Batching
+from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import (
     ENDLESS,
@@ -38,7 +39,7 @@ from stages.batch.dedup import arrange
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Batch(Batching):
+class Batch(Stage):
     """Batches of `size` rows. The last is short (`"keep"`), filled (`"pad"`) or gone (`"drop"`).
 
     With one `dedup` key, `n` rows whose commonest key occurs `m` times take `max(ceil(n / size),
@@ -85,6 +86,10 @@ class Batch(Batching):
 
     def _run_length(self) -> int | None:
         return None if self.dedup or self.by else self.size
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Group(self._run_length(), lambda size: dataclasses.replace(self, size=size)),)
 
     def _traits(self, upstream: Traits) -> Traits:
         if upstream.batched:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.census.source_plan import SourcePlan
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.origins import Origins
 from pipeline.planning.plan import Plan, ancestry
@@ -42,8 +43,6 @@ class Cache(Stage):
     )
     version: str | int | None = None
 
-    _stores = True
-
     def __post_init__(self) -> None:
         self._settle("directory", os.fspath(self.directory))
         self._settle("storage_options", copy.copy(self.storage_options))
@@ -51,12 +50,17 @@ class Cache(Stage):
     def _show(self, value: Any) -> str:
         return super()._show(redact(value) if isinstance(value, str) else value)
 
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Store(),)
+
     def _traits(self, upstream: Traits) -> Traits:
         self._require_rows(upstream)
         reasons = (
             (upstream.shuffled, "it would keep one order for all epochs"),
             (upstream.split, "it would keep one rank's rows for all ranks"),
             (next(iter(upstream.random), None), "it would keep one epoch's results for all"),
+            (next(iter(upstream.reshuffled), None), "it would keep one epoch's rows for all"),
             (upstream.endless, "it cannot keep an endless stream"),
             (next(iter(upstream.named), None), "its rows would lose their sources' names"),
         )

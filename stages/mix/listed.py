@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from pipeline.core import Pipeline
 from pipeline.data.rows import Rows
 from pipeline.planning import order
 from pipeline.planning.context import Context
@@ -16,29 +15,27 @@ from pipeline.planning.origins import Origins
 from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Fact, Plan, SourceFact, Work
 from pipeline.planning.short_passes import passes_of
+from pipeline.planning.weave import Weave
+from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS, Ints, distinct, find, groups, offsets, span
 from pipeline.util.memo import lazy
 from stages.mix.patterns import Pattern, Quotas, apportioned, rounded
-from stages.mix.weaving import Woven
+from stages.mix.weaving import Woven, without_rows
 from stages.shuffle import LANES
-
-if TYPE_CHECKING:
-    from stages.mix.stage import Mix
 
 
 class Listed(Woven):
     """So many rows of each source, spread evenly. `index` counts through all the sources."""
 
-    def __init__(self, mix: Mix, context: Context) -> None:
+    def __init__(self, mix: Weave, context: Context) -> None:
         self._mix, self._sources, self._firsts, orders = mix, list[Passes](), [], []
-        places = [context.but(path=(*context.path, n)) for n in range(len(mix._inner))]
-        chains = [at.bind(each._stages) for at, each in zip(places, mix._inner, strict=True)]
+        places = [context.but(path=(*context.path, n)) for n in range(len(mix.sources))]
+        chains = [at.bind(each) for at, each in zip(places, mix.sources, strict=True)]
         apart = context.setting("twins apart", True)
-        for twin in _twins(mix._inner, [chain[-1] for chain in chains]) if apart.value else ():
+        for twin in _twins(mix.sources, [chain[-1] for chain in chains]) if apart.value else ():
             places[twin] = places[twin].but(names=(*context.names, f"source {twin}"))
-            chains[twin] = places[twin].bind(mix._inner[twin]._stages)
-        for inside, chain, pipeline in zip(places, chains, mix._inner, strict=True):
-            stages = pipeline._stages
+            chains[twin] = places[twin].bind(mix.sources[twin])
+        for inside, chain, stages in zip(places, chains, mix.sources, strict=True):
             end = inside.but(path=(*inside.path, len(stages)), upstream=stages)
             self._sources.append(passes_of(chain[-1], ENDLESS, end))
             self._firsts.append(chain[-1])
@@ -48,8 +45,9 @@ class Listed(Woven):
         self._indices = offsets([plan.layout.source_rows for plan in self._firsts])
         files = [plan.layout.files_of for plan in self._firsts]
         self.layout = self.layout.but(files_of=functools.partial(_files_of, files, self._indices))
-        self.size_bound = mix.until if isinstance(mix.until, int) else ENDLESS
-        options = {"weights": mix.weights, "until": mix.until, "seed": mix.seed}
+        weights, until = mix.phases[0]
+        self.size_bound = until if isinstance(until, int) else ENDLESS
+        options = {"weights": weights, "until": until, "seed": mix.seed}
         self.order_key = options | {"sources": _sources_mark(orders), apart.name: apart}
         self.order_key |= self.settings
 
@@ -95,27 +93,27 @@ class Listed(Woven):
     @lazy
     def _counts(self) -> list[int]:
         """How many rows to take from each source."""
-        mix = self._mix
-        stated = mix.weights is not None and isinstance(mix.until, int)
-        sizes = [plan.count(1) if stated else plan.size for plan in self._firsts]
-        if mix.until is None or (mix.weights is None and not isinstance(mix.until, int)):
+        given, until = self._mix.phases[0]
+        is_stated = given is not None and isinstance(until, int)
+        sizes = [plan.count(1) if is_stated else plan.size for plan in self._firsts]
+        if until is None or (given is None and not isinstance(until, int)):
             return sizes
-        weights: Any = sizes if mix.weights is None else rounded(mix._phases[0].weights or ())
+        weights: Any = sizes if given is None else rounded(given)
         for number, (size, weight) in enumerate(zip(sizes, weights, strict=True)):
-            if not size and (weight or not any(weights)) and mix.until not in ("first", 0):
-                raise mix._without_rows(number, self.layout, self._context)
-        return apportioned(sizes, weights, mix.until)
+            if not size and (weight or not any(weights)) and until not in ("first", 0):
+                raise without_rows(self._mix, number, self.layout.split, self._context)
+        return apportioned(sizes, weights, until)
 
     def first_pass(self, number: int, limit: int) -> int:
         return self._firsts[number].count(limit)
 
 
-def _twins(pipelines: Sequence[Pipeline], plans: Sequence[Plan]) -> set[int]:
+def _twins(sources: Sequence[Sequence[Any]], plans: Sequence[Plan]) -> set[int]:
     """The sources that have as many rows as an earlier one, and the same seed for them."""
     first_with: dict[tuple[Any, ...], int] = {}
     twins = set()
-    for number, (pipeline, plan) in enumerate(zip(pipelines, plans, strict=True)):
-        traits = pipeline._traits_so_far()
+    for number, (stages, plan) in enumerate(zip(sources, plans, strict=True)):
+        traits = Traits.of(stages)
         for stage in (*traits.reshuffled, *traits.random):
             key = type(stage), getattr(stage, "seed", None), plan.layout.source_rows
             if first_with.setdefault(key, number) != number:

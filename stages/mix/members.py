@@ -6,14 +6,14 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pipeline.core import Pipeline
 from pipeline.epoch import elastic, virtual
 from pipeline.epoch.cuts import placed
 from pipeline.epoch.legs import Leg
-from pipeline.planning import order
+from pipeline.planning import nodes, order
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Slice
+from pipeline.planning.shape import Shape
 from pipeline.planning.steering import Cut
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS
@@ -32,16 +32,18 @@ class Progress(NamedTuple):
 class _Again(Repeat):
     """What a mix puts after a source, which may end in `Collate`."""
 
-    _follows_collate = True
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Repeat(takes_collated=True),)
 
 
 class Member:
     """A source as an endless stream, from where it stood when this leg began."""
 
-    def __init__(self, name: str, pipeline: Pipeline, context: Context) -> None:
-        self.name, self._stages = name, pipeline._stages
-        traits = pipeline._traits_so_far()
-        self.batch_size, self._endless = elastic.batch_size(self._stages), bool(traits.endless)
+    def __init__(self, name: str, stages: tuple[Any, ...], context: Context) -> None:
+        self.name, self._stages = name, stages
+        traits = Traits.of(stages)
+        self.batch_size, self._endless = Shape(stages).batch_size, bool(traits.endless)
         inside = context.but(
             path=(*context.path, name), names=(*context.names, name), legs=(), cuts={}
         )
@@ -91,7 +93,7 @@ class Member:
         if not isinstance(endless, Repeat):
             return None
         once = [Repeat(1) if stage is endless else stage for stage in self._stages]
-        last = elastic.bind(once, self._context.but(rank=0, world_size=1, pack_start=None))(0)[-1]
+        last = elastic.bind(once, self._context.but(rank=0, world_size=1, given_tokens={}))(0)[-1]
         return last.size
 
     def left(self) -> list[int]:

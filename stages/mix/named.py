@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,14 +19,12 @@ from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Plan, Work
 from pipeline.planning.plans import Steerable, source_rows
 from pipeline.planning.steering import Cut
+from pipeline.planning.weave import Phase, Weave
 from pipeline.util.integers import ENDLESS, Ints, capped, ceil_div, groups, seed_from
 from pipeline.util.memo import lazy
 from stages.mix.members import Member, Progress
 from stages.mix.patterns import Pattern, Quotas, Shares, apportioned, rounded
-from stages.mix.weaving import Woven
-
-if TYPE_CHECKING:
-    from stages.mix.stage import Mix, Phase
+from stages.mix.weaving import Woven, without_rows
 
 _MEMBER = "member"  # the mark that says whose collator a batch needs
 
@@ -45,10 +43,10 @@ class Named(Woven, Steerable):
 
     changeable = frozenset(("phases", "sources", "batch sizes", "pack lengths"))
 
-    def __init__(self, mix: Mix, context: Context) -> None:
+    def __init__(self, mix: Weave, context: Context) -> None:
         self._mix, self._context = mix, context
         self._members = [
-            Member(*pair, context) for pair in zip(mix._names, mix._inner, strict=True)
+            Member(*pair, context) for pair in zip(mix.names, mix.sources, strict=True)
         ]
         super().__init__([member.plan for member in self._members], mix, context)
         self._ranks = self._members[0].ranks
@@ -57,16 +55,16 @@ class Named(Woven, Steerable):
         self._earlier = (
             Progress(*context.legs[-1].mixed) if context.legs else Progress(0, None, 0, ())
         )
-        self.endless = mix._phases[-1].until == "never"
-        if all(isinstance(phase.until, int) for phase in mix._phases):
+        self.endless = mix.phases[-1].until == "never"
+        if all(isinstance(phase.until, int) for phase in mix.phases):
             self.size_bound = sum(stretch.pattern.size for stretch in self._laid_out(lambda _: [1]))
         if self._branches[0].layout.batched:
             self.layout = self._of_batches([plan.layout for plan in self._branches])
-        phases = [[mix._weights_by_name(phase), phase.until] for phase in mix._phases]
+        phases = [[_as_pairs(mix.by_name(weights)), until] for weights, until in mix.phases]
         self.order_key = {
             "seed": mix.seed,
             "phases": Mark(lambda: phases, _phases_text),
-            "sources": mix._names,
+            "sources": mix.names,
             "pack lengths" if context.virtual_ranks else "batch sizes": [
                 [member.name, member.batch_size] for member in self._members if member.batch_size
             ],
@@ -80,13 +78,13 @@ class Named(Woven, Steerable):
 
     def steered(self, cuts: Sequence[Cut]) -> tuple[Plan, Sequence[Cut]]:
         """New weights begin a new pattern. Each source leaves out its own rows, so shares hold."""
-        if not self._mix._follows_shares:
+        if not self._mix.holds_shares:
             return self, cuts
         _ = self._skipped  # which must not depend on what is steered later in the epoch
         mix = copy.copy(self)
         for name in ("patterns", "_stretches", "_starts", "_before"):
             vars(mix).pop(name, None)
-        has_phases = bool(self._mix._later)  # then the next epoch begins with the first again
+        has_phases = self._mix.has_phases  # then the next epoch begins with the first again
         mix._reweighted = [c for c in cuts if c.weights and not (c.is_earlier and has_phases)]
         if blocks := [cut for cut in cuts if cut.blocked]:
             reached = [mix.taken(mix.count(cut.item)) + self._skipped for cut in blocks]
@@ -121,7 +119,7 @@ class Named(Woven, Steerable):
 
     def sizes(self, items: Ints) -> Ints:
         """Where every batch comes once, a rank that has had all of a source's gets an empty one."""
-        if self.layout.uniform or not self._mix._gives_each_once:
+        if self.layout.uniform or not self._mix.gives_each_once:
             return super().sizes(items)
         sizes = np.zeros_like(items)
         for number, there, at in self._routes(items):
@@ -130,7 +128,7 @@ class Named(Woven, Steerable):
         return sizes
 
     def progress(self, items: int) -> Progress:
-        earlier, once = self._earlier, self._mix._gives_each_once
+        earlier, once = self._earlier, self._mix.gives_each_once
         if not items:
             return earlier._replace(sources=())
         taken = np.repeat(self.taken(self.count(items))[:, None], self._ranks, axis=1)
@@ -156,7 +154,7 @@ class Named(Woven, Steerable):
         number = int(np.searchsorted(self._starts, items - 1, side="right")) - 1
         stretch, first = self._stretches[number], self._stretches[0]
         done = min(stretch.start + (items - int(self._starts[number])) * self._ranks, stretch.stop)
-        open_ended = not isinstance(self._mix._phases[0].until, int)
+        open_ended = not isinstance(self._mix.phases[0].until, int)
         first_end = first.stop if stretch.phase and open_ended else earlier.first_end
         return Progress(max(done, earlier.done), first_end, earlier.slots + items, sources)
 
@@ -168,7 +166,7 @@ class Named(Woven, Steerable):
 
     def phases(self) -> list[dict[str, Any]]:
         lines = []
-        for number, phase in enumerate(self._mix._phases):
+        for number, phase in enumerate(self._mix.phases):
             counts = self._counts_in(number)
             shares = (phase.weights or self._sizes) if counts is None else counts
             for at, member in enumerate(self._members):
@@ -182,7 +180,7 @@ class Named(Woven, Steerable):
 
     def _counts_in(self, phase: int) -> list[int] | None:
         """Each source's items in a phase, over all ranks; None if it never ends."""
-        if self._mix._gives_each_once:
+        if self._mix.gives_each_once:
             return self._sizes
         patterns = [stretch.pattern for stretch in self._stretches if stretch.phase == phase]
         if patterns[-1].size == ENDLESS:
@@ -198,17 +196,17 @@ class Named(Woven, Steerable):
 
     @lazy
     def _stretches(self) -> list[_Stretch]:
-        if self._mix._gives_each_once:
+        if self._mix.gives_each_once:
             return [_Stretch(0, pattern, 0, 0) for pattern in self._once_each()]
         stretches = list(self._laid_out(self._weights))
         for phase, pattern, _, _ in stretches if not self._context.peer else ():
-            weights = self._mix._phases[phase].weights
+            weights = self._mix.phases[phase].weights
             counts = pattern.taken(rows := min(pattern.size, 2**50))
             if any(w and not n for w, n in zip(weights or (), counts, strict=False)):
                 counts = self._on_ranks(pattern, rows).max(axis=1)
-            for member, count in zip(self._members, counts, strict=True):
-                if count and member.is_empty():
-                    raise self._mix._without_rows(repr(member.name), self.layout, self._context)
+            for number, member in enumerate(self._members):
+                if counts[number] and member.is_empty():
+                    raise without_rows(self._mix, number, self.layout.split, self._context)
         return list(self._with_new_weights(stretches)) if self._reweighted else stretches
 
     def _with_new_weights(self, stretches: Sequence[_Stretch]) -> Iterator[_Stretch]:
@@ -220,7 +218,7 @@ class Named(Woven, Steerable):
             edges = [*dict.fromkeys([0, *inside]), stretch.pattern.size]
             for start, stop in itertools.pairwise(edges):
                 given = inside.get(start) or {}
-                weights = [given.get(name, 0) for name in self._mix._names] if given else None
+                weights = [given.get(name, 0) for name in self._mix.names] if given else None
                 size = ENDLESS if stop == ENDLESS else stop - start
                 pattern = stretch.pattern.going_on(start, size, weights)
                 yield stretch._replace(pattern=pattern, start=stretch.start + start * self._ranks)
@@ -230,7 +228,7 @@ class Named(Woven, Steerable):
         """What is left of each phase, after what earlier legs have done."""
         done, first_end, slots, _ = self._earlier
         seed, end = self._mix.seed, 0
-        for number, phase in enumerate(self._mix._phases):
+        for number, phase in enumerate(self._mix.phases):
             pattern: Pattern
             if phase.until in ("first", "all") and first_end is None:
                 sizes = (self._left.min if phase.until == "first" else self._left.max)(axis=1)
@@ -258,7 +256,7 @@ class Named(Woven, Steerable):
 
     def _weights(self, phase: Phase) -> Sequence[float]:
         if not any(weights := phase.weights or self._sizes) and phase.until != 0:
-            raise self._mix._without_rows(repr(self._members[0].name), Layout(), self._context)
+            raise without_rows(self._mix, 0, False, self._context)
         return weights
 
     @lazy
@@ -272,8 +270,8 @@ class Named(Woven, Steerable):
 
     def _of_batches(self, layouts: list[Layout]) -> Layout:
         alike = len({(layout.width, layout.remainder) for layout in layouts}) == 1
-        collators = dict(zip(self._mix._names, (layout.collate for layout in layouts), strict=True))
-        judges = dict(zip(self._mix._names, (each.counts_filler for each in layouts), strict=True))
+        collators = dict(zip(self._mix.names, (layout.collate for layout in layouts), strict=True))
+        judges = dict(zip(self._mix.names, (each.counts_filler for each in layouts), strict=True))
         return self.layout.but(
             width=max(layout.width for layout in layouts),
             remainder=layouts[0].remainder if alike else "ragged",
@@ -287,7 +285,7 @@ class Named(Woven, Steerable):
 
     @lazy
     def _layouts(self) -> list[Layout]:
-        pairs = zip(self._branches, self._mix._names, strict=True)
+        pairs = zip(self._branches, self._mix.names, strict=True)
         return [plan.layout.but(source=name) for plan, name in pairs]
 
 
@@ -326,6 +324,10 @@ def _passes(count: int, member: Member) -> str | None:
         return None if size is None else f"{count / (size or 1):.2f}"
     except WorkNeededError:
         return None
+
+
+def _as_pairs(weights: Mapping[str, float]) -> list[Any] | None:
+    return list(map(list, weights.items())) or None
 
 
 def _phases_text(phases: list[Any]) -> str:

@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from pipeline.core import Pipeline, Source
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
-from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan
-from pipeline.stage.base import Split, Stage, Swaps
+from pipeline.planning.shape import Shape
+from pipeline.planning.weave import Phase, Weave, checked_weights
+from pipeline.stage.base import Stage, Swaps
 from pipeline.stage.traits import Traits
 from stages.mix.listed import Listed
 from stages.mix.named import Named
-from stages.shuffle import Shuffle
-
-
-class Phase(NamedTuple):
-    """A weight for each source, and how long they hold."""
-
-    weights: tuple[float, ...] | None
-    until: Any
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -79,7 +72,7 @@ class Mix(Source):
         else:
             self._require_choice("until", ("first", "all", *["never"] * bool(self._names), None))
         if self.weights is not None:
-            weights = self._checked(self.weights)
+            weights = checked_weights(self.weights, self._names, len(self._inner))
             self._settle("weights", dict(zip(self._names, weights, strict=False)) or weights)
             if self.until is None:
                 raise ValueError(
@@ -91,7 +84,7 @@ class Mix(Source):
         """This mix with a further phase of `until` rows. Each source goes on where it was."""
         if not self._names:
             raise TypeError("Only a named mix has phases. Give Mix a dict of pipelines.")
-        if self._gives_each_once or self._phases[-1].until == "never":
+        if self._weave.gives_each_once or self._phases[-1].until == "never":
             raise ValueError(
                 f"No phase can follow {self}. Give it weights, and a number for until."
             )
@@ -103,7 +96,7 @@ class Mix(Source):
         return dataclasses.replace(self, _later=(*self._later, phase))
 
     def __str__(self) -> str:
-        later = (f".then({dict(self._weights_by_name(p) or ())}, {p.until!r})" for p in self._later)
+        later = (f".then({self._weave.by_name(p.weights)}, {p.until!r})" for p in self._later)
         return super().__str__() + "".join(later)
 
     @property
@@ -121,39 +114,13 @@ class Mix(Source):
         return Phase(None if weights is None else tuple(weights), self.until), *self._later
 
     @property
-    def _gives_each_once(self) -> bool:
-        return self.weights is None and self.until in (None, "first", "all")
+    def _weave(self) -> Weave:
+        sources = [pipeline._stages for pipeline in self._inner]
+        return Weave(self, sources, self._names, self._phases, self.seed, self._is_reshuffled)
 
     @property
-    def _follows_shares(self) -> bool:
-        """Whether any run of neighbouring rows holds the shares to within a few rows."""
-        return bool(self._names and self.weights) and self.until not in ("first", "all")
-
-    def _gives_rows_of(self, name: str, steered: Mapping[str, float] | None) -> bool:
-        """Whether a source has a share, now or later. Steered weights last until a phase begins."""
-        phases = [] if steered and not self._later else self._phases
-        shares = [dict(self._weights_by_name(phase) or ()) for phase in phases]
-        return any(name in each for each in (steered or {}, *shares))
-
-    def _weights_by_name(self, phase: Phase) -> list[Any] | None:
-        pairs = zip(self._names, phase.weights or (), strict=False)
-        return [[name, weight] for name, weight in pairs if weight] or None
-
-    def _checked(self, given: Any) -> tuple[float, ...]:
-        if isinstance(given, Mapping) != bool(self._names):
-            raise TypeError("Mix takes its pipelines and its weights both as lists, or as dicts.")
-        if self._names and (unknown := [name for name in given if name not in self._names]):
-            raise ValueError(
-                f"Mix has a weight for {unknown[0]!r}, but its sources are {self._names}."
-            )
-        weights = tuple(map(float, [given.get(name, 0) for name in self._names] or given))
-        usable = any(weights) and all(0 <= weight < math.inf for weight in weights)
-        if len(weights) != len(self._inner) or not usable:
-            raise ValueError(
-                f"Mix needs a weight of 0 or more for each of its {len(self._inner)} pipelines, "
-                f"and not all 0, but got {list(weights)}."
-            )
-        return weights
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (self._weave,)
 
     def _show(self, value: Any) -> str:
         return f"{len(value)} sources" if value is self.pipelines else super()._show(value)
@@ -185,6 +152,8 @@ class Mix(Source):
             quota=self if stated and traits.counted and not endless else None,
             named=(self, *traits.named) if self._names else traits.named,
             batched=traits.batched and self,
+            alternating=traits.batched and self,
+            phased=self if self._later else traits.phased,
         )
 
     def _require_alike(self, each: Sequence[Traits]) -> None:
@@ -211,13 +180,14 @@ class Mix(Source):
         return self._with_sources([pipeline._renewed_recipe(swaps) for pipeline in self._inner])
 
     def _followed_by(self, later: Sequence[Stage]) -> Mix:
-        mix = self
-        if packing := [stage for stage in later if stage._packs]:
+        mix, shape = self, Shape(later)
+        if packing := [later[place] for place, _ in shape.find(nodes.Join)]:
             mix = self._with_sources([pipeline._before(packing) for pipeline in self._inner])
         # Whatever else picks rows by their places needs the same rows in each epoch.
-        picking = (s for s in later if s._stores or not (s._is_rowwise or isinstance(s, Split)))
-        first = next(picking, None)
-        if isinstance(first, Shuffle) and first.reshuffle is not False and not self._is_reshuffled:
+        passed = nodes.Map, nodes.Expand, nodes.Split
+        first = next((n for own in shape.nodes for n in own if not isinstance(n, passed)), None)
+        is_reshuffled = isinstance(first, nodes.Permute) and first.by_place and not first.is_fixed
+        if is_reshuffled and not self._is_reshuffled:
             return dataclasses.replace(mix, _is_reshuffled=True)
         return mix
 
@@ -230,10 +200,4 @@ class Mix(Source):
         )
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
-        return (Named if self._names else Listed)(self, context)
-
-    def _without_rows(self, source: Any, layout: Layout, context: Context) -> ValueError:
-        where = " on some rank; put SplitByNode after Mix" if layout.split else ""
-        if where and context.virtual_ranks > 1:
-            where += f", or give GlobalBatch fewer virtual_ranks than {context.virtual_ranks}"
-        return ValueError(f"Source {source} of {self} has a share, but no rows{where}.")
+        return (Named if self._names else Listed)(self._weave, context)

@@ -7,14 +7,12 @@ each rank, so a small one gives fewer tokens than its weight says.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan, ancestry
+from pipeline.planning.weave import Weave
+from pipeline.stage.traits import Traits
 from stages.pack.plans import Packs
-
-if TYPE_CHECKING:
-    from stages.mix.stage import Mix
 
 _TOLERANCE = 0.02
 _MOST_PACKS = 13  # in a pass; with more, one short pack moves no share by the tolerance
@@ -23,12 +21,12 @@ _MOST_PACKS = 13  # in a pass; with more, one short pack moves no share by the t
 class TokenShares:
     """Checks each packed source once, when its second pass begins. That takes no measuring."""
 
-    def __init__(self, mix: Mix, sources: Sequence[Plan], context: Context) -> None:
+    def __init__(self, mix: Weave, sources: Sequence[Plan], context: Context) -> None:
         self._mix = mix
         self.unchecked: dict[int, Packs] = {}
-        for number, source in enumerate(() if mix._gives_each_once or context.peer else sources):
+        for number, source in enumerate(() if mix.gives_each_once or context.peer else sources):
             packs = [plan for plan in ancestry(source) if isinstance(plan, Packs)]
-            is_stated = mix._inner[number]._traits_so_far().endless  # by a Repeat of its own
+            is_stated = Traits.of(mix.sources[number]).endless  # by a Repeat of its own
             if len(packs) == 1 and not packs[0].endless and not is_stated:
                 self.unchecked[number] = packs[0]
 
@@ -44,11 +42,11 @@ class TokenShares:
             self.unchecked.pop(number, None)
 
     def _require_share(self, number: int, waste: float) -> None:
-        for weights in filter(None, (phase.weights for phase in self._mix._phases)):
+        for weights in filter(None, (phase.weights for phase in self._mix.phases)):
             share = weights[number] / sum(weights)
             given = share * (1 - waste) / (1 - share * waste)
             if share - given > _TOLERANCE:
-                name = repr(self._mix._names[number]) if self._mix._names else number
+                name = self._mix.name_of(number)
                 raise ValueError(
                     f"Source {name} of {self._mix} gives this rank about {given:.0%} of its tokens "
                     f"for a share of {share:.0%}, since each pass over it ends in a short pack. "

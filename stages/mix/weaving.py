@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -16,14 +15,13 @@ from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.plans import Junction, Mapped
+from pipeline.planning.weave import Weave
+from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS, Ints, capped, find, groups, offsets
 from pipeline.util.memo import lazy
 from stages.mix.patterns import Pattern
 from stages.mix.token_shares import TokenShares
 from stages.shuffle import LANES
-
-if TYPE_CHECKING:
-    from stages.mix.stage import Mix
 
 _WINDOW = 8192
 
@@ -31,7 +29,7 @@ _WINDOW = 8192
 class Woven(Junction):
     """The items of several endless plans, in one pattern after another."""
 
-    def __init__(self, sources: Sequence[Plan], mix: Mix, context: Context) -> None:
+    def __init__(self, sources: Sequence[Plan], mix: Weave, context: Context) -> None:
         layouts = [source.layout for source in sources]
         paddings = [layout.padding for layout in layouts if layout.padding]
         schema = None if layouts[0].batched else _union([layout.schema for layout in layouts])
@@ -84,23 +82,23 @@ class Woven(Junction):
         recipe changes with the epoch, as in an evaluation, the same part is what is meant.
         """
         mix, skipped = self._mix, np.zeros(len(self._branches), np.int64)
-        each = [pipeline._traits_so_far() for pipeline in mix._inner]
-        varies = mix._is_reshuffled or any(traits.reshuffled for traits in each)
-        if not (self._epoch and self._going_on.value and varies) or mix._gives_each_once:
+        each = list(map(Traits.of, mix.sources))
+        varies = mix.is_reshuffled or any(traits.reshuffled for traits in each)
+        if not (self._epoch and self._going_on.value and varies) or mix.gives_each_once:
             return skipped
         for number, traits in enumerate(each):
             if traits.reshuffled or self.endless:
                 continue
             count = int(self.taken(self.size)[number])
             if count and self.first_pass(number, count + 1) > count:
-                if mix._is_reshuffled:
+                if mix.is_reshuffled:
                     skipped[number] = count * self._epoch
                 elif not traits.shuffled:
                     raise self._refusal_of_part(number)
         return skipped
 
     def _refusal_of_part(self, number: int) -> ValueError:
-        name = repr(self._mix._names[number]) if self._mix._names else number
+        name = self._mix.name_of(number)
         return ValueError(
             f"Each epoch would use the same first rows of source {name} of {self._mix}, and never "
             "its others. Give that source a Shuffle, or Take if those rows are meant."
@@ -152,6 +150,14 @@ class Woven(Junction):
     def _window(self, key: tuple[int, int]) -> Ints:
         sources, items = self.patterns[key[0]].window(key[1], _WINDOW)
         return np.stack([sources, items + self._before[key[0]][sources]])
+
+
+def without_rows(mix: Weave, number: int, is_split: bool, context: Context) -> ValueError:
+    """The error for a source that has a share, and nothing to fill it with."""
+    where = " on some rank; put SplitByNode after Mix" if is_split else ""
+    if is_split and context.virtual_ranks > 1:
+        where += f", or give GlobalBatch fewer virtual_ranks than {context.virtual_ranks}"
+    return ValueError(f"Source {mix.name_of(number)} of {mix} has a share, but no rows{where}.")
 
 
 def _union(schemas: list[pa.Schema | None]) -> pa.Schema | None:

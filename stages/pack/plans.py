@@ -197,9 +197,9 @@ class Concatenated(Packs):
     def __init__(self, lengths: CensusPlan, packer: Packer, context: Context) -> None:
         super().__init__(lengths, lengths, packer, context)
         self._counts, self._first_token = RemainingCounts(lengths, context), 0
-        if context.pack_start and context.pack_start[0] == context.path:
+        if context.path in context.given_tokens:
             # The stream is endless and ends with this stage, so only `pieces` has to know.
-            self._first_token = context.pack_start[1][context.rank]
+            self._first_token = context.given_tokens[context.path][context.rank]
             self.order_key = {**(self.order_key or {}), "length": None}  # which may change
 
     def steered(self, cuts: Sequence[Cut]) -> tuple[Plan, Sequence[Cut]]:

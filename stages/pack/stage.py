@@ -9,6 +9,7 @@ from typing import Literal
 
 from pipeline.census.facts import CensusPlan
 from pipeline.data.fields import IDS, MASK
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.stage.base import Stage
@@ -57,9 +58,6 @@ class Pack(Stage):
     window: int | None = None
     version: str | int | None = None
 
-    _is_rowwise = False
-    _packs = True
-
     def __post_init__(self) -> None:
         self._require_count("length")
         self._require_count("separator", least=0, optional=True)
@@ -83,12 +81,14 @@ class Pack(Stage):
         settled._settle("overlong", self.overlong or ("error" if is_strict else "split"))
         return settled
 
-    def _token_run(self, upstream: Traits) -> int | None:
-        return self.length if self._settled(upstream).strategy == "concat" else None
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Join(has_separator=self.separator is not None),)
 
     def _traits(self, upstream: Traits) -> Traits:
-        self._settled(upstream)
-        return self._counting(upstream).but(packed=self, uncountable=self, multiplied=self)
+        token_run = self.length if self._settled(upstream).strategy == "concat" else None
+        traits = self._counting(upstream).but(packed=self, token_run=token_run)
+        return traits.but(uncountable=self, multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         padding = upstream.layout.padding

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -33,9 +33,7 @@ from stages.tokenize.conversations import (
 from stages.tokenize.pictures import pictures_in
 from stages.tokenize.processor import PixelField, Pixels
 from stages.tokenize.sequences import Piece, joined, merged, stacked
-
-if TYPE_CHECKING:
-    from stages.tokenize.stage import Tokenize
+from stages.tokenize.setup import Setup
 
 Fields = tuple[Ragged, Ragged]
 """Some rows' ids and labels."""
@@ -50,16 +48,17 @@ _LAST_WORD = re.compile(r" ?\w*\Z")
 class Examples:
     """Joins each row's prompt with each of its sides. Only a side has anything to learn."""
 
-    def __init__(self, stage: Tokenize, upstream: Layout) -> None:
-        self._stage, self._struct_fields = stage, upstream.struct_fields
-        self._named = NamedColumns(stage, upstream.known_columns)
-        self._sides = list(stage._answers.values())
+    def __init__(self, setup: Setup, upstream: Layout) -> None:
+        self._setup, self._stage = setup, setup.stage
+        self._struct_fields = upstream.struct_fields
+        self._named = NamedColumns(setup.stage, upstream.known_columns)
+        self._sides = list(self._setup.answers.values())
 
     def of(self, rows: Rows) -> list[Fields]:
         """The ids and labels of each side. A mix may have rows of text beside conversations."""
         stage = self._stage
-        require_columns(stage, stage._inputs, rows.columns)
-        chats = np.any([_are_chats(rows.columns[name]) for name in stage._inputs], axis=0)
+        require_columns(stage, self._setup.inputs, rows.columns)
+        chats = np.any([_are_chats(rows.columns[name]) for name in self._setup.inputs], axis=0)
         places = [np.flatnonzero(chats | bool(stage.messages))]
         places.append(np.setdiff1d(np.arange(len(rows)), places[0]))
         if not len(places[1]):
@@ -76,9 +75,9 @@ class Examples:
 
     def _completions(self, rows: Rows) -> list[Fields]:
         """The two parts are encoded apart, as they are when the model is later prompted."""
-        stage, encoder, made = self._stage, self._stage._encoder, []
+        stage, encoder, made = self._stage, self._setup.encoder, []
         prompts, sides = self._texts(rows)
-        stage._require_eos(encoder)
+        self._setup.require_eos(encoder)
         questions = encoder.ids(prompts)
         for texts in sides:
             answers = encoder.continuations(prompts, texts)
@@ -87,7 +86,7 @@ class Examples:
             lengths = before.lengths + questions.lengths
             unlearnt = Piece.constant(np.full(lengths.max(), IGNORED), lengths)
             answered = [Piece.of(answers), after]
-            if stage._ends:
+            if self._setup.ends:
                 answered.append(encoder.endings(joined(Piece.of(whole), after)))
             ids = joined(before, Piece.of(questions), *answered)
             made.append((ids, joined(unlearnt, *answered)))
@@ -96,10 +95,10 @@ class Examples:
     def _texts(self, rows: Rows) -> tuple[list[str], list[list[str]]]:
         """The prompts, and each side without its prompt."""
         stage = self._stage
-        sides = [stage._checked(rows, name).to_pylist() for name in self._sides]
+        sides = [self._setup.texts(rows, name).to_pylist() for name in self._sides]
         each_row = list(zip(*sides, strict=True))
         if stage.prompt:
-            prompts = stage._checked(rows, stage.prompt).to_pylist()
+            prompts = self._setup.texts(rows, stage.prompt).to_pylist()
             starts = list(map(_repeated_length, prompts, each_row))
         else:
             prompts = list(map(_shared_prompt, each_row))
@@ -108,20 +107,20 @@ class Examples:
 
     def with_images(self, rows: Rows) -> dict[str, Column]:
         """All the fields of a processor, for a column of conversations."""
-        stage, processor = self._stage, self._stage._processor
-        require_columns(stage, stage._inputs, rows.columns)
-        chats, tokens, pixels = Chats(stage._encoder, stage.drop or ()), [], []
+        stage, processor = self._stage, self._setup.processor
+        require_columns(stage, self._setup.inputs, rows.columns)
+        chats, tokens, pixels = Chats(self._setup.encoder, stage.drop or ()), [], []
         self._named.require("images", filter(None, [stage.images]), rows.columns)
         each = zip(self._chats(rows), self._read(rows, stage.images, pictures_in), strict=True)
         for at, ((chat,), images) in enumerate(each):
             with self._blaming(str(stage.images or stage.messages), rows, at):
                 chat = chat._replace(messages=processor.in_parts(chat.messages, len(images or ())))
                 expansion = processor.expansion(
-                    stage._encoder, images or [], stage.add_special_tokens
+                    self._setup.encoder, images or [], stage.add_special_tokens
                 )
             labels = self._encoded(chats, chat, self._sides[0], rows, at, expansion)[1]
             tokens.append(expansion.finished(labels))
-            pixels.append(images and Pixels(stage, images, expansion, rows.where(at)))
+            pixels.append(images and Pixels(self._setup, images, expansion, rows.where(at)))
         names, media = (IDS, LABELS, *processor.media.token_fields), processor.media.fields
         lengths = [len(fields[0]) for fields in tokens]
         made: dict[str, Column] = {
@@ -131,8 +130,8 @@ class Examples:
         return made | {n: [PixelField(each, n) if each else None for each in pixels] for n in media}
 
     def _conversations(self, rows: Rows) -> list[Fields]:
-        stage, encoder = self._stage, self._stage._encoder
-        stage._require_template(encoder)
+        stage, encoder = self._stage, self._setup.encoder
+        self._setup.require_template(encoder)
         chats, made = Chats(encoder, stage.drop or ()), [list[Any]() for _ in self._sides]
         for at, sides in enumerate(self._chats(rows)):
             for name, chat, side in zip(self._sides, sides, made, strict=True):
@@ -196,7 +195,7 @@ class Examples:
 
     def _ended(self, chat: Chat, ids: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
         """With `add_eos`, the fields with an EOS, unless they have one."""
-        encoder, last = self._stage._encoder, chat.messages[-1]
+        encoder, last = self._setup.encoder, chat.messages[-1]
         if not self._stage.add_eos or encoder.has_ended(ids) or encoder.eos_id in ids[-2:]:
             return ids, labels
         answered = last["role"] == "assistant" and is_learnt(last)

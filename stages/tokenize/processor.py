@@ -205,8 +205,8 @@ class Expansion:
 class Pixels:
     """One row's media fields. They are made together, when the first of them is asked for."""
 
-    def __init__(self, stage: Any, images: list[Any], expansion: Expansion, where: str) -> None:
-        self._stage, self._images, self._text, self._where = stage, images, expansion.text, where
+    def __init__(self, setup: Any, images: list[Any], expansion: Expansion, where: str) -> None:
+        self._setup, self._images, self._text, self._where = setup, images, expansion.text, where
         self._tokens = {IDS: expansion.ids, **expansion.token_fields()}
         self._made: dict[str, Any] = {}
         self.nbytes = sum(len(image) for image in images if isinstance(image, bytes))
@@ -218,12 +218,13 @@ class Pixels:
         return np.asarray(self._made.pop(name) if is_last_use else self._made[name])
 
     def _make(self) -> dict[str, Any]:
-        processor = self._stage._processor
+        processor = self._setup.processor
         try:
             found = processor.fields(self._text, self._images)
         except Exception as error:  # a decoder may raise anything
             raise ValueError(
-                f"{self._stage} cannot decode or process a picture of {self._where}: {error!r}."
+                f"{self._setup.stage} cannot decode or process a picture of {self._where}: "
+                f"{error!r}."
             ) from error
         if not all(np.array_equal(found[name][0], own) for name, own in self._tokens.items()):
             raise processor._refusal(f"the tokens of {self._where} do not follow from image sizes")

@@ -12,24 +12,24 @@ from typing import Any, Literal
 
 import pyarrow as pa
 
-from pipeline.data import columns
-from pipeline.data.datatypes import is_list, is_text, leaf_type
 from pipeline.data.fields import IDS, LABELS, MASK
-from pipeline.data.ragged import refuse_null
 from pipeline.data.rows import Rows, columns_of
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout, Padding
 from pipeline.planning.plan import Plan
+from pipeline.planning.shape import Shape
 from pipeline.stage.base import Stage, Swaps
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import span
 from pipeline.util.memo import lazy
 from stages.tokenize.chat import GENERATION_PROMPT
 from stages.tokenize.content_key import ContentKey
-from stages.tokenize.encoder import Encoder, is_tokenizer, settings_of
+from stages.tokenize.encoder import Encoder, is_tokenizer
 from stages.tokenize.examples import USUAL_COLUMNS, Examples, holds_messages
-from stages.tokenize.processor import Processor, is_processor
+from stages.tokenize.processor import is_processor
 from stages.tokenize.sequences import Piece, as_column, joined
+from stages.tokenize.setup import Setup
 
 _ID_LISTS = pa.list_(pa.int32())
 
@@ -127,7 +127,7 @@ class Tokenize(Stage):
         self._require_names("drop")
         self._settle("roles", self.roles and dict(self.roles))
         for_chats = (self.tools, self.template_kwargs, self.system, self.roles, self.drop)
-        if (any(for_chats) or self.learn != "all") and not self._labelled:
+        if (any(for_chats) or self.learn != "all") and not self._setup.is_labelled:
             raise ValueError(
                 "Tokenize: tools and learn need messages, or prompt with completion, and so do "
                 "template_kwargs, system, roles and drop."
@@ -139,7 +139,7 @@ class Tokenize(Stage):
                 "Tokenize: images need a transformers processor, and a processor needs messages "
                 "and no add_eos. For text, pass its tokenizer."
             )
-        if self.max_length and self._labelled:
+        if self.max_length and self._setup.is_labelled:
             raise ValueError("Tokenize: to cut sequences with labels, use Collate(max_length=...).")
 
     def _show(self, value: Any) -> str:
@@ -150,72 +150,53 @@ class Tokenize(Stage):
     @property
     def columns_read(self) -> list[str]:
         optional = (self.images, self.tools, self.template_kwargs, self.system)
-        return [*self._inputs, *(name for name in optional if isinstance(name, str))]
+        return [*self._setup.inputs, *(name for name in optional if isinstance(name, str))]
 
     @property
     def columns_written(self) -> dict[str, pa.DataType | None]:
         return dict.fromkeys(self._outdated) | dict.fromkeys(self._outputs, _ID_LISTS)
 
     def transform(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        if self._labelled:
+        if self._setup.is_labelled:
             given = Rows.at(span(0, len(rows)), columns_of(rows))
-            made = self._with_labels(Examples(self, Layout()), given)
+            made = self._with_labels(Examples(self._setup, Layout()), given)
             return made.to_batch(self, self._outputs)
-        return pa.record_batch([self._of_texts(rows[name]) for name in self._inputs], self._outputs)
+        return pa.record_batch(
+            [self._of_texts(rows[name]) for name in self._setup.inputs], self._outputs
+        )
 
     def _of_texts(self, texts: pa.Array) -> pa.Array:
-        ids = self._encoder.sequences(texts.to_pylist(), self.add_special_tokens)
-        return as_column(joined(Piece.of(ids), self._encoder.endings(ids)) if self._ends else ids)
+        ids = self._setup.encoder.sequences(texts.to_pylist(), self.add_special_tokens)
+        return as_column(
+            joined(Piece.of(ids), self._setup.encoder.endings(ids)) if self._setup.ends else ids
+        )
 
     def _followed_by(self, later: Sequence[Stage]) -> Tokenize:
-        pack: Any = next((stage for stage in later if stage._packs), None)
+        pack = Shape(later).first(nodes.Join)
         if pack is None or self._packed_with or self.add_eos is not None or self.messages:
             return self
-        between = "nothing" if pack.separator is None else "separator"
+        between = "separator" if pack.has_separator else "nothing"
         return dataclasses.replace(self, _packed_with=between)
 
-    def _wants_eos(self, encoder: Encoder) -> bool:
-        """Whether sequences of plain text are to end in EOS."""
-        if self.add_eos is not None:
-            return self.add_eos
-        if self._packed_with == "separator" or self.messages:
-            return False
-        if self.completion:
-            return True
-        is_marked = self.add_special_tokens and any(encoder.frame) if self._packed_with else True
-        return self._packed_with is not None and (encoder.eos_id is not None or not is_marked)
+    @lazy
+    def _setup(self) -> Setup:
+        return Setup(self, self._packed_with)
 
     @property
-    def _ends(self) -> bool:
-        return self._wants_eos(self._encoder)
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Map(tokenizing=lambda: self._setup),)
 
     def _traits(self, upstream: Traits) -> Traits:
         traits = upstream.but(
-            tokenizing=self, labelled=self if self._labelled and not self._makes_prompts else None
+            tokenizing=self,
+            labelled=self if self._setup.is_labelled and not self._makes_prompts else None,
         )
         return traits.running(self) if self.messages else traits
 
     @property
-    def _inputs(self) -> list[str]:
-        if self._labelled:
-            return list(dict.fromkeys(filter(None, (self.prompt, *self._answers.values()))))
-        return [self.columns] if isinstance(self.columns, str) else list(self.columns)
-
-    @property
-    def _answers(self) -> dict[str, str]:
-        """For the prefix of each sequence with labels, the column that has what is to be learnt."""
-        if isinstance(self.completion, tuple):
-            return {f"{name}_": name for name in self.completion}
-        return {"": str(self.completion or self.messages)}
-
-    @property
-    def _labelled(self) -> bool:
-        return bool(self.completion or self.messages)
-
-    @property
     def _outputs(self) -> list[str]:
-        if self._labelled:
-            return [prefix + field for prefix in self._answers for field in (IDS, LABELS)]
+        if self._setup.is_labelled:
+            return [prefix + field for prefix in self._setup.answers for field in (IDS, LABELS)]
         return [IDS] if isinstance(self.columns, str) else [f"{n}_input_ids" for n in self.columns]
 
     @property
@@ -226,38 +207,40 @@ class Tokenize(Stage):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         schema = upstream.layout.schema
-        upstream.layout.require(self, self._inputs)
+        upstream.layout.require(self, self._setup.inputs)
         plan = self._transforming(upstream, self._content_key(schema))
         known = schema if self.completion else None
-        chats = [name for name in self._inputs if known and holds_messages(known.field(name).type)]
+        chats = [
+            name for name in self._setup.inputs if known and holds_messages(known.field(name).type)
+        ]
         if schema is not None and not self.messages and not chats:
-            for name in self._inputs:
-                self._require_text(name, schema.field(name).type)
-        encoder, is_text_alone = self._encoder, not (self.messages or chats)
-        if self._labelled:  # the usual columns are read too, if the rows have them
+            for name in self._setup.inputs:
+                self._setup.require_text(name, schema.field(name).type)
+        encoder, is_text_alone = self._setup.encoder, not (self.messages or chats)
+        if self._setup.is_labelled:  # the usual columns are read too, if the rows have them
             usual = self._usual_columns(schema)
             plan.reads = None if schema is None else [*self.columns_read, *usual]
         padding = self._padding(encoder) if is_text_alone else encoder.padding
         plan.layout = plan.layout.but(padding=padding, python=plan.layout.python or bool(chats))
         plan.details = lambda: {"engine": encoder.engine}
-        examples = Examples(self, upstream.layout)
+        examples = Examples(self._setup, upstream.layout)
         if self._makes_prompts:
             plan.layout = plan.layout.but(schema=None)
         if is_processor(self.tokenizer):
-            media = self._processor.media
+            media = self._setup.processor.media
             plan.writes = [*(plan.writes or ()), *media.fields, *media.token_fields]
             plan.layout = plan.layout.but(schema=None, media=media)
             plan.change_by(functools.partial(self._with_images, examples))
-        elif self._labelled:
+        elif self._setup.is_labelled:
             plan.change_by(functools.partial(self._with_labels, examples))
         return plan
 
     def _padding(self, encoder: Encoder) -> Padding:
         """How the tokenizer pads, and the special tokens around each sequence of plain text."""
         before, after = encoder.frame if self.add_special_tokens else ([], [])
-        if after and self._ends and after[-1] != encoder.eos_id:
+        if after and self._setup.ends and after[-1] != encoder.eos_id:
             after = [*after, encoder.eos_id]
-        eos = encoder.eos_id if self._ends else None
+        eos = encoder.eos_id if self._setup.ends else None
         return encoder.padding._replace(opening=tuple(before), closing=tuple(after), eos=eos)
 
     def _usual_columns(self, schema: pa.Schema | None) -> list[str]:
@@ -266,49 +249,21 @@ class Tokenize(Stage):
         return [name for name in names if schema is None or name in schema.names]
 
     def _content_key(self, schema: pa.Schema | None) -> ContentKey:
-        has_template = bool(getattr(self._encoder.wrapper, "chat_template", None))
-        inputs = None if schema is None else [schema.field(name).type for name in self._inputs]
+        has_template = bool(getattr(self._setup.encoder.wrapper, "chat_template", None))
+        inputs = (
+            None if schema is None else [schema.field(name).type for name in self._setup.inputs]
+        )
         usual = self._usual_columns(schema)
-        return ContentKey.of(self, inputs, has_template, usual)
+        return ContentKey.of(self._setup, inputs, has_template, usual)
 
     def _renewed(self, swaps: Swaps) -> Tokenize:
-        is_stale = "_encoder" in vars(self) and self._encoder.settings != settings_of(
-            self.tokenizer
-        )
-        return dataclasses.replace(self) if is_stale else self
-
-    @lazy
-    def _encoder(self) -> Encoder:
-        encoder = Encoder(self.tokenizer, self.eos_token, self.date, self.engine)
-        if self.max_length:
-            ends_itself = self.add_special_tokens and encoder.frame[1][-1:] == [encoder.eos_id]
-            is_added = self._wants_eos(encoder) and not ends_itself
-            encoder.cut_to(max(self.max_length - is_added, 1))
-        if self.add_eos or not self.completion:  # a completion may turn out to be a conversation
-            self._require_eos(encoder)
-        if self.messages:
-            self._require_template(encoder)
-        return encoder
-
-    @lazy
-    def _processor(self) -> Processor:
-        return Processor(self.tokenizer)
-
-    def _require_template(self, encoder: Encoder) -> None:
-        if not getattr(encoder.wrapper, "chat_template", None):
-            raise ValueError(f"{self} needs a transformers tokenizer that has a chat template.")
-
-    def _require_eos(self, encoder: Encoder) -> None:
-        if encoder.eos_id is None and self._wants_eos(encoder):
-            ended = "its completions" if self.completion else "the documents that are packed"
-            instead = "" if self.add_eos else f" to end {ended}, or pass add_eos=False"
-            raise ValueError(
-                f"{self} finds no EOS token. Give one of the tokenizer's as eos_token{instead}."
-            )
+        return dataclasses.replace(self) if self._setup.is_stale() else self
 
     def _transformed(self, rows: Rows) -> Rows:
         return super()._transformed(
-            rows.holding({**rows.columns, **{n: self._checked(rows, n) for n in self._inputs}})
+            rows.holding(
+                {**rows.columns, **{n: self._setup.texts(rows, n) for n in self._setup.inputs}}
+            )
         )
 
     def _with_labels(self, examples: Examples, rows: Rows) -> Rows:
@@ -325,19 +280,3 @@ class Tokenize(Stage):
     def _with_images(self, examples: Examples, rows: Rows) -> Rows:
         made = examples.with_images(rows) if len(rows) else {}
         return rows.holding({**rows.without([self.images or "", *self._outdated]).columns, **made})
-
-    def _checked(self, rows: Rows, name: str) -> pa.Array:
-        """A column of text. Raises, with the row, if a value is anything else."""
-        texts = rows.arrow(name, self)
-        refuse_null(texts, rows, name, self)
-        self._require_text(name, texts.type, f" in {rows.where(0)}" if len(rows) else "")
-        rows.holding({name: texts}).converted(
-            name, lambda each: columns.to_arrow(each).validate(full=True), self
-        )
-        return texts
-
-    def _require_text(self, name: str, kind: pa.DataType, where: str = "") -> None:
-        if not is_text(leaf_type(kind) if pa.types.is_dictionary(kind) else kind):
-            chat = is_list(kind) and pa.types.is_struct(kind.value_type)
-            fix = f"For conversations, pass messages={name!r}" if chat else "Convert it with Map"
-            raise TypeError(f"{self} needs text in column {name!r}, not {kind}{where}. {fix}.")

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import json
 import shutil
 
@@ -107,19 +108,42 @@ def test_shard_level_divides_the_rest_anew(write):
 
 
 @pytest.mark.parametrize(
-    ("level", "stage", "message"),
+    ("level", "stage"),
     [
-        ("sample", Shuffle(), "Put Shuffle before SplitByNode"),
-        ("shard", Repeat(2), "Put Repeat before SplitByNode"),
-        ("shard", Repeat() | Shuffle(), "Put Shuffle before Repeat"),
-        ("shard", Take(9), "Put Take before SplitByNode"),
+        ("sample", Shuffle()),
+        ("sample", Filter(lambda row: row["id"] % 3)),
+        ("shard", Repeat(2)),
+        ("shard", Take(9)),
+        ("shard", Repeat() | Shuffle(window=7)),
+        ("sample", Repeat() | Shuffle(window=7)),
     ],
 )
-def test_an_impossible_change_names_the_stage(write, level, stage, message):
-    two, three = (
-        ReadParquet(write(20)) | SplitByNode(0, world, level) | stage | Batch(2) for world in (2, 3)
-    )
-    with pytest.raises(ValueError, match=message):
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_any_ranks_that_keep_step_go_on_with_what_they_had_left(write, level, stage, is_mixed):
+    folder = write(20)
+    limit = 17 if "Repeat()" in str(stage) else None
+
+    def recipe(rank, world, size=2):
+        rows = ReadParquet(folder) | SplitByNode(rank, world, level)
+        return (Mix([rows, rows]) if is_mixed else rows) | stage | Batch(size)
+
+    seen, state = [], None
+    for world, size, steps in ((2, 2, 2), (3, 1, 2), (2, 3, 9)):  # 8, 6 and 54 rows
+        group = [Loader(recipe(rank, world, size)) for rank in range(world)]
+        for loader in group:
+            if state:
+                loader.load_state_dict(state)
+            seen += real(itertools.islice(loader, steps if limit or size < 3 else None))
+        if (state := loader.state_dict())["epoch"]:
+            break
+    unbroken = [row for rank in (0, 1) for row in real(itertools.islice(recipe(rank, 2), limit))]
+    assert sorted(seen) == sorted(unbroken)
+
+
+def test_parts_of_batches_that_were_shuffled_stay_on_their_ranks(write):
+    batches = ReadParquet(write(24)) | Batch(6)
+    two, three = (batches | SplitByNode(0, n, split_batches=True) | Shuffle() for n in (2, 3))
+    with pytest.raises(ValueError, match=r"because of Shuffle.*Put it before the split"):
         resumed(three, advance(Loader(two), 1)[1])
     assert resumed(three, Loader(two.at_epoch(1)).state_dict()).epoch == 1
 

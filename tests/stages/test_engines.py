@@ -82,7 +82,8 @@ def stage_of(kind, template=None, side="right", splits=False, **options):
 @given(TEXTS, st.sampled_from([(None, "right"), (5, "right"), (5, "left")]), st.booleans())
 def test_texts_have_the_same_ids(kind, texts, cut, splits):
     stage = stage_of(kind, None, cut[1], splits, max_length=cut[0])
-    assert stage._encoder.engine == "fastokens"
+    assert stage._setup.encoder.engine == "fastokens"
+    texts = [f".{text}." if "s>" in text else text for text in texts]  # Tokenize frames none twice
     expected = stage.tokenizer(texts, truncation=bool(cut[0]), max_length=cut[0])["input_ids"]
     assert [row["input_ids"] for row in source(*({"text": t} for t in texts)) | stage] == expected
 
@@ -121,7 +122,7 @@ def test_every_character_is_of_the_same_class_to_both(kind):
     ]
     codes = (code for code in (*varied, *range(0x3400, 0x110000, 199)) if code >> 11 != 27)
     texts = [f"a{c}\n1{c}\n!{c}\n  {c}" for c in map(chr, codes)]
-    encoder = Tokenize(tokenizer)._encoder
+    encoder = Tokenize(tokenizer)._setup.encoder
     encoder.differences = []
     assert len(encoder._quick.ids(texts)[1]) > 30_000
     encoder.ids(texts)
@@ -145,7 +146,7 @@ def test_another_kind_or_platform_goes_through_tokenizers(tokenizer, monkeypatch
 
 
 def test_a_process_that_is_forked_while_threads_tokenize_can_tokenize():
-    encoder, stop = Tokenize(trained("Qwen"))._encoder, threading.Event()
+    encoder, stop = Tokenize(trained("Qwen"))._setup.encoder, threading.Event()
     texts = ["the row 12" * 99] * 99
     expected = encoder.ids(texts).values.tolist()
     busy = (encoder.ids(texts) for _ in iter(stop.is_set, True))
