@@ -42,9 +42,9 @@ class Pipeline:
     >>> rows = FromIterable(lambda: ({"x": x} for x in range(5)))
     >>> recipe = rows | SplitByNode(rank=1, world_size=2) | Batch(2)
     >>> [(batch["x"], batch.valid.tolist()) for batch in recipe]
-    [([3, 4], [True, True]), ([4], [False])]
+    [([3, 3], [True, False]), ([4], [True])]
     >>> len(recipe), recipe.meta.padding, recipe.meta.remainder
-    (2, 1, 1)
+    (2, 1, 2)
     """
 
     _epoch = 0

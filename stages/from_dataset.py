@@ -25,9 +25,9 @@ from pipeline.stage.traits import Traits
 from pipeline.storage.fingerprint import digest
 from pipeline.util.integers import Ints, distinct, span
 from pipeline.util.memo import lazy
+from pipeline.util.sizes import SIZES
 from stages.from_iterable import IterableShards
 
-_GROUP_ROWS = 1024
 _SHARD_GROUPS = 64
 _SAMPLES = 64
 _PANDAS_INDEX = "__index_level_0__"
@@ -117,11 +117,16 @@ class _InGroups(Source):
 
     def sizes(self) -> Sequence[int]:
         size = len(self.dataset)
-        return [min(size - start, _GROUP_ROWS) for start in range(0, size, _GROUP_ROWS)]
+        return [
+            min(size - start, SIZES.dataset_block_rows)
+            for start in range(0, size, SIZES.dataset_block_rows)
+        ]
 
     def read(self, block: int, columns: Sequence[str] | None) -> Iterator[Piece]:
-        step, start = piece_rows(self._row_bytes), block * _GROUP_ROWS
-        for at in range(start, stop := min(start + _GROUP_ROWS, len(self.dataset)), step):
+        step, start = piece_rows(self._row_bytes), block * SIZES.dataset_block_rows
+        for at in range(
+            start, stop := min(start + SIZES.dataset_block_rows, len(self.dataset)), step
+        ):
             yield self._run(at, min(at + step, stop))
 
     def describe(self) -> Mapping[str, Any]:

@@ -24,10 +24,9 @@ from pipeline.stage.failures import blame
 from pipeline.stage.functions import snapshot
 from pipeline.stage.traits import Traits
 from pipeline.util.jobs import PATIENCE, Progress
+from pipeline.util.sizes import SIZES
 
 Factory = Callable[[], Iterable[Mapping[str, Any]]]
-
-_PIECE_ROWS = 256
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -82,12 +81,12 @@ class IterableShards(Shards):
         elif length == 0 and any(True for _ in self._rows()):  # no later reading would find out
             raise self._miscounted(0, "more")
         super().__init__([[length]], Layout(known_columns=names))
-        self.piece_rows, self.order_key = _PIECE_ROWS, {"length": length}
+        self.piece_rows, self.order_key = SIZES.iterable_rows, {"length": length}
 
     def decode(self, group: int, names: Collection[str] | None) -> Pieces:
         rows = self._rows()
-        for start in range(0, self.size, _PIECE_ROWS):
-            count = min(_PIECE_ROWS, self.size - start)
+        for start in range(0, self.size, SIZES.iterable_rows):
+            count = min(SIZES.iterable_rows, self.size - start)
             records = [self._record(row) for row in itertools.islice(rows, count)]
             if len(records) < count:
                 raise self._miscounted(self.size, start + len(records))
@@ -122,7 +121,7 @@ class IterableShards(Shards):
         names: set[str] = set()
         pieces = collections.defaultdict[int, Any](xxhash.xxh3_64)
         for row in Progress(self._rows(), f"Counting {self._stage}", unit=" rows", delay=PATIENCE):
-            pieces[count - count % _PIECE_ROWS].update(_as_bytes(self._record(row)))
+            pieces[count - count % SIZES.iterable_rows].update(_as_bytes(self._record(row)))
             count += 1
             names.update(row)
             try:

@@ -8,11 +8,14 @@ is the recipe up to the stage.
 import collections
 import itertools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq  # noqa: F401 (for the manual's stages)
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -36,6 +39,7 @@ from stages import (
     Take,
     Tokenize,
 )
+from tests.helpers import ROOT
 
 
 @dataclass
@@ -447,3 +451,49 @@ class _Near(Neighbours):
 
 
 CHOOSING = st.one_of(st.builds(sampled, st.integers(0, 2)), st.builds(looked_up))
+
+
+def spread(batches, steps):
+    """A rank's batches, the last of which are cut until there are as many as steps."""
+    lacking, pieces, batches = steps - len(batches), [], list(batches)
+    while lacking and batches:
+        batch = batches.pop()
+        count = min(len(batch), lacking + 1)
+        pieces[:0] = [[batch[n] for n in part] for part in np.array_split(range(len(batch)), count)]
+        lacking -= count - 1
+    return batches + pieces
+
+
+def from_the_manual(name):
+    """A class that docs/writing-a-stage.md defines."""
+    page = (ROOT / "docs/writing-a-stage.md").read_text()
+    (code,) = re.findall(rf"@dataclass\(frozen=True\)\nclass {name}\(.*?\n\n\n", page, re.DOTALL)
+    assert code.count("\n") <= 30
+    exec(code, globals())
+    return globals()[name]
+
+
+def drawn_from(rows, seen):
+    assert bag(seen).keys() <= bag(rows).keys()
+    return seen, None
+
+
+def with_next(rows, _):
+    following = [*(row["text"] for row in rows[1:]), None]
+    return [row | {"next": text} for row, text in zip(rows, following, strict=False)], 0
+
+
+def each_with(change):
+    return lambda rows, _: ([row | change(row) for row in rows], 0)
+
+
+KNOWN = ["", "2031 2032 2033 2034 2035 2036"]
+DOCUMENTED = [
+    Case(from_the_manual("LongerMoreOften")(20), drawn_from),
+    Case(from_the_manual("WithNext")(), with_next),
+    Case(
+        from_the_manual("NotIn")(FromIterable(lambda: ({"text": text} for text in KNOWN))),
+        each_with(lambda row: {"is_new": row["text"] not in KNOWN}),
+    ),
+    Case(from_the_manual("Cut")(4), each_with(lambda row: {"text": row["text"][:4]})),
+]

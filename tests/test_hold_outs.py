@@ -8,6 +8,7 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 from pipeline.data.update import batches_of
+from pipeline.util.sizes import SIZES
 from stages import (
     Batch,
     Cache,
@@ -60,7 +61,7 @@ def rows_of_side(draw, side):
 @pytest.mark.slow
 def test_both_sides_of_a_hold_out_are_apart_or_refused(data):
     draw = data.draw
-    with small_world() as write, mock.patch("pipeline.planning.layout.WINDOW_BYTES", 4096):
+    with small_world() as write, mock.patch.object(SIZES, "window_bytes", 4096):
         files = write(40, 50, 50, group=draw(st.integers(3, 12)), **COLUMNS)
         table = {name: list(map(make, range(90))) for name, make in COLUMNS.items()}
         folders = [write.tables(), write.tables(), write.tables(table, group=7)]
@@ -81,7 +82,7 @@ def test_both_sides_of_a_hold_out_are_apart_or_refused(data):
 
 
 def test_a_default_window_that_goes_by_the_columns_is_refused_with_its_value(write, monkeypatch):
-    monkeypatch.setattr("pipeline.planning.layout.WINDOW_BYTES", 4000)
+    monkeypatch.setattr(SIZES, "window_bytes", 4000)
     wide = ReadParquet(write(9, text=lambda n: f"{n}" * 999))
     with pytest.raises(ValueError, match=r"State window=\d+") as refusal:
         list(wide | Shuffle(reshuffle=False) | Skip(2))

@@ -23,6 +23,8 @@ import stages
 from pipeline import Loader, Source
 from pipeline.runtime.parcels import stages_within
 from pipeline.runtime.stream import stream
+from pipeline.stage.traits import Traits
+from pipeline.util.sizes import SIZES
 from stages import (
     Cache,
     Collate,
@@ -61,6 +63,28 @@ seeded = settings(
     report_multiple_bugs=False,
 )
 
+SMALL = {
+    "piece_rows": 3,
+    "cursor_bytes": 600,
+    "segment_bytes": 700,
+    "short_pass_rows": 20,
+    "weave_rows": 8,
+    "measured_rows": 3,
+    "sample_rows": 2,
+    "counted_rows": 6,
+    "census_block_rows": 5,
+    "request_rows": 9,
+    "costly_request_rows": 8,
+    "python_request_rows": 7,
+    "block_bytes": 400,
+    "json_step_bytes": 150,
+    "block_files": 3,
+    "iterable_rows": 4,
+    "dataset_block_rows": 4,
+    "cache_block_rows": 4,
+    "cache_part_blocks": 2,
+    "share_tolerance": 1,
+}
 SPLIT = object()
 EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 48))
 
@@ -68,35 +92,8 @@ EXAMPLES = int(os.environ.get("EVENFEED_TEST_EXAMPLES", 48))
 @contextlib.contextmanager
 def small_world():
     """A folder, and internal sizes so small that a few rows cross every kind of boundary."""
-    small = {
-        "pipeline.census.counts._WINDOW": 6,
-        "pipeline.census.facts.FEW_ROWS": 3,
-        "pipeline.planning.short_passes._MOST_ROWS": 20,
-        "pipeline.census.facts._SAMPLE_ROWS": 2,
-        "pipeline.census.files.BLOCK_ROWS": 5,
-        "pipeline.planning.layout._PIECE_ROWS": 3,
-        "pipeline.scanning.scan._CURSOR_BYTES": 600,
-        "pipeline.data.buffer._SEGMENT_BYTES": 700,
-        "pipeline.runtime.requests._REQUEST_ROWS": 9,
-        "pipeline.runtime.requests._COSTLY_REQUEST_ROWS": 8,
-        "pipeline.runtime.requests._PYTHON_REQUEST_ROWS": 7,
-        "stages.from_iterable._PIECE_ROWS": 4,
-        "stages.from_dataset._GROUP_ROWS": 4,
-        "stages.cache.parts._BATCH_ROWS": 4,
-        "stages.cache.parts._PART_BATCHES": 2,
-        "stages.mix.weaving._WINDOW": 8,
-        "stages.mix.token_shares._TOLERANCE": 1,
-        "stages.files.json_lines._STEP_BYTES": 150,
-        "stages.files.read_json.GROUP_BYTES": 400,
-        "stages.files.read_csv.GROUP_BYTES": 400,
-        "stages.files.read_text.GROUP_BYTES": 400,
-        "stages.files.read_tar.GROUP_BYTES": 4000,
-        "stages.files.read_tokens.GROUP_BYTES": 40,
-        "stages.files.read_files._BLOCK_FILES": 3,
-    }
     with contextlib.ExitStack() as stack:
-        for name, value in small.items():
-            stack.enter_context(mock.patch(name, value))
+        stack.enter_context(mock.patch.multiple(SIZES, **SMALL))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(census_in(folder / "census"))
         stack.enter_context(mock.patch("os.fsync"))
@@ -292,18 +289,21 @@ def draw_mix(draw, write):
     return mix, seen, dropped
 
 
-def draw_cases(draw, write, traits):
-    """Stages in an order that has to work."""
+def draw_cases(draw, write, traits, own=None):
+    """Stages in an order that has to work. `own` is a user's stage, which comes first."""
 
     def some(strategies, most):
         return draw(st.lists(st.one_of(strategies), max_size=most))
 
     cases = [model.tokenized()] if draw(st.booleans()) else []
+    if own:
+        cases.insert(0, own)
+        traits = Traits.of([ReadParquet("any"), own.stage])
     if not traits.changed and draw(st.integers(0, 5)) == 0:
         cases.insert(0, model.with_neighbours(draw(st.integers(-2, 3))))
     if not traits.reordered and draw(st.integers(0, 4)) == 0:
         cases += [*some(model.ROW_WISE, 1), draw(model.GENERATORS)]
-    if not traits.shuffled and not traits.named and draw(st.integers(0, 4)) == 0:
+    if not (traits.shuffled or traits.reshuffled or traits.named) and draw(st.integers(0, 4)) == 0:
         cases += some(model.ROW_WISE, 2)
         cases += [draw(model.PACKS), draw(model.MAPS)] if draw(st.booleans()) else []
         cases.append(Case(Cache(write.root / "cache", version=1), lambda items, _: (items, 0)))
@@ -317,7 +317,7 @@ def draw_cases(draw, write, traits):
         batches = [model.PLAIN_BATCHES, *([] if packing else model.COUNTED_BATCHES)]
         cases.append(draw(st.one_of(batches)))
     cases += some([*model.ON_ANY_ITEMS, model.RANDOM_MAPS], 2)
-    early = early or sum(isinstance(case.stage, model._Near) for case in cases)
+    early = early or sum(hasattr(case.stage, "reach") for case in cases)
     cases.insert(draw(st.integers(early, len(cases))), SPLIT)
     return cases
 
@@ -402,12 +402,21 @@ def test_every_source_keeps_the_laws(kind):
     assert READERS[kind] in used
 
 
-def check_laws(draw, write, kinds=KINDS):
+@pytest.mark.parametrize("case", model.DOCUMENTED, ids=lambda case: type(case.stage).__name__)
+@pytest.mark.slow
+@settings(seeded, max_examples=EXAMPLES // 8)
+@given(data=st.data())
+def test_the_stages_of_the_manual_keep_the_laws(case, data):
+    with small_world() as write:
+        check_laws(data.draw, write, ["parquet"], case)
+
+
+def check_laws(draw, write, kinds=KINDS, own=None):
     """Returns the stages that were held to the laws on some rows."""
     mixed = len(kinds) > 1 and draw(st.integers(0, 3)) == 0
     source, rows, more = draw_mix(draw, write) if mixed else draw_source(draw, write, 1, kinds)
     files, dropped = (None, more) if mixed else (more, 0)
-    cases = draw_cases(draw, write, source._traits_so_far())
+    cases = draw_cases(draw, write, source._traits_so_far(), own)
     epoch, world = draw(st.integers(0, 2)), draw(st.integers(1, 4))
     split = {"world_size": world, "level": draw(st.sampled_from(["shard", "sample"]))}
     split["level"] = "sample" if source._traits_so_far().phased else split["level"]
@@ -433,6 +442,8 @@ def check_laws(draw, write, kinds=KINDS):
             dropped = None if None in (lost, dropped) else dropped + lost
 
     steps = (min if remainder == "drop" else max)(map(len, ranks))
+    if remainder in ("keep", "ragged"):
+        ranks = [model.spread(batches, steps) for batches in ranks]
     evened = sum(count_rows(items[steps:]) for items in ranks)
     counts = [[count_rows(items[step : step + 1]) for step in range(steps)] for items in ranks]
     last = [count[-1] for count in counts if count]

@@ -18,6 +18,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.util.sizes import SIZES
 from pipeline.writing import records
 from stages import (
     Batch,
@@ -42,8 +43,8 @@ from tests.test_laws import EXAMPLES, draw_source, seeded, small_world
 @pytest.fixture(autouse=True)
 def small_parts():
     with (
-        mock.patch("pipeline.writing.job._FEWEST_PART_ROWS", 10),
-        mock.patch("pipeline.writing.job._GROUP_ROWS", 4),
+        mock.patch.object(SIZES, "written_part_rows", 10),
+        mock.patch.object(SIZES, "written_block_rows", 4),
     ):
         yield
 
@@ -201,7 +202,7 @@ def test_a_full_disk_or_a_second_job_leaves_whole_files(write, tmp_path):
 
 @pytest.mark.parametrize("failing", range(3))
 def test_a_part_is_absent_if_any_of_its_row_groups_fails(write, tmp_path, monkeypatch, failing):
-    monkeypatch.setattr("pipeline.writing.job._GROUP_ROWS", 1)
+    monkeypatch.setattr(SIZES, "written_block_rows", 1)
     monkeypatch.setattr("pipeline.writing.making._PYTHON_ROWS", 1)
     recipe, outcomes = ReadParquet(write(3)) | Map(score), [None] * 3
     outcomes[failing] = OSError(28, "No space left on device")
@@ -213,12 +214,13 @@ def test_a_part_is_absent_if_any_of_its_row_groups_fails(write, tmp_path, monkey
 
 KILLED = """
 import os, sys
-from pipeline.writing import job, making
+from pipeline.util.sizes import SIZES
+from pipeline.writing import making
 from stages import Map, ReadParquet
 def score(row):
     if row["id"] == 2000 and os.environ.get("KILL"):
         os.kill(os.getpid(), 9)
-job._GROUP_ROWS = making._PYTHON_ROWS = 100
+SIZES.written_block_rows = making._PYTHON_ROWS = 100
 print((ReadParquet(sys.argv[1]) | Map(score)).write(sys.argv[2]))
 """
 

@@ -24,9 +24,9 @@ from pipeline.util.integers import (
     span,
 )
 from pipeline.util.memo import Guard, lazy
+from pipeline.util.sizes import SIZES
 
-_WINDOW = 16_384  # the most rows whose facts are looked up at a time
-_MOST_EMPTY_ROWS = 1000 * _WINDOW
+_MOST_EMPTY_ROWS = 2**24
 _MOST_MEASURED = 16  # times `CensusPlan.few`, in one go
 
 
@@ -73,7 +73,7 @@ class RowCounts:
             gaps, beyond = find(self._anchors, rows)
             totals: Ints = self._totals[gaps, 0]
             inside = np.flatnonzero(beyond)
-            wide = np.diff(self._anchors)[gaps[inside]] > _WINDOW
+            wide = np.diff(self._anchors)[gaps[inside]] > SIZES.counted_rows
             if wide.any():
                 totals[inside[wide]] = self._totals_at(rows[inside[wide]])[:, 0]
             for gap, at in groups(gaps[inside[~wide]]):
@@ -130,7 +130,7 @@ class RowCounts:
     def _is_far_beyond_a_pass(self, units: int) -> bool:
         """Whether the walk has been as long as the source, and would have many times that to go."""
         census, walked = self._census, int(self._anchors[-1])
-        is_long = walked >= max(census.layout.source_rows, _WINDOW)
+        is_long = walked >= max(census.layout.source_rows, SIZES.counted_rows)
         is_far = 0 < 4 * int(self._totals[-1, 0]) < units
         return census.endless and not self._jumps and not census.is_complete and is_long and is_far
 
@@ -144,7 +144,7 @@ class RowCounts:
             rows = span(start, census.count(start + self._stride))
             counts = census.known(rows) if len(rows) else rows
             if len(counts) == len(rows):
-                self._stride = min(2 * self._stride, _WINDOW)
+                self._stride = min(2 * self._stride, SIZES.counted_rows)
             elif everything and not census.is_complete:
                 census.complete()
                 self._jumps = self._can_jump()
@@ -152,7 +152,9 @@ class RowCounts:
             elif not len(counts):
                 # Few at first, for a quick start. Then more, but never far ahead of their use.
                 times = min(max(start // (4 * census.few), 1), _MOST_MEASURED)
-                self._stride = min(census.few * (1 if census.fact.python else times), _WINDOW)
+                self._stride = min(
+                    census.few * (1 if census.fact.python else times), SIZES.counted_rows
+                )
                 stop = start + min(len(rows), self._stride)
                 counts = census.counts_between(start, stop)
             stop = start + len(counts)
@@ -174,7 +176,7 @@ class RowCounts:
             found = list(groups(find(self._totals[:, 0], units)[0]))
             gaps = np.array([gap for gap, _ in found], np.int64)
             starts, stops = self._anchors[gaps], self._anchors[gaps + 1]
-            wide = stops - starts > _WINDOW
+            wide = stops - starts > SIZES.counted_rows
             if not wide.any():
                 return found
             rows = None if self._has_cuts or self._census.endless else self._census.seek_points()
@@ -184,7 +186,11 @@ class RowCounts:
                 firsts = units[[at[0] for _, at in found]] - self._totals[gaps, 0]
                 share = firsts / (self._totals[gaps + 1, 0] - self._totals[gaps, 0])
                 guess = starts + (share * (stops - starts)).astype(np.int64)
-                tried = [guess - _WINDOW // 2, guess + _WINDOW // 2, (starts + stops) // 2]
+                tried = [
+                    guess - SIZES.counted_rows // 2,
+                    guess + SIZES.counted_rows // 2,
+                    (starts + stops) // 2,
+                ]
                 rows = np.clip(tried, starts, stops)[:, wide].ravel()
             self._has_cuts = True
             rows = np.setdiff1d(rows, self._anchors)

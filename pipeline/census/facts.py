@@ -38,13 +38,10 @@ from pipeline.storage.folder import census_folder
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, distinct, find, groups, span
 from pipeline.util.memo import Guard
+from pipeline.util.sizes import SIZES
 from pipeline.util.warning import CostWarning, warn
 
-FEW_ROWS = 256
-"""How many rows are measured at a time."""
-
 _FEW_ROWS_BYTES = 4 * 2**20
-_SAMPLE_ROWS = 64
 _MOST_FILES_IN_STATE = 8  # more are the rows' own, which differ from rank to rank
 _OF_LISTS = "lists "
 _REMEMBERED_ROWS = 2**15
@@ -100,7 +97,7 @@ class CensusPlan(Plan):
         # The rows measured since the last save, by rank: one save serves all virtual ranks.
         self._unsaved = context.once("unsaved", collections.Counter[int])
         self._latest: tuple[int, Any] = 0, np.zeros(0, np.int8)  # a position, and facts from there
-        self.few = max(min(FEW_ROWS, _FEW_ROWS_BYTES // upstream.layout.row_bytes), 1)
+        self.few = max(min(SIZES.measured_rows, _FEW_ROWS_BYTES // upstream.layout.row_bytes), 1)
 
     @property
     def marks(self) -> dict[str, Mark]:
@@ -228,7 +225,7 @@ class CensusPlan(Plan):
         if self.peer is not None:
             context.activity.turn_to_peer(self.peer)
         context.activity.plans.add(self)
-        if context.activity.resuming and positions[0] < FEW_ROWS:
+        if context.activity.resuming and positions[0] < SIZES.measured_rows:
             warn(
                 CostWarning,
                 f"To find its place, the resumed run measures the rows that {self.stage} has had "
@@ -287,7 +284,7 @@ class CensusPlan(Plan):
             if fact.part is not None and fact.part.layout.split:
                 continue
             plan = fact.part or source.shards
-            positions = span(0, plan.count(min(_SAMPLE_ROWS, source.shards.sample_rows)))
+            positions = span(0, plan.count(min(SIZES.sample_rows, source.shards.sample_rows)))
             if fact.part is not None and len(positions):
                 positions = source_positions(plan, positions).get(source.shards, positions[:0])
             if len(positions):

@@ -24,10 +24,10 @@ from pipeline.storage.folder import Folder, census_folder
 from pipeline.storage.reads import Hashes
 from pipeline.storage.seals import seal, seal_json, unseal, unseal_json
 from pipeline.util.integers import Ints, distinct, offsets, span
+from pipeline.util.sizes import SIZES
 from pipeline.util.warning import CostWarning, warn
 
 FORMAT = 2
-BLOCK_ROWS = 16_384
 _LIST = ".json"
 _LENGTH_BYTES = 4
 _USUAL_HEADER_BYTES = 8192
@@ -121,9 +121,9 @@ class CensusFiles:
 
     def write_whole(self, shard: str, facts: pa.Array, group_starts: Ints) -> None:
         """Store all of a shard's facts, in place of its pieces."""
-        starts = span(0, len(facts), BLOCK_ROWS)
+        starts = span(0, len(facts), SIZES.census_block_rows)
         blocks = [
-            seal(encode(fact=facts.slice(start, BLOCK_ROWS)), f"{shard} {number}")
+            seal(encode(fact=facts.slice(start, SIZES.census_block_rows)), f"{shard} {number}")
             for number, start in enumerate(starts.tolist())
         ]
         edges = distinct(np.concatenate([starts, group_starts, [len(facts)]]))

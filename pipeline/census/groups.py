@@ -13,7 +13,7 @@ from pipeline.planning.context import Context
 from pipeline.planning.plan import RowFetcher, Work, count_rows
 from pipeline.planning.plans import Selection, with_salted_copies
 from pipeline.scanning.windows import Windowed, window_items
-from pipeline.util.integers import ENDLESS, Ints, PrefixSums, distinct, groups, offsets
+from pipeline.util.integers import ENDLESS, Ints, PrefixSums, distinct, groups, offsets, span
 from pipeline.util.memo import lazy
 
 Arrange = Callable[[int, Any], tuple[Ints, Ints]]
@@ -21,11 +21,25 @@ Arrange = Callable[[int, Any], tuple[Ints, Ints]]
 groups, and the number of members in each group."""
 
 
+Carry = Callable[[int, Any], tuple[Ints, Ints, Ints]]
+"""An `Arrange` that also gives the places of the rows which are to wait for the next window."""
+
+
 class Groups:
     """Each window's rows in groups, such as batches or packs, numbered across the windows."""
 
-    def __init__(self, census: CensusPlan, window: int, arrange: Arrange, context: Context) -> None:
-        self._census, self._window, self._arrange = census, window, arrange
+    def __init__(
+        self,
+        census: CensusPlan,
+        window: int,
+        arrange: Arrange,
+        context: Context,
+        carry: Carry | None = None,
+    ) -> None:
+        """With `carry`, only the last window goes through `arrange`."""
+        self._census, self._window = census, window
+        self._arrange, self._carry = arrange, carry
+        self._carried: dict[int, Ints] = {}
         self._recent = context.recent("groups", 24)
         self._sizes: dict[int, Ints] = {}
         self.repeats: dict[int, int] = {}  # in each window, the members that are further copies
@@ -66,10 +80,23 @@ class Groups:
         self.count(ENDLESS)
         return self._sums.bounds
 
+    def carried_into(self, number: int) -> Ints:
+        """The rows that earlier windows have left to one which has been counted."""
+        return self._carried.get(number, span(0, 0))
+
     def _arranged(self, number: int) -> tuple[Ints, Ints]:
-        facts = self._census.values(window_items(self._census, self._window, number))
-        entries, sizes = self._arrange(number, facts)
-        return entries, offsets(sizes)
+        census, first = self._census, number * self._window
+        rows = window_items(census, self._window, number)
+        if self._carry is None:
+            entries, sizes = self._arrange(number, census.values(rows))
+            return entries, offsets(sizes)
+        rows, end = np.append(self.carried_into(number), rows), first + self._window
+        if census.count(end + 1) > end:
+            entries, sizes, waiting = self._carry(number, census.values(rows))
+            self._carried[number + 1] = rows[waiting]
+        else:
+            entries, sizes = self._arrange(number, census.values(rows))
+        return rows[entries] - first, offsets(sizes)
 
     def _count(self, number: int, limit: int) -> int | None:
         rows = window_items(self._census, self._window, number)
@@ -89,10 +116,17 @@ class Regrouped(Selection):
     """Batches whose rows are chosen, window by window, from facts about them."""
 
     def __init__(
-        self, census: CensusPlan, window: int, arrange: Arrange, context: Context, **layout: Any
+        self,
+        census: CensusPlan,
+        window: int,
+        arrange: Arrange,
+        context: Context,
+        carry: Carry | None = None,
+        **layout: Any,
     ) -> None:
-        super().__init__(Windowed(census, window, context))
-        self._groups = Groups(census, window, arrange, context)
+        self._groups = Groups(census, window, arrange, context, carry)
+        self._windowed = Windowed(census, window, context, self._groups.carried_into)
+        super().__init__(self._windowed)
         self.layout, self.size_bound = census.layout.but(**layout), ENDLESS
 
     def count(self, limit: int) -> int:
@@ -109,13 +143,9 @@ class Regrouped(Selection):
         return self.upstream.size - count_rows(self) + sum(self._groups.repeats.values())
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        work, windows = (
-            super().read(positions, fetcher),
-            self._groups.windows(positions // self.layout.width),
-        )
-        repeating = [
-            number for number in distinct(windows).tolist() if self._groups.repeats[number]
-        ]
+        windows = self._groups.windows(positions // self.layout.width)
+        work = self._windowed.read_in(windows, self.locate(positions), fetcher)
+        repeating = [n for n in distinct(windows).tolist() if self._groups.repeats[n]]
         if not repeating:
             return work
         return partial(with_salted_copies, work, np.isin(windows, repeating), positions)

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.data.rows import Rows
-from pipeline.planning.layout import WINDOW_BYTES
 from pipeline.planning.plan import Work
 from pipeline.planning.plans import done
 from pipeline.util.integers import Ints
+from pipeline.util.sizes import SIZES
 
 
 class _Run(NamedTuple):
@@ -37,7 +37,7 @@ class KeptRows:
         counts = facts.to_numpy() if pa.types.is_integer(facts.type) else np.ones(len(rows))
         self._runs.append(_Run(positions, rows, counts != 0, rows.weight()))
         self._rows, self._bytes = self._rows + len(rows), self._bytes + self._runs[-1].weight
-        while self._rows > max(most_rows, 8192) or self._bytes > 2 * WINDOW_BYTES:
+        while self._rows > max(most_rows, 8192) or self._bytes > 2 * SIZES.window_bytes:
             oldest = self._runs.popleft()
             self._rows, self._bytes = self._rows - len(oldest.rows), self._bytes - oldest.weight
 

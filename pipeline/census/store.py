@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from pipeline.census import files as census_files
 from pipeline.census.files import CensusFiles, Header, total_of
 from pipeline.data import columns
 from pipeline.keys import KEYS
@@ -24,6 +23,7 @@ from pipeline.storage.reads import Hashes, Reads
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, distinct, find, groups, offsets, span
 from pipeline.util.memo import Guard
+from pipeline.util.sizes import SIZES
 from pipeline.util.warning import CostWarning, warn
 
 _MOST_BLOCKS = 1024  # in memory, of complete shards
@@ -51,7 +51,7 @@ class _Partial:
 
     def add(self, rows: Ints, facts: pa.Array, chosen: Ints) -> None:
         """Learn the facts of some rows, which are those at `chosen` among `facts`."""
-        width = census_files.BLOCK_ROWS
+        width = SIZES.census_block_rows
         for number, at in groups(rows // width):
             if number not in self._blocks:
                 size = min(width, self.size - number * width)
@@ -75,7 +75,7 @@ class _Partial:
     def known(self) -> np.ndarray:
         mask = np.zeros(self.size, bool)
         for number, (places, _) in self._blocks.items():
-            mask[number * census_files.BLOCK_ROWS :][: len(places)] = places >= 0
+            mask[number * SIZES.census_block_rows :][: len(places)] = places >= 0
         return mask
 
 
@@ -89,7 +89,7 @@ class Census:
         self._source, self._bounds, self._guard = source, source.shard_bounds, Guard()
         self._reads_index = fact.reads_index
         self._sizes = np.diff(self._bounds)
-        self._first_blocks = offsets(-(-self._sizes // census_files.BLOCK_ROWS))
+        self._first_blocks = offsets(-(-self._sizes // SIZES.census_block_rows))
         self._names: dict[int, str] = {}
         self._headers: dict[int, Header | None] = {}
         self._partial: dict[int, _Partial] = {}  # the most recently used last
@@ -125,7 +125,7 @@ class Census:
     def at(self, positions: Ints) -> pa.Array:
         """The facts of these rows."""
         shards, rows = find(self._bounds, positions)
-        numbers, within = np.divmod(rows, census_files.BLOCK_ROWS)
+        numbers, within = np.divmod(rows, SIZES.census_block_rows)
         parts: list[pa.Array] = []
         places, unknown = [], np.ones(len(positions), bool)
         with self._guard:
@@ -241,7 +241,7 @@ class Census:
         inside = np.flatnonzero(beyond)
         shards, rows = find(self._bounds, positions[inside])
         for at, shard, row in zip(inside.tolist(), shards.tolist(), rows.tolist(), strict=True):
-            number, stop = divmod(row, census_files.BLOCK_ROWS)
+            number, stop = divmod(row, SIZES.census_block_rows)
             with self._guard:
                 facts = self._block(shard, number)[stop - beyond[at] : stop]
             found[at] += total_of(facts)

@@ -7,9 +7,8 @@ import numpy as np
 from pipeline.data.rows import Rows
 from pipeline.data.spans import scattered
 from pipeline.util.integers import Ints, find, offsets
+from pipeline.util.sizes import SIZES
 
-# Joining pieces makes taking rows cheap. The limit keeps string offsets far below 32 bits.
-_SEGMENT_BYTES = 128 * 2**20
 _MOST_SCATTERED_PIECES = 1024  # each adds to the cost of every take
 
 
@@ -66,7 +65,7 @@ def _joined(stack: list[Rows]) -> list[Rows]:
     while stack:
         joined = [stack.pop()]
         size = joined[0].weight()
-        while stack and (size := size + stack[-1].weight()) <= _SEGMENT_BYTES:
+        while stack and (size := size + stack[-1].weight()) <= SIZES.segment_bytes:
             joined.append(stack.pop())
         segments.append(Rows.concat(joined))
     return segments

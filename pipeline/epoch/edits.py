@@ -69,7 +69,9 @@ def are_harmless(edits: Sequence[Edit], whole: Schedule, legs: tuple[Leg, ...], 
         memory=memory, saved_facts=saved_facts, may_read=False, activity=Activity()
     )
     try:
-        _plan_again(elastic.schedule_of(whole.stages, context, legs), steps)
+        _plan_again(
+            Schedule(whole.stages, context, elastic.bind(whole.stages, context, legs)), steps
+        )
     except WorkNeededError:
         return False
     return True

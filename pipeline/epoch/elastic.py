@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.remainder import remainder, turns_in
@@ -15,6 +16,7 @@ from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan
 from pipeline.planning.plans import Slice, Steerable
 from pipeline.planning.shape import Shape
+from pipeline.planning.spread import Spread, spreading
 from pipeline.stage.base import Stage
 
 
@@ -40,7 +42,40 @@ def bind(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) 
 
 def schedule_of(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) -> Schedule:
     """The schedule of an epoch, or of what is left of it after some legs."""
-    return Schedule(stages, context, bind(stages, context, legs))
+    chain = functools.cache(bind(stages, context, legs))
+    if _is_spread(Shape(stages), context, chain(context.rank)):
+        return Schedule(stages, context, _spread_out(chain, context))
+    return Schedule(stages, context, chain)
+
+
+def _is_spread(shape: Shape, context: Context, plans: Sequence[Plan]) -> bool:
+    """Whether a rank may run out of batches before the others, and is then to cut its last ones."""
+    if context.world_size == 1 or not shape.is_even or shape.gather:
+        return False
+    last = plans[shape.final_limit - 1]
+    if last.endless or last.layout.remainder not in ("keep", "ragged"):
+        return False
+    places = [place for place, _ in shape.find(nodes.Group)]
+    return bool(places) and spreading(context.but(path=(*context.path, places[0]))).value
+
+
+def _spread_out(chain: Chain, context: Context) -> Chain:
+    @functools.cache
+    def steps() -> int:
+        own = chain(context.rank)[-1]
+        if own.size == own.size_bound:  # so no other rank has more
+            return own.size
+        return max(chain(rank)[-1].size for rank in range(context.world_size))
+
+    return lambda rank: [*chain(rank)[:-1], Spread(chain(rank)[-1], steps)]
+
+
+def spread_to(schedule: Schedule, steps: int) -> int:
+    """`Leg.spread_to` for the first steps of a schedule."""
+    if not steps or not isinstance(schedule.plan, Spread) or steps >= schedule.steps:
+        return 0
+    plans: list[Any] = schedule.plans
+    return schedule.steps if any(plan.is_inside(steps) for plan in plans) else 0
 
 
 def _in_updates(shape: Shape, context: Context, legs: tuple[Leg, ...]) -> Chain:
@@ -95,6 +130,7 @@ def leg_of(schedule: Schedule, steps: int) -> Leg:
         rows = taken * (updates.virtual.shape.batch_size or 1)
     else:
         leg = Leg(schedule.context.world_size, schedule.shape.batch_size, steps)
+        leg = leg._replace(spread_to=spread_to(schedule, steps))
         rows = steps * (leg.batch_size or 1)
     source = schedule.chain(schedule.context.rank)[0]
     if not isinstance(source, Steerable) or obstacle(schedule):

@@ -24,6 +24,7 @@ class Leg(NamedTuple):
     steps: Any  # for a source of a mix, it may be a tuple with a number for each rank
     mixed: Any = None  # what a named mix gave: its `Steerable.progress`
     taken: int = 0  # where steps are updates, the items that they took of each virtual rank
+    spread_to: int = 0  # if it ended among batches that a `Spread` had cut, that one's steps
 
     def steps_of(self, rank: int) -> int:
         """The steps that a rank took."""

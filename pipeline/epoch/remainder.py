@@ -22,10 +22,11 @@ from pipeline.epoch.legs import Joined, Leg, Run, Turns, between
 from pipeline.epoch.schedule import Chain, bind_ranks, on_rank
 from pipeline.planning import nodes
 from pipeline.planning.context import Context
-from pipeline.planning.plan import Plan
+from pipeline.planning.plan import Plan, count_rows
 from pipeline.planning.plans import Slice
 from pipeline.planning.shape import Shape
 from pipeline.planning.shares import EqualRun, EveryNth
+from pipeline.planning.spread import Spread
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS
 
@@ -57,6 +58,8 @@ class _Remainder:
             raise self._refusal(
                 self._shape.split_place, "its ranks do not keep step", "Use even=True"
             )
+        if cut := [number for number, leg in enumerate(self._legs) if leg.spread_to]:
+            return self._of_streams(cut[-1])  # no other way knows of batches that were cut
         if self._legs[-1].mixed is not None:  # a named mix knows where each of its sources is
             return bind_ranks(self._stages, self._context.but(legs=self._legs))
         plans = bind_ranks(self._stages, self._context)(self._context.rank)
@@ -65,7 +68,7 @@ class _Remainder:
         if self._took_a_prefix():
             return self._before_split(plans)
         self._require_whole_items(plans[-1])
-        return self._of_endless_streams() if self._is_endless else self._of_streams()
+        return self._of_endless_streams() if self._is_endless else self._of_streams(0)
 
     # What remains before the split.
 
@@ -116,23 +119,30 @@ class _Remainder:
     def _dealt_stages(self) -> Sequence[object]:
         return self._stages[: self._batch] if self._ends_in_runs else self._stages
 
-    def _of_streams(self) -> Chain:
-        """Join the tails of the first leg's streams, and cut them into equal runs."""
-        first, *later = self._legs
-        last = len(self._dealt_stages) - 1
+    def _of_streams(self, start: int) -> Chain:
+        """Join the tails of the streams of one of the legs, and cut them into equal runs."""
+        first, *later = self._legs[start:]
         then = self._context.but(world_size=first.world_size, rank=0, peer=True)
-        chain = bind_ranks(self._stages[: last + 1], then)
-        origins = [chain(rank)[last] for rank in range(first.world_size)]
-        taken = self._taken(first, self._ends_in_runs)
-        runs = [[Run(rank, 0, plan.size)] for rank, plan in enumerate(origins)]
-        tails = [run for own in runs for run in between(own, taken, ENDLESS)]
+        shape = Shape(self._shape.with_batch_size(first.batch_size))
+        chains = list(map(remainder(shape, then, self._legs[:start]), range(first.world_size)))
+        origins = [plans[-1] for plans in chains]
+        if first.spread_to:
+            origins = [Spread(plan, lambda: first.spread_to) for plan in origins]
+        last = len(self._dealt_stages) - 1
+        if self._ends_in_runs:
+            starts = [count_rows(plan, 0, first.steps_of(0)) for plan in origins]
+            origins = [plans[last] for plans in chains]
+        else:
+            starts = [self._taken(first, in_rows=False)] * len(origins)
+        tails = [Run(rank, start, origins[rank].size) for rank, start in enumerate(starts)]
+        tails = [run for run in tails if run.start < run.stop]
         for leg in later:
             shares = _equal_runs(tails, origins, leg.world_size)
             taken = self._taken(leg, self._ends_in_runs)
             runs = [between(tails, *share.bounds) for share in shares]
             tails = [run for own in runs for run in between(own, taken, ENDLESS)]
         shares = _equal_runs(tails, origins, self._context.world_size)
-        return self._ending_in(chain(0)[:last], shares.__getitem__)
+        return self._ending_in(chains[0][:last], shares.__getitem__)
 
     def _of_endless_streams(self) -> Chain:
         """The first leg's streams go on, as virtual ranks do, and take turns in one stream."""

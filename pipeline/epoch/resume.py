@@ -3,8 +3,8 @@
 torch.distributed.checkpoint flattens dicts, and lists that hold dicts, into keys, and loads only
 the keys that a fresh state has. So every state has the same keys as one of version 1 with a single
 leg, and all else is in `order`, which holds no dict. It lists: the stages that order rows, the
-earlier legs, what a named mix has given in this leg, `Position.ended`, this leg's `Leg.taken`, and
-the run's journal.
+earlier legs, what a named mix has given in this leg, `Position.ended`, this leg's `Leg.taken`, the
+run's journal, and this leg's `Leg.spread_to`.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ class _EarlierLeg(NamedTuple):
     steps: _Count
     mixed: _Mixed = None
     taken: _Count = 0
+    spread_to: _Count = 0
 
 
 class _Order(NamedTuple):
@@ -63,6 +64,7 @@ class _Order(NamedTuple):
     ended: list[_EarlierLeg]
     taken: _Count = 0
     journal: str = ""
+    spread_to: _Count = 0
 
 
 class _StoredLeg(msgspec.Struct, forbid_unknown_fields=True):
@@ -144,7 +146,7 @@ def save(position: Position, schedules: Schedules) -> dict[str, Any]:
         stages[0] += position.retired
     journal = schedules(*position.course).context.journal
     ended = () if position.step else position.ended
-    rest = [stages, position.legs, now.mixed, ended, now.taken, journal.text]
+    rest = [stages, position.legs, now.mixed, ended, now.taken, journal.text, now.spread_to]
     return {
         "version": FORMAT,
         "epoch": position.epoch,
@@ -209,7 +211,7 @@ def load(
         raise _damaged("it says what a named mix has given, and the recipe has none")
     retired = _retired(saved[0], schedule) if is_mix else ()
     start = Position(epoch, retired=retired, ended=ended, settings=fitting.settings)
-    position = _after(start, legs, schedule, how)
+    position = _after(start, legs, schedules, how)
     if ended and changes and not is_under_way:
         earlier = start._replace(epoch=epoch - 1, ended=())
         position = _if_unfinished(earlier, ended, schedules, how) or position._replace(ended=())
@@ -218,7 +220,9 @@ def load(
 
     if fitting.edits:
         whole = schedules(position.epoch, (), position.settings)
-        if not edits.are_harmless(fitting.edits, whole, position.legs, position.step):
+        # Where a rank's last batches are cut depends on all the rows, and not only on those used.
+        is_cut = legs[-1].spread_to or elastic.spread_to(schedules(*position.course), position.step)
+        if is_cut or not edits.are_harmless(fitting.edits, whole, position.legs, position.step):
             raise edits.refusal(fitting.edits, fitting.advice)
     if position.legs and not is_mix and not schedule.updates:
         _require_possible(position, schedules)
@@ -237,15 +241,15 @@ def _changes(
 ) -> tuple[list[str], _Changed]:
     """How a recipe differs from a state in what may change. Raises if it differs otherwise."""
     stages = _ordering(schedule)
-    changes = _take_changes(saved, stages, schedule.shape, fitting)
+    limited = _take_changes(saved, stages, schedule.shape, fitting)
     if difference := fitting.difference(saved, stages):
         raise ValueError(f"The state {difference}. {fitting.advice}{_REMEDY}")
     mixed, resized = order.changes(saved[:1], stages[:1]), order.changes(saved[1:], stages[1:])
-    changes += mixed + resized
+    changes = limited + mixed + resized
     same_ranks = not schedule.updates and leg.world_size == schedule.context.world_size
     if same_ranks and leg.batch_size != schedule.shape.batch_size:
         changes.append(f"Batch({leg.batch_size}), which is now {schedule.traits.batched}")
-    return changes, _Changed(bool(mixed), bool(resized))
+    return changes, _Changed(bool(mixed), bool(resized), bool(limited))
 
 
 def _retired(saved_mix: list[Any], schedule: Schedule) -> tuple[Any, ...]:
@@ -279,9 +283,9 @@ def _parse(state: Mapping[str, Any]) -> tuple[int, list[Any], tuple[Leg, ...], t
     try:
         plain = json.loads(json.dumps(dict(state), default=lambda number: number.tolist()))
         stored = msgspec.convert(legacy.upgraded(plain), _Stored)
-        saved, earlier, mixed, ended, taken, _ = stored.order
+        saved, earlier, mixed, ended, taken, _, spread_to = stored.order
         *legs, last = *(Leg(*leg) for leg in earlier), *(leg.as_leg() for leg in stored.legs)
-        legs.append(last._replace(mixed=mixed, taken=taken))
+        legs.append(last._replace(mixed=mixed, taken=taken, spread_to=spread_to))
         ended_legs = tuple(Leg(*leg) for leg in ended)
         for name, *options in saved:
             msgspec.convert((name, options), tuple[str, list[tuple[str, Any]]])
@@ -332,24 +336,40 @@ class _Changed(NamedTuple):
 
     mix: bool
     updates: bool
+    limit: bool
 
 
-def _after(start: Position, legs: tuple[Leg, ...], schedule: Schedule, how: _Changed) -> Position:
+def _after(start: Position, legs: tuple[Leg, ...], schedules: Schedules, how: _Changed) -> Position:
     """The position after some legs. The last goes on unless the ranks, a size or the mix differ."""
-    last = legs[-1]
-    if how.mix and any(leg.steps and leg.mixed is None for leg in legs):
-        stage, why, instead = elastic.obstacle(schedule) or (None, None, None)
+    last, whole = legs[-1], schedules(start.epoch, (), start.settings)
+    if how.mix:
+        _require_changeable_mix(legs, whole)
+    going_on = start._replace(legs=legs[:-1], step=last.steps)
+    is_new = how.mix or how.updates or last[:2] != elastic.leg_of(whole, 0)[:2]
+    if how.limit and not is_new:  # a rank's last batches may now be cut in other places
+        is_new = elastic.spread_to(schedules(*going_on.course), last.steps) != last.spread_to
+    if is_new and last.steps:
+        return start._replace(legs=legs)
+    return going_on
+
+
+def _require_changeable_mix(legs: tuple[Leg, ...], schedule: Schedule) -> None:
+    obstacle = elastic.obstacle(schedule)
+    if obstacle and any(leg.steps for leg in legs):
+        stage, why, instead = obstacle
         raise ValueError(f"The mix cannot change mid-epoch, because of {stage}: {why}. {instead}.")
-    if any(how) or last[:2] != elastic.leg_of(schedule, 0)[:2]:
-        return start._replace(legs=legs if last.steps else legs[:-1])
-    return start._replace(legs=legs[:-1], step=last.steps)
+    if any(leg.spread_to for leg in legs):
+        raise ValueError(
+            "The mix cannot change in the last steps of an epoch, over which the ranks share out "
+            "their rows. Finish the epoch with the mix that it had."
+        )
 
 
 def _if_unfinished(
     start: Position, legs: tuple[Leg, ...], schedules: Schedules, how: _Changed
 ) -> Position | None:
     """The position after the legs of a finished epoch, if the run has been made longer."""
-    position = _after(start, legs, schedules(start.epoch, (), start.settings), how)
+    position = _after(start, legs, schedules, how)
     schedule = schedules(*position.course)
     return position if schedule.steps_before(position.step + 1) > position.step else None
 

@@ -25,6 +25,8 @@ SETTINGS = {
     "checks shares": False,
     "keeps fractions": False,
     "passes count as epochs": False,
+    "shares last rows": False,
+    "carries rows over": False,
 }
 """The value that each `Setting` had before states held it. They have always held the window."""
 

@@ -12,19 +12,18 @@ from pipeline.data.media import Media
 from pipeline.data.rows import Item, Rows, require_columns
 from pipeline.util.integers import Ints, span
 from pipeline.util.memo import Record
+from pipeline.util.sizes import SIZES
 
 Batches = Callable[[slice, Any], Item]
 """Makes the batch for a run of some rows, given which of them are real."""
 
 WINDOW_ROWS = 65_536
-WINDOW_BYTES = 256 * 2**20
-_PIECE_ROWS = 4096
 _PIECE_BYTES = 4 * 2**20
 
 
 def piece_rows(row_bytes: int) -> int:
     """How many rows of this size to decode at a time."""
-    return min(max(_PIECE_BYTES // max(row_bytes, 1), 1), _PIECE_ROWS)
+    return min(max(_PIECE_BYTES // max(row_bytes, 1), 1), SIZES.piece_rows)
 
 
 class Padding(NamedTuple):
@@ -102,5 +101,5 @@ class Layout(Record):
 
     def window(self, most: int = WINDOW_ROWS) -> int:
         """How many rows to hold at once. It goes by powers of two, so rough sizes agree."""
-        rows = min(most, 1 << max(WINDOW_BYTES // self.row_bytes, 1).bit_length() - 1)
+        rows = min(most, 1 << max(SIZES.window_bytes // self.row_bytes, 1).bit_length() - 1)
         return max(rows // self.window_parts, 1)

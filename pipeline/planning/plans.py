@@ -288,9 +288,8 @@ class Mapped(Plan):
         """The census does not run this change, which then must leave the fact's columns alone."""
         if fact.key not in self._avoided:
             self._avoided.add(fact.key)
-            self.change_by(
-                partial(sparing, self.change, self.content_key, fact.stage, fact.columns)
-            )
+            names = fact.columns or ()
+            self.change_by(partial(sparing, self.change, self.content_key, fact.stage, names))
 
 
 def _measure_changed(

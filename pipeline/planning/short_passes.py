@@ -23,9 +23,9 @@ from pipeline.planning.shape import Shape
 from pipeline.util import jobs
 from pipeline.util.integers import ENDLESS, Ints, runs, span
 from pipeline.util.memo import Recent
+from pipeline.util.sizes import SIZES
 
 _MOST_ROWS_A_RANK = 256
-_MOST_ROWS = 4096
 _MOST_BYTES = 16 * 2**20
 _REMEMBERED_PASSES = 2**15
 
@@ -34,7 +34,9 @@ def passes_of(first: Plan, times: int, context: Context, start: int = 0) -> Pass
     """The quicker kind of plan for the stages in `context.upstream`, over and over."""
     stages, layout = context.upstream, first.layout
     traits = stages[-1]._upstream_traits(context)
-    most = min(_MOST_ROWS_A_RANK * (context.world_size if layout.split else 1), _MOST_ROWS)
+    most = min(
+        _MOST_ROWS_A_RANK * (context.world_size if layout.split else 1), SIZES.short_pass_rows
+    )
     is_short = layout.source_rows <= min(most, _MOST_BYTES // layout.row_bytes)
     is_plain = not (traits.random or traits.batched or traits.endless or traits.multiplied)
     is_worth_it = times == ENDLESS and is_short and is_plain and traits.reshuffled

@@ -20,10 +20,8 @@ from pipeline.scanning.scan import Scan
 from pipeline.scanning.windows import Windowed
 from pipeline.util.integers import ENDLESS, Ints, ceil_div, groups, offsets, runs, span
 from pipeline.util.memo import Once
+from pipeline.util.sizes import SIZES
 
-_REQUEST_ROWS = 16_384  # enough for Python's cost per request to vanish
-_COSTLY_REQUEST_ROWS = 1024  # where each row is tokenized, or becomes a dict
-_PYTHON_REQUEST_ROWS = 128  # few enough for a slow function to deliver smoothly
 _REQUEST_BYTES = 16 * 2**20
 _SMALL_REQUEST_BYTES = 2 * 2**20  # for a slow function
 _MEASURED_REQUEST_BYTES = 4 * 2**20  # of each stream whose rows are yet to be measured
@@ -61,7 +59,11 @@ def is_measuring_slowly(schedule: Schedule) -> bool:
 def request_size(schedule: Schedule) -> tuple[int, int]:
     """The most rows and bytes to fetch and make at a time."""
     traits, layout = schedule.traits, schedule.layout
-    rows = _REQUEST_ROWS if traits.batched and not traits.tokenizing else _COSTLY_REQUEST_ROWS
+    rows = (
+        SIZES.request_rows
+        if traits.batched and not traits.tokenizing
+        else SIZES.costly_request_rows
+    )
     if layout.media:  # its pixels are many times what is fetched, so one batch is enough
         return 1, _SMALL_REQUEST_BYTES
     slow = traits.by_row or layout.python
@@ -70,7 +72,7 @@ def request_size(schedule: Schedule) -> tuple[int, int]:
         updates, rank = schedule.updates, schedule.context.rank
         streams = len(updates.virtual.read_by(rank)) if updates else 1
         size = min(streams * _MEASURED_REQUEST_BYTES, size)
-    return max(min(_PYTHON_REQUEST_ROWS if slow else rows, size // layout.row_bytes), 1), size
+    return max(min(SIZES.python_request_rows if slow else rows, size // layout.row_bytes), 1), size
 
 
 def requests(

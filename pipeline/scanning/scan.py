@@ -11,6 +11,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,11 @@ from pipeline.planning.plans import done, woven
 from pipeline.scanning.shards import Cursor, Shards
 from pipeline.util.integers import Ints, distinct, find, groups
 from pipeline.util.memo import Once, lazy
-
-_CURSOR_BYTES = 160 * 2**20  # for all sources together, unless their windows hold more
+from pipeline.util.sizes import SIZES
 
 _Lane = tuple[int, int]  # the number of a stream, and of a lane in it
+_Pieces = dict[Shards, list[Rows]]
+_Buffers = dict[Shards, RowBuffer]
 _Made = dict[int, tuple[Work, int]]  # position -> the work that makes it, and its row there
 
 
@@ -80,9 +82,14 @@ class Scan:
         for task, pieces in zip(tasks, spread(lambda task: self._read(*task), tasks), strict=True):
             decoded[task[0]] += pieces
             self._cursor_bytes += task[1][task[2]].weight if task[4] else 0
-        if self._cursor_bytes > _CURSOR_BYTES:
+        if self._cursor_bytes > SIZES.cursor_bytes:
             self._keep_budget()
         return decoded
+
+    def kept(self, key: Any, owner: Any) -> Any:
+        """What is kept under a key for this owner, or else None."""
+        theirs, value = self._slots.get(key, (None, None))
+        return value if theirs == owner else None
 
     def slot(self, key: Any, owner: Any, make: Callable[[], Any]) -> Any:
         """What is kept under a key, made anew if it was kept for another owner."""
@@ -112,7 +119,7 @@ class Scan:
         )
         cursors = sorted((c for each in lanes for c in each.values()), key=lambda c: c.passed)
         windows = sum(getattr(held, "weight", 0) for _, held in self._slots.values())
-        budget, total = max(_CURSOR_BYTES, windows), sum(cursor.weight for cursor in cursors)
+        budget, total = max(SIZES.cursor_bytes, windows), sum(cursor.weight for cursor in cursors)
         share = budget // 2 // max(len(cursors), 1)
         for cursor in cursors if total > budget else ():
             if total > budget * 3 // 4 and cursor.weight > share:
@@ -160,20 +167,29 @@ class _Streaming(RowFetcher):
         return self.scan.decode({(source, self.number): positions})[source]
 
     def window(self, windowed: Any, number: int) -> RowFetcher:
-        def load() -> dict[Shards, RowBuffer]:
-            wanted: dict[tuple[Shards, _Lane], list[Ints]] = defaultdict(list)
-            copied: dict[Shards, list[Rows]] = defaultdict(list)
-            fetched = self.scan.fetched
-            windowed.load(number, _Recording(self, wanted, copied))
-            pieces = self.scan.decode({key: np.concatenate(at) for key, at in wanted.items()})
-            for source in list(copied):
-                pieces[source] += copied.pop(source)
-            self.scan.fetched = fetched
-            return {source: RowBuffer(pieces[source]) for source in pieces}
-
         owner = (windowed.key, None) if windowed.holds_all else (windowed, number)
         key = windowed.key, None if windowed.holds_all else self.number
-        return self.scan.slot(key, owner, lambda: _Window(self.scan, load))  # type: ignore[no-any-return]
+        handed_on = None
+        if earlier := self.scan.kept(key, (windowed, number - 1)):
+            handed_on = earlier.copies(windowed.upstream, windowed.carried(number))
+            del earlier  # which has to be let go before the next is loaded
+        load = partial(self._load, windowed, number, handed_on)
+        window: RowFetcher = self.scan.slot(key, owner, lambda: _Window(self.scan, load))
+        return window
+
+    def _load(self, windowed: Any, number: int, handed_on: _Pieces | None) -> _Buffers:
+        """`handed_on` has the rows that are carried into the window, if they were in memory."""
+        wanted: dict[tuple[Shards, _Lane], list[Ints]] = defaultdict(list)
+        copied: _Pieces = defaultdict(list, handed_on or {})
+        fetched, recording = self.scan.fetched, _Recording(self, wanted, copied)
+        if handed_on is None and len(carried := windowed.carried(number)):
+            windowed.upstream.read(carried, recording)
+        windowed.load(number, recording)
+        pieces = self.scan.decode({key: np.concatenate(at) for key, at in wanted.items()})
+        for source in list(copied):
+            pieces[source] += copied.pop(source)
+        self.scan.fetched = fetched
+        return {source: RowBuffer(pieces[source]) for source in pieces}
 
     def lane(self, number: int) -> RowFetcher:
         return _Streaming(self.scan, (self.number[0], number))
@@ -256,6 +272,15 @@ class _Window(RowFetcher):
         rows = self._buffers[source].take(positions)
         self._scan.fetched += rows.weight()
         return rows
+
+    def copies(self, plan: Plan, positions: Ints) -> _Pieces | None:
+        """The source rows behind some rows of a plan, if this window has been loaded."""
+        if "_buffers" not in vars(self) or not len(positions):
+            return None
+        wanted = source_positions(plan, positions)
+        return {
+            s: [self._buffers[s].take(distinct(wanted[s]))] for s in wanted if s in self._buffers
+        }
 
     def share(self, key: Any, plan: Plan, positions: Ints, again: Any) -> Work:
         if plan not in self._made and len(self._made) > 64:  # an endless stream's earlier passes

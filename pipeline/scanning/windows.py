@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan, RowFetcher, Work, ancestry, row_positions
 from pipeline.planning.plans import woven
@@ -16,11 +18,21 @@ def window_items(plan: Plan, window: int, number: int) -> Ints:
 
 
 class Windowed(Plan):
-    """Keeps a window's source rows in memory, so that they can be asked for in any order."""
+    """Keeps a window's source rows in memory, so that they can be asked for in any order.
 
-    def __init__(self, upstream: Plan, window: int, context: Context) -> None:
+    `carried` gives, for a window's number, the rows of earlier windows that it holds as well.
+    """
+
+    def __init__(
+        self,
+        upstream: Plan,
+        window: int,
+        context: Context,
+        carried: Callable[[int], Ints] = lambda number: span(0, 0),
+    ) -> None:
         super().__init__(upstream)
         self.window, self.key, self._streams = window, context.path, context.streams
+        self.carried = carried
 
     @lazy
     def holds_all(self) -> bool:
@@ -36,12 +48,16 @@ class Windowed(Plan):
         return [plan for plan in plans if isinstance(plan, Shards) and not plan.inputs()]
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
-        numbers = list(groups(positions // (self.window * self.layout.width)))
+        return self.read_in(positions // (self.window * self.layout.width), positions, fetcher)
+
+    def read_in(self, windows: Ints, positions: Ints, fetcher: RowFetcher) -> Work:
+        """`read`, given the number of the window that holds each row."""
+        numbers = list(groups(windows))
         parts = [self.upstream.read(positions[at], fetcher.window(self, n)) for n, at in numbers]
         return woven(parts, [at for _, at in numbers])
 
     def load(self, number: int, fetcher: RowFetcher) -> None:
-        """Ask a fetcher for all the source rows of a window. No map runs."""
+        """Ask a fetcher for the source rows of a window's own items. No map runs."""
         if not self.holds_all:
             self.upstream.read(
                 row_positions(self, window_items(self, self.window, number)), fetcher

@@ -26,6 +26,7 @@ from pipeline.planning.plan import (
     count_rows,
 )
 from pipeline.planning.plans import Selection, with_salted_copies
+from pipeline.planning.spread import spreading
 from pipeline.scanning.windows import Windowed
 from pipeline.stage.failures import blame
 from pipeline.util.integers import ENDLESS, Ints, distinct, generator, seed_from
@@ -108,7 +109,8 @@ def arranged(census: CensusPlan, stage: Any, context: Context, width: int | None
         usual_rows=None if width else min(_USUAL_BATCH_ROWS, window),
         remainder="ragged",
     )
-    plan.order_key = {"window": option, "seed": seed, **census.marks}
+    spreads = spreading(context)
+    plan.order_key = {"window": option, "seed": seed, **census.marks, spreads.name: spreads}
     return plan
 
 

@@ -27,12 +27,11 @@ from pipeline.storage.folder import Folder
 from pipeline.storage.listing import BESIDE_SHARDS
 from pipeline.util import jobs
 from pipeline.util.integers import ceil_div, run_sizes, runs
+from pipeline.util.sizes import SIZES
 from pipeline.writing import records, values
 from pipeline.writing.making import Making
 
 _ENOUGH_PARTS = 32  # for ranks to share a small source, and for a kill to cost little
-_FEWEST_PART_ROWS = 1024
-_GROUP_ROWS = 8192
 _GROUP_BYTES = 16 * 2**20
 
 
@@ -93,7 +92,7 @@ class _Job:
         self._earlier = self._adopt_finished()
         # Parts keep their size, however many files are appended to the source.
         share = 1 << ceil_div(making.shards.size, _ENOUGH_PARTS).bit_length()
-        rows = min(max(share, _FEWEST_PART_ROWS), making.shards.layout.window())
+        rows = min(max(share, SIZES.written_part_rows), making.shards.layout.window())
         recipe = digest([key, {name: str(kind) for name, kind in self._stated.items()}])
         rows = self._earlier.part_rows if self._earlier else rows
         self.parts = list(self._parts(recipe, rows))
@@ -213,7 +212,8 @@ class _Job:
                         self._failures.report(list(made.marks.get(ERROR, [None])))
                 held += [made] if made is not None and len(made) else []
             is_full = (
-                sum(map(len, held)) >= _GROUP_ROWS or sum(map(Rows.weight, held)) >= _GROUP_BYTES
+                sum(map(len, held)) >= SIZES.written_block_rows
+                or sum(map(Rows.weight, held)) >= _GROUP_BYTES
             )
             if held and (is_full or source is None):
                 yield self._table(held)
@@ -329,7 +329,7 @@ def _parquet_file(path: Path, schema: pa.Schema) -> Iterator[Callable[[pa.Table]
 
         def append(table: pa.Table) -> None:
             wait()
-            pending.append(encoder.submit(writer.write_table, table, 2 * _GROUP_ROWS))
+            pending.append(encoder.submit(writer.write_table, table, 2 * SIZES.written_block_rows))
 
         yield append
         wait()

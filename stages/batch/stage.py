@@ -20,6 +20,7 @@ from pipeline.planning.context import Context
 from pipeline.planning.order import value_of
 from pipeline.planning.plan import Consumed, Plan, RowFetcher, Work
 from pipeline.planning.plans import then
+from pipeline.planning.spread import spreading
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import (
@@ -53,8 +54,9 @@ class Batch(Stage):
             texts or integers is a value, such as a row's hard negatives. Token ids, in a column
             whose name ends in `input_ids`, and other lists are one value.
         window: How far `dedup` and `by` may move a row. The default is that of `Shuffle`.
-        by: Columns in which all rows of a batch have one value. Each value has a last batch of its
-            own in each window.
+        by: Columns in which all rows of a batch have one value. What a window leaves over of a
+            value waits for the next, so each value has one last batch. If more than a window of
+            rows would wait, the values that have waited longest get a last batch at once.
 
     >>> from stages import FromIterable
     >>> rows = FromIterable(lambda: ({"x": x} for x in "aabbc"))
@@ -80,10 +82,6 @@ class Batch(Stage):
         if not isinstance(self.by, str):
             self._require_names("by")
 
-    @property
-    def _by(self) -> Sequence[str]:
-        return [self.by] if isinstance(self.by, str) else self.by or ()
-
     def _run_length(self) -> int | None:
         return None if self.dedup or self.by else self.size
 
@@ -98,15 +96,19 @@ class Batch(Stage):
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         if self._run_length():
-            return _Runs(upstream, self)
-        names: Any = (*(self.dedup or ()), *self._by) if self.by else self.dedup
+            return _Runs(upstream, self, context)
+        names: Any = (*(self.dedup or ()), *_names(self.by)) if self.by else self.dedup
         schema = upstream.layout.schema or pa.schema([])
         lists = [f.name for f in schema if f.name in (self.dedup or ()) and has_members(f)]
         key = _KeyOfMembers(names) if lists else ("keys", names)
         return _ByKeys(self._census(upstream, context, self._keys, names, key), self, context)
 
     def _keys(self, rows: Rows) -> pa.Array:
-        return hash_members(self.dedup or (), self._by, self, rows)
+        return hash_members(self.dedup or (), _names(self.by), self, rows)
+
+
+def _names(by: str | Sequence[str] | None) -> Sequence[str]:
+    return [by] if isinstance(by, str) else by or ()
 
 
 class _KeyOfMembers(NamedTuple):
@@ -125,10 +127,11 @@ class _KeyOfMembers(NamedTuple):
 class _Runs(Plan):
     """Positions need no translating: slot s of batch b is upstream row b * size + s."""
 
-    def __init__(self, upstream: Plan, stage: Batch) -> None:
+    def __init__(self, upstream: Plan, stage: Batch, context: Context) -> None:
         super().__init__(upstream)
         self.layout = upstream.layout.but(width=stage.size, remainder=stage.remainder)
-        self.order_key = {"remainder": stage.remainder}  # the size may change with the world size
+        spreads = spreading(context)
+        self.order_key = {"remainder": stage.remainder, spreads.name: spreads}  # size may change
         self.size_bound = self._batches(upstream.size_bound)
 
     def count(self, limit: int) -> int:
@@ -172,12 +175,15 @@ class _ByKeys(Regrouped):
         self._told: dict[str, Any] = context.once("warnings", dict)
         option = context.window(stage.window, _whole_batches(keys.layout.window(), stage.size))
         window = _whole_batches(value_of(option), stage.size)
-        super().__init__(
-            keys, window, self._arrange, context, width=stage.size, remainder=stage.remainder
-        )
+        spreads, carries = spreading(context), context.setting("carries rows over", True)
+        carry = functools.partial(self._carry, window) if stage.by and carries.value else None
+        layout = {"width": stage.size, "remainder": stage.remainder}
+        super().__init__(keys, window, self._arrange, context, carry, **layout)
         options = {"size": stage.size, "remainder": stage.remainder}
         options["window"] = window if stage.window else option
-        self.order_key = options | keys.marks | ({"by": stage.by} if stage.by else {})
+        self.order_key = options | keys.marks | {spreads.name: spreads}
+        if stage.by:
+            self.order_key |= {"by": stage.by, carries.name: carries}
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         work = super().read(positions, fetcher)
@@ -190,27 +196,49 @@ class _ByKeys(Regrouped):
         return {"why": why} if self.dropped_here else {}
 
     def _arrange(self, number: int, keys: Hashes) -> tuple[Ints, Ints]:
+        is_dropping = self._stage.remainder == "drop"
         if not self._stage.by:
-            return self._apart(number, keys)
-        count = len(self._stage._by)
-        kinds = np.unique(keys[:, -count:], return_inverse=True, axis=0)[1].ravel()
-        parts = [(rows, *self._apart(number, keys[rows, :-count])) for _, rows in groups(kinds)]
-        order = np.concatenate([rows[within] for rows, within, _ in parts])
-        sizes = np.concatenate([sizes for _, _, sizes in parts])
-        starts = offsets(sizes)[:-1]
-        earliest = np.argsort(order[starts], kind="stable")  # so that the values take turns
-        return order[runs(starts[earliest], sizes[earliest])], sizes[earliest]
+            return self._apart(number, keys, is_dropping)
+        each = self._by_value(keys)
+        return _in_turns([self._batches(number, keys, rows, is_dropping) for rows in each])
 
-    def _apart(self, number: int, keys: Hashes) -> tuple[Ints, Ints]:
+    def _carry(self, most: int, number: int, keys: Hashes) -> tuple[Ints, Ints, Ints]:
+        """The full batches of each value, and at most so many of the rows that are left over."""
+        made, left = [], []
+        for rows in self._by_value(keys):
+            order, sizes = self._batches(number, keys, rows, is_dropping=True)
+            made.append((order, sizes))
+            left.append(np.setdiff1d(rows, order, assume_unique=True))
+        waiting = sorted(filter(len, left), key=lambda rows: -int(rows[0]))  # the oldest is last
+        count = sum(map(len, waiting))
+        while count > most:
+            oldest = waiting.pop()
+            count -= len(oldest)
+            if self._stage.remainder != "drop":
+                made.append(self._batches(number, keys, oldest, is_dropping=False))
+        return *_in_turns(made), np.sort(np.concatenate([span(0, 0), *waiting]))
+
+    def _by_value(self, keys: Hashes) -> list[Ints]:
+        """The places of the rows that have each value in the `by` columns."""
+        count = len(_names(self._stage.by))
+        values = np.unique(keys[:, -count:], return_inverse=True, axis=0)[1].ravel()
+        return [rows for _, rows in groups(values)]
+
+    def _batches(
+        self, number: int, keys: Hashes, rows: Ints, is_dropping: bool
+    ) -> tuple[Ints, Ints]:
+        """Some rows of one value, batch by batch, and the batches' sizes."""
+        order, sizes = self._apart(number, keys[rows, : -len(_names(self._stage.by))], is_dropping)
+        return rows[order], sizes
+
+    def _apart(self, number: int, keys: Hashes, is_dropping: bool) -> tuple[Ints, Ints]:
         """Batches for some rows, in which no key repeats."""
         stage = self._stage
         if not stage.dedup:
             sizes = np.bincount(span(0, len(keys)) // stage.size)
-            sizes = sizes[sizes == stage.size] if stage.remainder == "drop" else sizes
+            sizes = sizes[sizes == stage.size] if is_dropping else sizes
             return span(0, int(sizes.sum())), sizes
-        order, sizes, commonest, count = arrange(
-            keys, stage.size, stage.remainder == "drop", number
-        )
+        order, sizes, commonest, count = arrange(keys, stage.size, is_dropping, number)
         if count > ceil_div(len(keys), stage.size) and not self._told:
             self._told["unnamed"] = commonest
             effect = "rows are dropped" if stage.remainder == "drop" else "batches are smaller"
@@ -220,6 +248,14 @@ class _ByKeys(Regrouped):
                 f"for a batch each, so {effect}. Use a smaller size, or filter that key.",
             )
         return order, sizes
+
+
+def _in_turns(made: Sequence[tuple[Ints, Ints]]) -> tuple[Ints, Ints]:
+    """The batches of several values in the order of their first rows, so that values take turns."""
+    order, sizes = (np.concatenate(each) for each in zip(*made, strict=True))
+    starts = offsets(sizes)[:-1]
+    earliest = np.argsort(order[starts], kind="stable")
+    return order[runs(starts[earliest], sizes[earliest])], sizes[earliest]
 
 
 def _whole_batches(rows: int, size: int) -> int:

@@ -28,6 +28,7 @@ from pipeline.storage.seals import checksum, seal_json, unseal_json
 from pipeline.storage.systems import locate
 from pipeline.util import jobs
 from pipeline.util.integers import span
+from pipeline.util.sizes import SIZES
 from pipeline.util.warning import CostWarning, warn
 from stages.cache.objects import to_stored
 from stages.files.file_set import Shard
@@ -37,14 +38,12 @@ from stages.files.read_arrow import Arrow
 FORMAT = 3
 INDEX = "__index__"
 _FOLDER = f"v{FORMAT}"
-_BATCH_ROWS = 1024
 _BATCH_BYTES = 8 * 2**20
-_PART_BATCHES = 256
 
 
 def batch_rows(row_bytes: int) -> int:
     """How many source rows of this size make a row group."""
-    return min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_ROWS)
+    return min(max(_BATCH_BYTES // row_bytes, 1), SIZES.cache_block_rows)
 
 
 class Parts:
@@ -104,7 +103,9 @@ class Parts:
             self.folder.write(f"{part.name}.json", seal_json(listed, part.name))
 
     def _named(self, keys: Keys) -> list[Part]:
-        return keys.of_parts(self._plan, self._stage.version, _PART_BATCHES * self._batch_rows)
+        return keys.of_parts(
+            self._plan, self._stage.version, SIZES.cache_part_blocks * self._batch_rows
+        )
 
     def _shards(self, part: Part, entries: Entries | None) -> list[Shard] | None:
         shards = []
@@ -124,7 +125,7 @@ class Parts:
     def _batches_in(self, entries: Entries) -> Iterator[pa.RecordBatch]:
         for file, footer, _ in self._shards(self.all[0], entries) or ():
             for group in range(len(footer.groups)):
-                yield from Arrow().batches(file, footer, group, None, _BATCH_ROWS)
+                yield from Arrow().batches(file, footer, group, None, SIZES.cache_block_rows)
 
     def _batches(self, part: Part) -> Iterator[pa.RecordBatch]:
         with contextlib.closing(Scan()) as scan:

@@ -17,13 +17,13 @@ from pipeline.data.columns import unchunked
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.util.integers import Ints
+from pipeline.util.sizes import SIZES
 from stages.files.foreign import BadFileError
 from stages.files.streams import pooled
 
 BLANK = b"\xef\xbb\xbf \t\r\n"  # with a byte-order mark
 
 _MOST_LINE_BYTES = 2**27
-_STEP_BYTES = 2**19
 _NEWLINE = re.compile(b"\n")
 _PARSED_BYTES = 2**17  # at a time, so that Arrow's parser reuses its memory
 _CACHED_BYTES = 2**20  # compared at a time, so that the answers stay in the processor's cache
@@ -115,7 +115,7 @@ class Lines(NamedTuple):
 
 def chunks(file: File, stream: Any, least: int = 1) -> Iterator[Lines]:
     """A stream's lines, at `least` so many bytes at a time. Each chunk overwrites the last."""
-    line, room = 1, pooled(least + 2 * _STEP_BYTES)
+    line, room = 1, pooled(least + 2 * SIZES.json_step_bytes)
     while end := stream.readinto(room[:least]):
         end += stream.readinto(room[end : _end_of_last_step(room[:end])])
         rest = b"" if room[end - 1] == ord("\n") else stream.readline(_MOST_LINE_BYTES)
@@ -132,9 +132,9 @@ def chunks(file: File, stream: Any, least: int = 1) -> Iterator[Lines]:
 def _end_of_last_step(content: memoryview) -> int:
     """A chunk is made of steps, each with the rest of its line. A shuffle's order depends on it."""
     start = 0
-    while found := _NEWLINE.search(content, start + _STEP_BYTES - 1):
+    while found := _NEWLINE.search(content, start + SIZES.json_step_bytes - 1):
         start = found.end()
-    return start if start == len(content) else start + _STEP_BYTES
+    return start if start == len(content) else start + SIZES.json_step_bytes
 
 
 def parse(line: bytes) -> dict[str, Any]:

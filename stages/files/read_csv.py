@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
+from pipeline.util.sizes import SIZES
 from stages.files.csv_header import Header, Sample, Stated, header_of
 from stages.files.csv_quoting import Dialect, Quotes, QuotingError
 from stages.files.csv_rows import are_empty, blocks, parse
@@ -20,7 +21,7 @@ from stages.files.footers import Footer, Format, decode_schema, encode_schema, s
 from stages.files.foreign import BadFileError, diagnosis, undecodable
 from stages.files.schemas import unify
 from stages.files.source import FileSource
-from stages.files.streams import GROUP_BYTES, UTF_8, encoding_named, opened, part_of
+from stages.files.streams import UTF_8, encoding_named, opened, part_of
 
 _PYTHON_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _FOREIGN = re.compile(rb'.*\x00|\s*(\{\s*"|\[\s*\{|<!DOCTYPE|<html|version https://git-lfs)', re.S)
@@ -173,7 +174,9 @@ class Csv(Format):
         spare = 0  # the empty rows at the end
         with opened(file, self._options.encoding) as stream:
             line, wanted = 1 + stream.read(header.start).count(b"\n"), set(header.names)
-            for content, texts in blocks(file.name, stream, header, wanted, GROUP_BYTES, line):
+            for content, texts in blocks(
+                file.name, stream, header, wanted, SIZES.block_bytes, line
+            ):
                 content.decode()
                 count = len(next(iter(texts.values())))
                 quotes.check(content, count, line)
@@ -251,7 +254,7 @@ class Csv(Format):
             return
         with opened(file, self._options.encoding) as stream:
             stream.read(header.start)
-            for _, texts in blocks(file.name, stream, header, names, GROUP_BYTES // 8):
+            for _, texts in blocks(file.name, stream, header, names, SIZES.block_bytes // 8):
                 yield texts
 
     def has_whole_blocks(self, footer: Footer) -> bool:

@@ -17,13 +17,13 @@ from pipeline.storage.retry import unsigned
 from pipeline.util import jobs
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
+from pipeline.util.sizes import SIZES
 from stages.files.file_set import Files, Shard
 from stages.files.footers import Format
 from stages.files.foreign import BadFileError
 from stages.files.source import FileSource
 
 _TYPES = {"path": pa.string(), "folder": pa.string(), "bytes": pa.large_binary()}
-_BLOCK_FILES = 16  # few, since a folder's neighbours tend to have one label
 _SHARD_BLOCKS = 256
 
 
@@ -71,10 +71,12 @@ class _Folder(Files):
 
     def sizes(self) -> Sequence[int]:
         count = len(self._found)
-        return [min(count - start, _BLOCK_FILES) for start in range(0, count, _BLOCK_FILES)]
+        return [
+            min(count - start, SIZES.block_files) for start in range(0, count, SIZES.block_files)
+        ]
 
     def read(self, block: int, columns: Sequence[str] | None) -> Iterator[pa.RecordBatch]:
-        rows = range(len(self._found))[block * _BLOCK_FILES : (block + 1) * _BLOCK_FILES]
+        rows = range(len(self._found))[block * SIZES.block_files : (block + 1) * SIZES.block_files]
         step = piece_rows(max(self._found[row].file.size or 0 for row in rows))
         for start in range(0, len(rows), step):
             yield self._rows(rows[start : start + step], columns)
@@ -91,7 +93,7 @@ class _Folder(Files):
 
     def in_shard(self, number: int) -> list[Found]:
         """The files that make a shard."""
-        size = _SHARD_BLOCKS * _BLOCK_FILES
+        size = _SHARD_BLOCKS * SIZES.block_files
         return self._found[number * size : (number + 1) * size]
 
     def describe(self) -> Mapping[str, Any]:

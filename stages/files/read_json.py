@@ -15,13 +15,14 @@ from pipeline.storage.files import File
 from pipeline.storage.listing import BESIDE_JSON
 from pipeline.util.integers import offsets
 from pipeline.util.memo import Recent
+from pipeline.util.sizes import SIZES
 from stages.files.footers import Footer, Format, by_group, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
 from stages.files.json_arrays import as_lines, opened_as_lines
 from stages.files.json_lines import BLANK, Lines, by_key, chunks, parse
 from stages.files.schemas import union
 from stages.files.source import FileSource
-from stages.files.streams import GROUP_BYTES, part_of
+from stages.files.streams import part_of
 
 _MOST_KEYS = 10_000
 _PLAIN_NAME = re.compile(r"[\w .-]*", re.ASCII)
@@ -64,7 +65,7 @@ class _JsonLines(Format):
         edges, types, last = [0, 1], dict.fromkeys(self._columns, pa.null()), None
         with opened_as_lines(file) as (stream, places):
             _require_lines(file, stream)
-            for lines in chunks(file, stream, GROUP_BYTES):
+            for lines in chunks(file, stream, SIZES.block_bytes):
                 types |= dict.fromkeys(self._keys(lines, types, first=not any(sizes)), OBJECTS)
                 sizes.append(len(lines.starts))
                 edges += edges[-2] + len(lines.content), lines.following

@@ -16,14 +16,15 @@ from pipeline.storage.files import File
 from pipeline.storage.listing import Found
 from pipeline.util.integers import Ints
 from pipeline.util.memo import Recent
+from pipeline.util.sizes import SIZES
 from stages.files.footers import Footer, Format, by_group, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
 from stages.files.schemas import union
 from stages.files.source import FileSource
-from stages.files.streams import GROUP_BYTES, opened
+from stages.files.streams import opened
 from stages.files.tar_samples import KEY, Sample, piece_of, pieces_in, samples_in
 
-_MOST_BYTES_READ_WHOLE = 2 * GROUP_BYTES
+_MOST_BYTES_READ_WHOLE = 8 * 2**20
 
 
 class ReadTar(FileSource):
@@ -72,7 +73,7 @@ class Tar(Format):
                         f"The members of {key} lie apart in {file.name}. Make it from a folder, "
                         "with tar --sort=name"
                     )
-                if start - edges[-1] >= GROUP_BYTES and stream.seekable():
+                if start - edges[-1] >= SIZES.block_bytes and stream.seekable():
                     sizes.append(0)
                     edges.append(start)
                 sizes[-1] += 1

@@ -13,10 +13,11 @@ import pyarrow.compute as pc
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.listing import BESIDE_TEXT
+from pipeline.util.sizes import SIZES
 from stages.files.footers import Footer, Format, encode_schema, sample_digest
 from stages.files.foreign import BadFileError, diagnosis, undecodable
 from stages.files.source import FileSource, PathLike
-from stages.files.streams import GROUP_BYTES, UTF_8, encoding_named, opened, part_of
+from stages.files.streams import UTF_8, encoding_named, opened, part_of
 
 MOST_LINE_BYTES = 2**27
 _HEAD_BYTES = 2**16
@@ -84,7 +85,7 @@ class _Text(Format):
         end = b"\r" if b"\r" in head and b"\n" not in head else b"\n"
         sizes, edges = [], [len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)]
         with opened(file, self._encoding) as stream:
-            for block in _blocks(file, stream, end, GROUP_BYTES):
+            for block in _blocks(file, stream, end, SIZES.block_bytes):
                 block.decode()
                 sizes.append(block.count(end) + (not block.endswith(end)))
                 edges.append(edges[-1] + len(block))
@@ -105,7 +106,7 @@ class _Text(Format):
             yield {self._column: _lines(bytes(part_of(file, *edges[group : group + 2])), end)}
             return
         with opened(file, self._encoding) as stream:
-            for block in _blocks(file, stream, end, GROUP_BYTES // 8):
+            for block in _blocks(file, stream, end, SIZES.block_bytes // 8):
                 yield {self._column: _lines(block, end)}
 
     def has_whole_blocks(self, footer: Footer) -> bool:

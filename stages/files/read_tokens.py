@@ -18,12 +18,12 @@ from pipeline.storage.files import File
 from pipeline.storage.listing import Found, find_files
 from pipeline.util.integers import Ints
 from pipeline.util.memo import Recent
+from pipeline.util.sizes import SIZES
 from stages.files.file_set import Files, FileSet, Shard
 from stages.files.flat_tokens import FlatFile, require_options
 from stages.files.footers import Footer, Format, decode_schema, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
 from stages.files.source import FileSource
-from stages.files.streams import GROUP_BYTES
 from stages.files.token_file import TokenFile
 
 _PAIRED = re.compile(r"\.(bin|idx)$")
@@ -91,7 +91,7 @@ class _Tokens(Format):
 
     def footer(self, file: File) -> Footer:
         tokens = self._token_file(file)
-        rows = max(GROUP_BYTES * tokens.size // max(file.size or 0, 1), 1)
+        rows = max(SIZES.block_bytes * tokens.size // max(file.size or 0, 1), 1)
         sizes = [min(tokens.size - start, rows) for start in range(0, tokens.size, rows)]
         kind = pa.list_(pa.from_numpy_dtype(np.result_type(np.int32, tokens.dtype)))
         mark = sample_digest(

@@ -18,8 +18,6 @@ from pipeline.util import jobs
 
 UTF_8 = "utf-8"
 
-GROUP_BYTES = 4 * 2**20
-"""About how much of a file that can seek makes one block."""
 
 _CODECS = {
     rb"\x1f\x8b": "gzip",

@@ -12,9 +12,9 @@ from pipeline.planning.context import Context
 from pipeline.planning.plan import Plan, ancestry
 from pipeline.planning.weave import Weave
 from pipeline.stage.traits import Traits
+from pipeline.util.sizes import SIZES
 from stages.pack.plans import Packs
 
-_TOLERANCE = 0.02
 _MOST_PACKS = 13  # in a pass; with more, one short pack moves no share by the tolerance
 
 
@@ -45,7 +45,7 @@ class TokenShares:
         for weights in filter(None, (phase.weights for phase in self._mix.phases)):
             share = weights[number] / sum(weights)
             given = share * (1 - waste) / (1 - share * waste)
-            if share - given > _TOLERANCE:
+            if share - given > SIZES.share_tolerance:
                 name = self._mix.name_of(number)
                 raise ValueError(
                     f"Source {name} of {self._mix} gives this rank about {given:.0%} of its tokens "

@@ -19,11 +19,10 @@ from pipeline.planning.weave import Weave
 from pipeline.stage.traits import Traits
 from pipeline.util.integers import ENDLESS, Ints, capped, find, groups, offsets
 from pipeline.util.memo import lazy
+from pipeline.util.sizes import SIZES
 from stages.mix.patterns import Pattern
 from stages.mix.token_shares import TokenShares
 from stages.shuffle import LANES
-
-_WINDOW = 8192
 
 
 class Woven(Junction):
@@ -116,7 +115,7 @@ class Woven(Junction):
         routes = np.empty((2, len(items)), np.int64)
         phases, within = find(self._starts, items)
         for phase, inside in groups(phases):
-            numbers, places = np.divmod(within[inside], _WINDOW)
+            numbers, places = np.divmod(within[inside], SIZES.weave_rows)
             for number, at in groups(numbers):
                 routes[:, inside[at]] = self._recent(self._window, (phase, number))[:, places[at]]
         return routes[0], routes[1] + self._skipped[routes[0]]
@@ -130,8 +129,8 @@ class Woven(Junction):
     def taken(self, items: int) -> Ints:
         """How many of the first items each source gives."""
         phase, within = (int(each[0]) for each in find(self._starts, np.array([items])))
-        number, place = divmod(within, _WINDOW)
-        taken = self._before[phase] + self.patterns[phase].taken(number * _WINDOW)
+        number, place = divmod(within, SIZES.weave_rows)
+        taken = self._before[phase] + self.patterns[phase].taken(number * SIZES.weave_rows)
         if place:
             sources = self._recent(self._window, (phase, number))[0, :place]
             taken += np.bincount(sources, minlength=len(taken))
@@ -148,7 +147,7 @@ class Woven(Junction):
         return np.cumsum([np.zeros(len(self._branches), np.int64), *counts], axis=0)
 
     def _window(self, key: tuple[int, int]) -> Ints:
-        sources, items = self.patterns[key[0]].window(key[1], _WINDOW)
+        sources, items = self.patterns[key[0]].window(key[1], SIZES.weave_rows)
         return np.stack([sources, items + self._before[key[0]][sources]])
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from pipeline import Loader, Stage
 from pipeline.storage import fingerprint
+from pipeline.util.sizes import SIZES
 from stages import (
     Batch,
     Filter,
@@ -164,7 +165,7 @@ def test_after_an_upgrade_a_sample_is_compared_and_an_edit_is_still_seen(write, 
 
 
 def test_a_state_keeps_its_window_until_its_epoch_ends(write, monkeypatch):
-    monkeypatch.setattr("pipeline.planning.layout.WINDOW_BYTES", 2**15)
+    monkeypatch.setattr(SIZES, "window_bytes", 2**15)
     folder = write(100, 100, group=10, text=lambda n: f"{n:03}" * 400)
     wide, narrow = (ReadParquet(folder, names) | Shuffle() | Batch(4) for names in (None, "id"))
     assert real(wide) != real(narrow)

@@ -56,7 +56,7 @@ def test_ten_rows_padded(write, level, batch_first):
 @pytest.mark.parametrize(
     ("remainder", "last", "dropped"),
     [
-        ("keep", [[True], [True], [False], [False]], 0),
+        ("keep", [[True]] * 4, 0),
         ("pad", [[True, False], [True, False], [False, False], [False, False]], 0),
         ("drop", [[True, True]] * 4, 2),
     ],

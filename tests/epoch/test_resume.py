@@ -84,7 +84,9 @@ def test_sample_level_keeps_the_global_batches(write, order):
     state = advance(resumed(next(ranks(4)), state), 1)[1]
     loaders = [resumed(recipe, state) for recipe in ranks(3)]
     assert {len(loader) for loader in loaders} == {7}
-    assert global_batches(loaders) == global_batches(ranks(1))[3:]
+    found, expected = global_batches(loaders), global_batches(ranks(1))[3:]
+    assert found[:-2] == expected[:-2]  # a rank shares its last rows out over the last two
+    assert sorted(found[-2] + found[-1]) == sorted(expected[-2] + expected[-1])
 
 
 def test_shard_level_divides_the_rest_anew(write):
@@ -230,3 +232,37 @@ def test_a_state_loads_where_all_its_sample_rows_were_dropped(write, monkeypatch
     with pytest.warns(UserWarning, match="resumed run measures"):
         (resumed := loader()).load_state_dict(state)
         assert real(resumed) == [*range(74, 90)]
+
+
+@pytest.mark.parametrize("level", ["shard", "sample"])
+@pytest.mark.parametrize("step", range(1, 6))
+def test_a_run_goes_on_from_among_the_rows_that_a_rank_has_shared_out(write, level, step):
+    folder = write(48)
+
+    def recipe(rank, world, size):
+        rows = ReadParquet(folder) | SplitByNode(rank, world, level)
+        return rows | Filter(lambda row: row["id"] < 24 or row["id"] % 6 == 0) | Batch(size)
+
+    expected, seen, state = sorted(real(recipe(0, 1, 4))), [], None
+    for world, size, steps in ((2, 4, step), (3, 2, 1), (2, 3, None)):
+        for rank in range(world):
+            loader = Loader(recipe(rank, world, size))
+            if state:
+                loader.load_state_dict(state)
+            seen += real(itertools.islice(loader, steps))
+        if (state := loader.state_dict())["epoch"]:
+            break
+    assert sorted(seen) == expected
+
+
+@pytest.mark.parametrize("step", range(1, 5))
+def test_a_longer_run_loses_no_row_that_was_shared_out(write, step):
+    kept = Filter(lambda row: row["id"] < 32)
+    rows = [ReadParquet(write(48)) | SplitByNode(rank, 2) | kept | Batch(4) for rank in (0, 1)]
+    seen = []
+    for recipe in rows:
+        batches, state = advance(Loader(recipe | Take(4)), step)
+        longer = Loader(recipe | Take(6), allow_changes=True)
+        longer.load_state_dict(state)
+        seen += real([*batches, *longer])
+    assert sorted(seen) == list(range(32))

@@ -2,12 +2,17 @@
 
 import re
 import sys
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import tokenizers
 
 from pipeline import Loader
+from pipeline.legacy.state import SETTINGS
+from pipeline.planning.context import Context
+
+CHANGED_DEFAULTS = {"shares last rows", "carries rows over"}  # `orders-v4.json` pins the new ones
 
 
 def keys_are_as_released():
@@ -30,3 +35,13 @@ def load(loader, state, is_edited=False):
         loader = Loader(loader.pipeline, allow_changes=loader.allow_changes, vouch=vouch[1])
         loader.load_state_dict(state)
     return loader
+
+
+def as_released():
+    """A block in which a new run has the defaults that releases up to 9f4b0b2 had for its order."""
+    setting = Context.setting
+
+    def released(context, name, default):
+        return setting(context, name, SETTINGS[name] if name in CHANGED_DEFAULTS else default)
+
+    return mock.patch.object(Context, "setting", released)

@@ -29,7 +29,7 @@ from stages import (
     SplitByNode,
 )
 from tests.golden import recipes
-from tests.golden.releases import keys_are_as_released
+from tests.golden.releases import as_released, keys_are_as_released
 from tests.helpers import plains, watching_what_is_made
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(key|resumed run)")
@@ -78,13 +78,14 @@ def record(name):
 
 def rest(name, state, rank, world_size):
     loader = Loader(RECIPES[name](SplitByNode(rank, world_size)))
-    if name == "lanes" and world_size == 3:  # Repeat counts per rank
+    if name == "lanes" and world_size == 3:  # which version 1 refused, so nothing is pinned
         return None
     loader.load_state_dict(state)
     return [batch.index.tolist() for batch in loader]
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@as_released()
 def test_the_order_and_the_state(name):
     golden, now = json.loads((GOLDEN / "orders-v1.json").read_text())[name], record(name)
     is_as_released = name != "mix"  # in a new run, a source that is used in part goes on

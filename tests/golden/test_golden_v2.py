@@ -9,7 +9,7 @@ from pipeline import Loader
 from pipeline.storage.fingerprint import digest
 from stages import SplitByNode
 from tests.golden import recipes_v2 as recipes
-from tests.golden.releases import keys_are_as_released
+from tests.golden.releases import as_released, keys_are_as_released
 from tests.helpers import plains, watching_what_is_made
 
 RELEASED = recipes.HERE / "released-v2"
@@ -21,7 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(resumed run|key)")
 @pytest.mark.parametrize("name", recipes.RESUMED)
 def test_the_order_through_changes_and_a_released_state(name):
     expected = EXPECTED["runs"][name]
-    assert digest(recipes.run(name, recipes.LEGS)[0]) == expected["items"]
+    with as_released():
+        assert digest(recipes.run(name, recipes.LEGS)[0]) == expected["items"]
     (rest,), _ = recipes.run(name, recipes.LEGS[2:], expected["state"])
     assert digest(rest) == expected["last"]
 

@@ -14,7 +14,7 @@ from pipeline.data.update import batches_of
 from pipeline.storage.fingerprint import digest
 from tests.golden import recipes_v3 as recipes
 from tests.golden.recipes import rows, tokens
-from tests.golden.releases import keys_are_as_released, load
+from tests.golden.releases import as_released, keys_are_as_released, load
 from tests.helpers import plains, watching_what_is_made
 
 RELEASED = recipes.HERE / "released-v3"
@@ -39,6 +39,7 @@ def real_rows(group, steps=None):
 
 
 @pytest.mark.parametrize("name", recipes.RESUMED)
+@as_released()
 def test_a_new_run_has_the_released_order(name):
     assert recipes.steps_of(recipes.loaders(name, 2)) == RUNS[name]["steps"]
 

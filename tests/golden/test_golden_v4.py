@@ -5,6 +5,7 @@
 
 import json
 
+import pyarrow.compute as pc
 import pytest
 
 import stages
@@ -12,6 +13,7 @@ from pipeline.data.update import batches_of
 from pipeline.runtime.parcels import stages_within
 from stages import (
     Batch,
+    Filter,
     FromIterable,
     GlobalBatch,
     Lookup,
@@ -35,6 +37,8 @@ RECIPES = {
     "neighbours": lambda split: (
         rows() | Neighbours({"key": [-1, 2]}, edge="drop") | Shuffle() | split | Batch(4)
     ),
+    "last rows shared": lambda split: rows() | split | Filter(pc.field("key") > 3) | Batch(2),
+    "carried over": lambda split: rows() | Shuffle() | split | Batch(3, by="key", window=9),
     "lookup": lambda split: (
         rows() | Lookup(KEYS, {"key": "k"}, key="n", value="n") | Shuffle() | split | Batch(4)
     ),

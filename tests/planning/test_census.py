@@ -21,6 +21,7 @@ from pipeline.data.rows import Rows
 from pipeline.storage import libraries
 from pipeline.storage.fingerprint import fingerprint
 from pipeline.util import jobs
+from pipeline.util.sizes import SIZES
 from stages import (
     Batch,
     BatchByTokens,
@@ -311,7 +312,7 @@ def test_a_cache_is_never_stale_and_mends_itself(write, tmp_path):
 
 
 def test_a_cache_takes_tensors_and_types_that_show_late(write, tmp_path, monkeypatch):
-    monkeypatch.setattr("stages.cache.parts._BATCH_ROWS", 2)
+    monkeypatch.setattr(SIZES, "cache_block_rows", 2)
     rows = ReadParquet(write(4)) | Map(
         lambda row: {"image": torch.ones(row["id"], 2), "note": "x" if row["id"] > 2 else None}
     )
@@ -321,7 +322,7 @@ def test_a_cache_takes_tensors_and_types_that_show_late(write, tmp_path, monkeyp
 
 
 def test_a_cache_takes_integers_beside_floats_and_optional_keys(write, tmp_path, monkeypatch):
-    monkeypatch.setattr("stages.cache.parts._BATCH_ROWS", 1)
+    monkeypatch.setattr(SIZES, "cache_block_rows", 1)
     rows = ReadParquet(write(2)) | Map(lambda row: {"x": 0.5, "y": "a"} if row["id"] else {"x": 0})
     assert repr(list(rows | Cache(tmp_path / "c"))) == repr(list(rows))
 

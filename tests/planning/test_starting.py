@@ -11,6 +11,7 @@ import pytest
 from pipeline import Loader
 from pipeline.census.counts import RowCounts
 from pipeline.census.facts import CensusPlan
+from pipeline.util.sizes import SIZES
 from stages import (
     Batch,
     BatchByTokens,
@@ -120,7 +121,7 @@ def test_a_window_of_many_passes_is_measured_in_the_first_few(write, log):
 
 
 def test_ranks_that_measure_one_file_side_by_side_lose_no_fact(write, log, monkeypatch):
-    monkeypatch.setattr("pipeline.census.facts.FEW_ROWS", 8)
+    monkeypatch.setattr(SIZES, "measured_rows", 8)
     folder = write(900, input_ids=lambda n: [n] * 3)
 
     def ranks():
@@ -166,7 +167,7 @@ def test_short_passes_give_what_planned_ones_do(write, order):
         return recipe._schedule().plan, plains(recipe | Pack(7) | noise | Take(40))
 
     plan, quick = packs()
-    with mock.patch("pipeline.planning.short_passes._MOST_ROWS", 0):
+    with mock.patch.object(SIZES, "short_pass_rows", 0):
         other, slow = packs()
     assert quick == slow and type(plan) is not type(other)
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pipeline.util.sizes import SIZES
 from stages import Pack, ReadFiles, ReadHub, ReadJson, ReadTar, ReadTokens, Shuffle
 from stages.files import maps
 from tests import formats
@@ -126,8 +127,8 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
 )
 def test_json_in_other_forms(folder, content):
     with (
-        mock.patch("stages.files.read_json.GROUP_BYTES", 300),
-        mock.patch("stages.files.json_lines._STEP_BYTES", 100),
+        mock.patch.object(SIZES, "block_bytes", 300),
+        mock.patch.object(SIZES, "json_step_bytes", 100),
         pytest.warns(UserWarning, match="c.jsonl is empty"),
     ):
         rows = ReadJson(folder({"a.json": content, "b.json": "[ ]", "c.jsonl": ""}))

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+from unittest import mock
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import Loader, Stage
+from pipeline.scanning.shards import Shards
 from stages import (
     Batch,
     BatchByTokens,
@@ -234,3 +236,29 @@ def test_a_selection_takes_each_pass_for_an_epoch(write):
             return range(epoch % 3, size, 3)
 
     assert real(ReadParquet(write(6)) | Fold() | Repeat(3)) == [0, 3, 1, 4, 2, 5]
+
+
+@pytest.mark.parametrize("remainder", ["drop", "keep"])
+def test_what_a_window_leaves_of_a_value_is_batched_later(write, remainder):
+    rows = ReadParquet(write(900, group=30, kind=lambda n: min(n % 50, 3))) | Shuffle(window=64)
+    recipe = rows | Batch(8, remainder, by="kind", window=64)
+    counts = collections.Counter(batch["kind"][0] for batch in recipe)
+    assert counts == (
+        {0: 2, 1: 2, 2: 2, 3: 105} if remainder == "drop" else {0: 3, 1: 3, 2: 3, 3: 106}
+    )
+    assert all(batch["kind"] == [min(n % 50, 3) for n in batch["id"]] for batch in recipe)
+
+
+def test_no_more_than_a_window_of_rows_waits(write):
+    recipe = ReadParquet(write(100)) | Batch(4, by="id", window=20)
+    assert [batch["id"] for batch in recipe] == [[n] for n in range(100)]
+    assert len(ReadParquet(write(100)) | Batch(4, "drop", by="id", window=20)) == 0
+
+
+def test_rows_that_wait_are_not_read_again(write):
+    rows = ReadParquet(write(900, group=30, kind=lambda n: min(n % 50, 3)))
+    recipe = rows | Batch(8, by="kind", window=120)
+    len(recipe)
+    with mock.patch.object(Shards, "cursor", autospec=True, side_effect=Shards.cursor) as opened:
+        assert len(real(recipe)) == 900
+    assert opened.call_count == 30

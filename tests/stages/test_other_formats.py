@@ -16,6 +16,7 @@ import pytest
 import webdataset
 
 from pipeline import Loader
+from pipeline.util.sizes import SIZES
 from stages import (
     Pack,
     ReadArrow,
@@ -27,7 +28,7 @@ from stages import (
     Shuffle,
     SplitByNode,
 )
-from stages.files import read_tar, read_tokens, tar_samples, token_file
+from stages.files import read_tar, tar_samples, token_file
 from tests.formats import write_json, write_tar, write_tokens
 from tests.helpers import plains
 from tests.storage.server import Server
@@ -45,9 +46,9 @@ WRITERS = {
 
 @pytest.fixture
 def folder(write, monkeypatch):
-    monkeypatch.setattr(read_tar, "GROUP_BYTES", 5000)
+    monkeypatch.setattr(SIZES, "block_bytes", 5000)
     monkeypatch.setattr(tar_samples, "_UNPACKED_BYTES", 5000)
-    monkeypatch.setattr(read_tokens, "GROUP_BYTES", 50)
+    monkeypatch.setattr(SIZES, "block_bytes", 50)
     return write.tables()
 
 

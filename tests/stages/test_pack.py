@@ -148,9 +148,11 @@ def test_token_budgets_put_like_lengths_together():
         len(documents(1, 9) | BatchByTokens(8))
 
 
-def test_token_budgets_even_the_ranks_by_whole_steps():
+def test_a_rank_with_fewer_batches_shares_its_rows_out_before_it_gets_filler():
     recipe = documents(8, 8, 1, 1) | SplitByNode(1, 2) | BatchByTokens(8)
-    assert [batch.valid.tolist() for batch in recipe] == [[True, True], [False]]
+    assert [batch.valid.tolist() for batch in recipe] == [[True], [True]]
+    recipe = documents(8, 8, 8, 1, 1) | SplitByNode(1, 2) | BatchByTokens(8)
+    assert [batch.valid.tolist() for batch in recipe] == [[True], [True], [False]]
 
 
 def test_padding_is_not_packed():

@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline import SkipWarning
+from pipeline.util.sizes import SIZES
 from stages import ReadCsv, ReadParquet
 from tests.test_laws import seeded
 
@@ -143,7 +144,7 @@ def test_blocks_end_between_rows(tmp_path_factory, texts, size, stray):
         content.write('5" disk,' if stray else "x,")
         csv.writer(content).writerow([f"<{text}"])
     folder = saved(tmp_path_factory.mktemp("blocks"), "k,v\n" + content.getvalue())
-    with mock.patch("stages.files.read_csv.GROUP_BYTES", size):
+    with mock.patch.object(SIZES, "block_bytes", size):
         assert [row["v"] for row in ReadCsv(folder, quote='"')] == [f"<{text}" for text in texts]
 
 
@@ -195,7 +196,7 @@ def test_a_header_may_be_longer_than_the_first_look_at_a_file(tmp_path):
 def test_an_open_quote_is_parsed_past_only_a_few_times(tmp_path):
     folder = saved(tmp_path, 'a,b\n1,"x\n' + '2,say ""so""\n' * 20_000)
     with (
-        mock.patch("stages.files.read_csv.GROUP_BYTES", 100),
+        mock.patch.object(SIZES, "block_bytes", 100),
         mock.patch.object(pa.csv, "read_csv", wraps=pa.csv.read_csv) as parsed,
         pytest.raises(ValueError, match="never closed"),
     ):

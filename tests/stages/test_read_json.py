@@ -7,8 +7,9 @@ import pyarrow as pa
 import pytest
 
 from pipeline import Loader
+from pipeline.util.sizes import SIZES
 from stages import Batch, ReadJson, Shuffle
-from stages.files import json_arrays, json_lines, read_json
+from stages.files import json_arrays, json_lines
 from tests.formats import write_json
 from tests.helpers import real
 
@@ -25,8 +26,8 @@ CLEAN = b"".join(LINES)
 
 @pytest.fixture
 def folder(write, monkeypatch):
-    monkeypatch.setattr(read_json, "GROUP_BYTES", 128)
-    monkeypatch.setattr(json_lines, "_STEP_BYTES", 20)
+    monkeypatch.setattr(SIZES, "block_bytes", 128)
+    monkeypatch.setattr(SIZES, "json_step_bytes", 20)
     return write.tables()
 
 

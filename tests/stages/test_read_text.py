@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.util.sizes import SIZES
 from stages import ReadText
 from tests.test_laws import seeded
 
@@ -25,7 +26,7 @@ def test_the_rows_are_the_lines(tmp_path_factory, lines, end, encoding, choices)
     with open(path, encoding=encoding) as file:
         expected = [{"text": line.removesuffix("\n")} for line in file]
     path.write_bytes(gzip.compress(content) if is_compressed else content)
-    with mock.patch("stages.files.read_text.GROUP_BYTES", size):
+    with mock.patch.object(SIZES, "block_bytes", size):
         rows = ReadText(path, encoding=encoding.removesuffix("-sig"))
         assert (len(rows), list(rows)) == (len(expected), expected)
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 import pytest
 
 from pipeline.storage.downloads import locked
+from pipeline.util.sizes import SIZES
 from stages import Batch, Cache, Filter, Map, Pack, ReadParquet, Shuffle, Take
 from tests.helpers import Log, plains, real
 from tests.storage.server import Server
@@ -38,8 +39,8 @@ STORED = {
 @pytest.mark.parametrize("kind", STORED)
 @pytest.mark.slow
 def test_damage(write, cache, monkeypatch, kind, during):
-    monkeypatch.setattr("pipeline.census.files.BLOCK_ROWS", 64)
-    monkeypatch.setattr("stages.cache.parts._BATCH_ROWS", 64)
+    monkeypatch.setattr(SIZES, "census_block_rows", 64)
+    monkeypatch.setattr(SIZES, "cache_block_rows", 64)
     with Server(write(400, 300, group=100, **COLUMNS)) as server:
 
         def build():

@@ -19,6 +19,7 @@ import torch
 
 from pipeline import Loader
 from pipeline.scanning.shards import Cursor
+from pipeline.util.sizes import SIZES
 from stages import Batch, Collate, Filter, FromIterable, Map, ReadParquet, Shuffle, SplitByNode
 from tests.helpers import ROOT, Log, plains, python
 
@@ -249,7 +250,7 @@ def test_a_request_keeps_its_rows_when_its_shared_memory_is_used_again(write):
 
     rows = ReadParquet(write(40, x=lambda n: bytes([n]) * 70_000))
     recipe = rows | Batch(1) | Map(keeps_the_first, True, "arrow", remove_columns="x")
-    with mock.patch("pipeline.runtime.requests._PYTHON_REQUEST_ROWS", 1):
+    with mock.patch.object(SIZES, "python_request_rows", 1):
         assert [batch["first"] for batch in Loader(recipe, 1)] == [[0]] * 40
 
 
