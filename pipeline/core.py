@@ -16,8 +16,9 @@ from pipeline.epoch.explain import explain, preview
 from pipeline.epoch.journal import Journal
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Meta, Schedule
+from pipeline.epoch.state import journal_of, unwrapped, world_size_of
 from pipeline.epoch.trace import trace
-from pipeline.planning.context import Context
+from pipeline.planning.context import Activity, Context
 from pipeline.planning.order import Setting
 from pipeline.planning.shape import Shape
 from pipeline.runtime.stream import stream
@@ -53,8 +54,8 @@ class Pipeline:
 
     def __init__(self, stages: tuple[Stage, ...]) -> None:
         stages = tuple(each._followed_by(stages[n:]) for n, each in enumerate(stages, 1))
-        Traits.of(stages)
         self._chain = stages
+        self._traits_so_far()  # which raises if the stages cannot stand in this order
 
     def __or__(self, other: Stage | Tail) -> Pipeline:
         joined = Pipeline((*self._stages, *stages_of(other)))
@@ -131,10 +132,10 @@ class Pipeline:
     ) -> tuple[Schedule, resume.Position]:
         recipe, position = self, resume.Position(self._epoch)
         if state is not None:
-            state = resume.unwrapped(state)
+            state = unwrapped(state)
             recipe = self._as_saved_in(state)
             if not self._traits_so_far().updating:  # updates are the same on any ranks
-                recipe = recipe._variant(self._epoch, Topology(0, resume.world_size_of(state)))
+                recipe = recipe._variant(self._epoch, Topology(0, world_size_of(state)))
             position = resume.load(state, recipe._schedule)
             if position.ended:  # saved as the run ended
                 *legs, last = position.ended
@@ -179,7 +180,8 @@ class Pipeline:
         return TorchDataset(self, vouch)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_schedules"}
+        passing = ("_schedules", "_activities", "_final_traits")
+        return {name: value for name, value in vars(self).items() if name not in passing}
 
     @property
     def _stages(self) -> tuple[Stage, ...]:
@@ -191,6 +193,11 @@ class Pipeline:
 
     @lazy
     def _schedules(self) -> dict[Any, Schedule]:
+        return {}
+
+    @lazy
+    def _activities(self) -> dict[Any, Activity]:
+        """Those of the schedules before the last change, until they are planned again."""
         return {}
 
     def _variant(self, epoch: int, topology: Topology | None) -> Pipeline:
@@ -211,6 +218,7 @@ class Pipeline:
             )
         other = self._variant(self._epoch, self._topology_override)
         other._journal = journal
+        other._activities = {key: each.context.activity for key, each in self._schedules.items()}
         return other
 
     def _renewed_recipe(self, swaps: Swaps) -> Pipeline:
@@ -220,7 +228,7 @@ class Pipeline:
     def _as_saved_in(self, state: Mapping[str, Any]) -> Pipeline:
         """This pipeline, with a state's journal, and each table at the version that it had."""
         swaps = resume.restored(state, self._schedule)
-        return (self._renewed_recipe(swaps) if swaps else self)._steered(resume.journal_of(state))
+        return (self._renewed_recipe(swaps) if swaps else self)._steered(journal_of(state))
 
     def _before(self, later: Sequence[Stage]) -> Pipeline:
         """This pipeline, with the defaults that its stages have if some others follow."""
@@ -239,9 +247,14 @@ class Pipeline:
         """The first stages, with the same epoch, rank and memory."""
         head = self._variant(self._epoch, self._topology_override)
         head._chain = self._stages[:count]
+        head._final_traits = Traits.of(head._chain)
         return head
 
     def _traits_so_far(self) -> Traits:
+        return self._final_traits
+
+    @lazy
+    def _final_traits(self) -> Traits:
         return Traits.of(self._stages)
 
     def _shape(self) -> Shape:
@@ -277,6 +290,7 @@ class Pipeline:
         context = self._context().but(epoch=epoch, settings=settings)
         key = epoch, context.rank, context.world_size, legs, settings
         if key not in self._schedules:
+            context = context.but(activity=self._activities.pop(key, context.activity))
             schedule = elastic.schedule_of(self._stages, context, legs)
             for old in list(self._schedules)[:-3]:  # a resumed loader goes between four
                 del self._schedules[old]

@@ -27,6 +27,7 @@ from pipeline.util.integers import (
     find,
     generator,
     groups,
+    inverse,
     offsets,
     permuted,
     runs,
@@ -186,6 +187,23 @@ class _Lanes(_Tabulated):
     def pick(self, items: Ints) -> Ints:
         return items if self._blocks is None else super().pick(items)
 
+    def reach(self, stop: int) -> int:
+        return stop if self._blocks is None else self.size
+
+    def inverse(self, there: Ints, stop: int) -> Ints:
+        if self._blocks is None or self._cuts is None:
+            return there
+        items, slots = np.divmod(there, self.layout.width)
+        block, within = find(self._cuts, items)
+        places = self._blocks[1][inverse(self._order)[block]] + within  # with the blocks end to end
+        firsts, lengths = self._lanes
+        lanes = np.argmax(
+            (firsts <= places[:, None]) & (places[:, None] < firsts + lengths), axis=1
+        )
+        turns = (places - firsts[lanes])[:, None] + (span(0, len(firsts)) < lanes[:, None])
+        items = np.minimum(turns, lengths).sum(axis=1)
+        return np.sort((items * self.layout.width + slots)[items < stop])
+
     def totals(self, key: Any, items: Ints) -> Ints | None:
         if self._cuts is None or ((items == 0) | (items == self.size)).all():
             return self.upstream.totals(key, items)
@@ -328,6 +346,13 @@ class _Permuted(_Tabulated):
         key, items = place[0], window_items(self, self._window, place[1])
         before: Any = self.upstream.totals(key, items[:1])
         return before + running_totals(self.facts(key, items))
+
+    def reach(self, stop: int) -> int:
+        return ceil_div(stop, self._window) * self._window
+
+    def inverse(self, there: Ints, stop: int) -> Ints:
+        firsts = distinct(there // self.layout.width // self._window) * self._window
+        return self.inverse_among(there, runs(firsts, (stop - firsts).clip(0, self._window)))
 
     def notes(self) -> Mapping[str, int | str]:
         return {"window": f"{self._window:,}"}

@@ -21,6 +21,9 @@ from hypothesis import strategies as st
 
 import stages
 from pipeline import Loader, Source
+from pipeline.epoch.history import traced_tally
+from pipeline.planning.origins import SourceRow
+from pipeline.planning.plan import traced_to
 from pipeline.runtime.parcels import stages_within
 from pipeline.runtime.stream import stream
 from pipeline.stage.traits import Traits
@@ -561,13 +564,21 @@ def check_updates(draw, write, source, cases, epoch, split, batched):
 
 
 def check_trace(recipe, items, step, cases):
-    """Each slot's first line is the row that `index` names."""
+    """Each slot's first line is the row that `index` names, and `holding` is the inverse."""
     lines = [line for line in recipe.trace(step).to_pylist() if line["rank"] == 0]
     firsts = [next(each) for _, each in itertools.groupby(lines, lambda line: line["slot"])]
     by_runs = any(case is not SPLIT and isinstance(case.stage, Generate) for case in cases)
-    for name in ("valid", "source") if by_runs else ("valid", "source", "index"):
+    for name in ("valid",) if by_runs else ("valid", "index"):
         if getattr(items[step], name) is not None:
             assert [line[name] for line in firsts] == np.ravel(getattr(items[step], name)).tolist()
+    if items[step].source is not None:
+        slots = itertools.groupby(lines, lambda line: line["slot"])
+        names = ["+".join(sorted({line["source"] for line in each})) for _, each in slots]
+        assert names == np.ravel(items[step].source).tolist()
+    plan, row = recipe._schedule().plan, SourceRow(lines[-1]["source"], lines[-1]["index"])
+    traced = traced_to(plan, row, np.arange(plan.count(step + 1)))
+    assert plan.holding(row, step + 1).tolist() == traced.tolist()
+    assert plan.tally(step + 1) in (None, traced_tally(plan, 0, plan.count(step + 1)))
 
 
 def check_censuses(draw, write, build, items):

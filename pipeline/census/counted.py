@@ -50,6 +50,13 @@ class _Counted(Selection):
     def outputs_before(self, items: Ints) -> Ints:
         return self._counts.before(items)
 
+    def reach(self, stop: int) -> int:
+        return int(self.pick(span(stop - 1, stop))[0]) + 1
+
+    def inverse(self, there: Ints, stop: int) -> Ints:
+        firsts, ends = (self.outputs_before(each).clip(max=stop) for each in (there, there + 1))
+        return runs(firsts, ends - firsts)
+
     def seek_points(self) -> Ints | None:
         _ = self.size  # which takes the census at once, and not row by row
         return super().seek_points()

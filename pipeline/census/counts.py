@@ -90,6 +90,17 @@ class RowCounts:
             rows[beyond > 0] = self.find(units[beyond > 0])[0]
             return rows
 
+    def begun(self, units: int) -> int:
+        """How many rows hold some of the first units."""
+        if not units:
+            return 0
+        with self._guard:
+            self._reach(units)
+            ((gap, _),) = self._narrowed(span(units - 1, units))
+            bounds, (before, rows) = self._bounds(gap), self._totals[gap].tolist()
+        inside = bounds[: bounds.searchsorted(units - before) + 1]
+        return int(rows + np.count_nonzero(inside[1:] != inside[:-1]))
+
     def counts(self, rows: Ints) -> Ints:
         """The count of each of some rows that `find` has returned."""
         counts = np.empty_like(rows)

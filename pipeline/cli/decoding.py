@@ -9,13 +9,13 @@ from pipeline.epoch.schedule import Schedule
 from pipeline.runtime.requests import requests
 from pipeline.scanning.scan import Scan
 from pipeline.scanning.shards import Cursor, Pieces, Shards
-from pipeline.util.integers import Ints
+from pipeline.util.integers import ENDLESS, Ints
 
 
 def decoded(schedule: Schedule) -> dict[str, int]:
     """The source rows that one rank decodes in an epoch, and about how many bytes."""
     scan = _Rehearsal()
-    for _ in requests(schedule, 0, 1, scan):
+    for _ in requests(schedule, range(ENDLESS), scan):
         pass
     return {"rows_decoded": scan.rows, "bytes_decoded": scan.bytes}
 

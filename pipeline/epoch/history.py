@@ -2,27 +2,70 @@
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from pipeline.epoch.schedule import Schedule
-from pipeline.planning.origins import Origins
-from pipeline.util.integers import Ints, span
-
-Tally = collections.Counter[tuple[str | None, str]]
-"""The `"rows"` and the `"tokens"` of each source."""
-
-_TRACED_ROWS = 2**15  # at a time
+from pipeline.planning.origins import SourceRow, Tally
+from pipeline.planning.plan import Plan, in_parts
+from pipeline.util.distributed import Team
+from pipeline.util.integers import span
 
 
-def tally(schedule: Schedule, start: int, stop: int) -> Tally:
-    """The source rows that begin in some of one rank's steps, and the tokens in its packs."""
+class Tallies:
+    """Counts what a run's steps have held. Steering changes no past step, so it only counts on."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, int], tuple[int, Tally]] = {}  # by epoch and virtual rank
+
+    def seen(self, epochs: Sequence[tuple[Schedule, int]], team: Team) -> dict[str | None, Any]:
+        """`Loader.seen`, given each epoch's schedule and the steps that were taken of it."""
+        own = Tally()
+        for schedule, steps in epochs:
+            context = schedule.context
+            is_alone = team.size < context.world_size  # then it counts for the other ranks too
+            for number, (plan, items) in _streams(schedule, steps, is_alone).items():
+                own += plan.tally(items) or self._traced((context.epoch, number), plan, items)
+        by_rank = dict(team.share((context.rank, own)))  # tensor-parallel ranks are alike
+        total = sum(by_rank.values(), Tally())
+        return {
+            name: {
+                "rows": total[name, "rows"],
+                "tokens": total[name, "tokens"] if schedule.traits.packed else None,
+                "passes": total[name, "rows"] / max(size, 1),
+            }
+            for name, size in schedule.source_rows.items()
+        }
+
+    def _traced(self, key: tuple[int, int], plan: Plan, stop: int) -> Tally:
+        counted, known = self._known.get(key, (0, Tally()))
+        if counted > (stop := plan.count(stop)):  # the run has gone back
+            counted, known = 0, Tally()
+        self._known[key] = stop, known + traced_tally(plan, counted, stop)
+        return self._known[key][1]
+
+
+def _streams(schedule: Schedule, steps: int, is_alone: bool) -> dict[int, tuple[Plan, int]]:
+    """The streams that this rank counts, by their numbers, with the items that some steps took."""
+    assert schedule.updates is not None
+    virtual, rank = schedule.updates.virtual, schedule.context.rank
+    items = schedule.updates.ramp.items_in(steps)
+    if virtual.share_a_stream:
+        return {0: (virtual.undivided[-1], items * virtual.count)} if is_alone or not rank else {}
+    earlier = virtual.read_by(rank - 1) if rank else ()
+    own = [number for number in virtual.read_by(rank) if number not in earlier]
+    return {n: (virtual.plan(n), items) for n in (range(virtual.count) if is_alone else own)}
+
+
+def traced_tally(plan: Plan, start: int, stop: int) -> Tally:
+    """The source rows that begin in a run of a plan's items, and the tokens in its packs."""
     counts = Tally()
-    for _, origins in _traced(schedule, start, stop):
+    for origins in map(plan.trace, in_parts(plan, span(start, stop))):
         is_piece = origins.start != None  # noqa: E711 (it compares each element)
-        starts, stops = (np.where(is_piece, each, 0).astype(np.int64) for each in origins[-2:])
+        starts = np.where(is_piece, origins.start, 0).astype(np.int64)
+        stops = np.where(is_piece, origins.stop, 0).astype(np.int64)
         for source in dict.fromkeys(origins.source.tolist()):
             own = origins.source == source
             counts[source, "rows"] += int(np.count_nonzero(starts[own] == 0))
@@ -30,19 +73,12 @@ def tally(schedule: Schedule, start: int, stop: int) -> Tally:
     return counts
 
 
-def steps_with(schedule: Schedule, stop: int, index: int, source: str | None) -> set[int]:
-    """Which of one rank's first steps have a source row, or a piece of it."""
-    found: set[int] = set()
-    for steps, origins in _traced(schedule, 0, stop):
-        lines = np.flatnonzero(origins.index == index)
-        found.update(steps[origins.at[lines[origins.source[lines] == source]]].tolist())
-    return found
-
-
-def _traced(schedule: Schedule, start: int, stop: int) -> Iterator[tuple[Ints, Origins]]:
-    """For a few steps at a time: the step of each real row, and those rows' origins."""
-    stride = schedule.layout.items_in(_TRACED_ROWS)
-    for first in range(start, stop, stride):
-        batches = schedule.batches(span(first, min(first + stride, stop)))
-        if len(positions := batches.positions(schedule.layout.width)):
-            yield np.repeat(batches.steps, batches.real), schedule.plan.trace(positions)
+def steps_with(schedule: Schedule, stop: int, row: SourceRow) -> list[int]:
+    """Which of the first updates have a source row, or a piece of it, on any rank."""
+    updates = schedule.updates
+    assert updates is not None
+    ramp, found = updates.ramp, set[int]()
+    for plan in map(updates.virtual.plan, range(updates.virtual.count)):
+        items = plan.holding(row, ramp.items_in(stop)) // plan.layout.width
+        found.update(map(ramp.whole_updates, items.tolist()))
+    return sorted(found)

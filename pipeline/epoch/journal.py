@@ -21,7 +21,7 @@ class Change(msgspec.Struct, frozen=True, array_like=True):
 
     epoch: _Count
     step: _Count
-    weights: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | None = None
+    weights: dict[str, Annotated[float, msgspec.Meta(ge=0)]] | None = None  # see `Cut.weights`
     gaps: tuple[tuple[str | None, bytes], ...] = ()  # between a source's blocked rows, as int64
     settings: dict[str, Any] = {}
 
@@ -50,6 +50,10 @@ class Journal:
         """This journal with one more change. Of two for the same step, the later call wins."""
         changes = sorted((*self.changes, change), key=lambda each: (each.epoch, each.step))
         return Journal(tuple(changes), self.stops)
+
+    def beginning_with(self, change: Change) -> Journal:
+        """This journal with a change before all the others."""
+        return Journal((change, *self.changes), self.stops)
 
     def with_stop(self, epoch: int, steps: int) -> Journal:
         """This journal, knowing that an epoch has ended after so many steps."""

@@ -1,28 +1,20 @@
-"""A place in an epoch, and the stored form of it.
-
-torch.distributed.checkpoint flattens dicts, and lists that hold dicts, into keys, and loads only
-the keys that a fresh state has. So every state has the same keys as one of version 1 with a single
-leg, and all else is in `order`, which holds no dict. It lists: the stages that order rows, the
-earlier legs, what a named mix has given in this leg, `Position.ended`, this leg's `Leg.taken`, the
-run's journal, and this leg's `Leg.spread_to`.
-"""
+"""A place in an epoch: saving it, and finding it again in a recipe that may have changed."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import numbers
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from pipeline.epoch import edits, elastic
 from pipeline.epoch.fitting import Fit, fit
-from pipeline.epoch.journal import Journal
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.schedule import Schedule
+from pipeline.epoch.state import Count, Parsed, damaged, parse, stored
 from pipeline.legacy import state as legacy
 from pipeline.planning import nodes, order
 from pipeline.planning.order import Setting
@@ -34,52 +26,10 @@ from pipeline.util import distributed
 from pipeline.util.integers import ENDLESS
 from pipeline.util.jobs import LOG
 
-FORMAT = 4
-
 _REMEDY = "Restore that, or call set_epoch instead of loading the state, to start an epoch anew."
 
 Schedules = Callable[..., Schedule]
 """Gives a pipeline's schedule for a `Position.course`, or for its epoch alone."""
-
-
-_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-_Size = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
-_Given = tuple[str, _Size | None, _Count | tuple[_Count, ...]]
-_Mixed = tuple[_Count, _Count | None, _Count, tuple[_Given, ...]] | None
-
-
-class _EarlierLeg(NamedTuple):
-    world_size: _Size
-    batch_size: _Size | None
-    steps: _Count
-    mixed: _Mixed = None
-    taken: _Count = 0
-    spread_to: _Count = 0
-
-
-class _Order(NamedTuple):
-    stages: list[list[Any]]
-    earlier: list[_EarlierLeg]
-    mixed: _Mixed
-    ended: list[_EarlierLeg]
-    taken: _Count = 0
-    journal: str = ""
-    spread_to: _Count = 0
-
-
-class _StoredLeg(msgspec.Struct, forbid_unknown_fields=True):
-    world_size: _Size
-    batch_size: _Size | None
-    steps: _Count
-
-    def as_leg(self) -> Leg:
-        return Leg(self.world_size, self.batch_size, self.steps)
-
-
-class _Stored(msgspec.Struct):
-    epoch: _Count
-    legs: Annotated[list[_StoredLeg], msgspec.Meta(min_length=1)]
-    order: _Order
 
 
 class Position(NamedTuple):
@@ -140,45 +90,25 @@ def after_break(position: Position, traits: Traits) -> Position:
 
 def save(position: Position, schedules: Schedules) -> dict[str, Any]:
     """A position as JSON values."""
-    now = elastic.leg_of(schedules(*position.course), position.step)
+    schedule = schedules(*position.course)
     stages = order.describe(_ordering(schedules(position.epoch, (), position.settings)))
     if stages:
         stages[0] += position.retired
-    journal = schedules(*position.course).context.journal
+    legs = (*position.legs, elastic.leg_of(schedule, position.step))
     ended = () if position.step else position.ended
-    rest = [stages, position.legs, now.mixed, ended, now.taken, journal.text, now.spread_to]
-    return {
-        "version": FORMAT,
-        "epoch": position.epoch,
-        "legs": [{"world_size": now.world_size, "batch_size": now.batch_size, "steps": now.steps}],
-        "order": json.loads(json.dumps(rest)),
-    }
+    return stored(Parsed(position.epoch, stages, legs, ended), schedule.context.journal)
 
 
 def restored(state: Mapping[str, Any], schedules: Schedules) -> Swaps:
     """The stages that have moved on since a state was saved, each with a copy as it was then."""
-    epoch, saved, *_ = _parse(state)
+    epoch, saved, *_ = parse(state)
     swaps = {}
     with _reading_options():
         for each in order.beside(saved, _ordering(schedules(epoch))):
             restore = getattr(each.option, "restore", None)
             if restore and each.value not in (None, each.option.value()):
-                swaps[id(each.option.subject)] = restore(msgspec.convert(each.value, _Count))
+                swaps[id(each.option.subject)] = restore(msgspec.convert(each.value, Count))
     return swaps
-
-
-def journal_of(state: Mapping[str, Any]) -> Journal:
-    """The changes that a state's run was steered through."""
-    _parse(state)
-    try:
-        return Journal.parse("".join(state["order"][5:6]) if state["version"] > 3 else "")
-    except ValueError as error:
-        raise _damaged(error) from error
-
-
-def world_size_of(state: Mapping[str, Any]) -> int:
-    """The number of ranks that saved a state."""
-    return _parse(state)[2][-1].world_size
 
 
 def load(
@@ -188,7 +118,7 @@ def load(
     vouch: str | None = None,
 ) -> Position:
     """The position that a state stands for. Raises unless this pipeline can go on from there."""
-    epoch, saved, legs, ended = _parse(state)
+    epoch, saved, legs, ended = parse(state)
     _require_same_virtual_ranks(saved, legs[-1], schedules(epoch))
     is_under_way = any(leg.steps for leg in legs)
     with _reading_options():
@@ -208,7 +138,7 @@ def load(
 
     is_mix = isinstance(schedule.chain(0)[0], Steerable)
     if any(leg.mixed is not None for leg in (*legs, *ended)) and not is_mix:
-        raise _damaged("it says what a named mix has given, and the recipe has none")
+        raise damaged("it says what a named mix has given, and the recipe has none")
     retired = _retired(saved[0], schedule) if is_mix else ()
     start = Position(epoch, retired=retired, ended=ended, settings=fitting.settings)
     position = _after(start, legs, schedules, how)
@@ -226,14 +156,16 @@ def load(
             raise edits.refusal(fitting.edits, fitting.advice)
     if position.legs and not is_mix and not schedule.updates:
         _require_possible(position, schedules)
-    if changes and not distributed.detect().rank and not schedule.context.rank:
-        LOG.warning(
-            "The run changes course at step %d of epoch %d. It had %s.",
-            position.earlier_steps + position.step,
-            position.epoch,
-            "; and ".join(changes),
-        )
+    if changes:
+        announce(schedule, position.epoch, position.earlier_steps + position.step, changes)
     return position
+
+
+def announce(schedule: Schedule, epoch: int, step: int, had: list[str]) -> None:
+    """Say on rank 0 what a run had until it resumed."""
+    if not distributed.detect().rank and not schedule.context.rank:
+        news = "The run changes course at step %d of epoch %d. It had %s."
+        LOG.warning(news, step, epoch, "; and ".join(had))
 
 
 def _changes(
@@ -263,45 +195,7 @@ def _reading_options() -> Iterator[None]:
     try:
         yield
     except msgspec.ValidationError as error:
-        raise _damaged(error) from error
-
-
-def unwrapped(state: Any) -> Any:
-    """A loader's state, from itself or from the `loader_state.json` of a `Trainer` checkpoint."""
-    return state.get("loader", state) if isinstance(state, Mapping) else state
-
-
-def _parse(state: Mapping[str, Any]) -> tuple[int, list[Any], tuple[Leg, ...], tuple[Leg, ...]]:
-    """A state's epoch, stages, legs with the current one, and `Position.ended`."""
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise ValueError("This is no loader state: pass what state_dict() returned.")
-    if state["version"] not in range(1, FORMAT + 1):
-        raise ValueError(
-            f"The state has format version {state['version']!r}, and this Evenfeed reads "
-            f"versions up to {FORMAT}. Upgrade Evenfeed."
-        )
-    try:
-        plain = json.loads(json.dumps(dict(state), default=lambda number: number.tolist()))
-        stored = msgspec.convert(legacy.upgraded(plain), _Stored)
-        saved, earlier, mixed, ended, taken, _, spread_to = stored.order
-        *legs, last = *(Leg(*leg) for leg in earlier), *(leg.as_leg() for leg in stored.legs)
-        legs.append(last._replace(mixed=mixed, taken=taken, spread_to=spread_to))
-        ended_legs = tuple(Leg(*leg) for leg in ended)
-        for name, *options in saved:
-            msgspec.convert((name, options), tuple[str, list[tuple[str, Any]]])
-        for leg in (*legs, *ended_legs):
-            for _, _, items in leg.mixed[3] if leg.mixed else ():
-                if isinstance(items, tuple) and len(items) != leg.world_size:
-                    raise ValueError(f"{items} are no counts for {leg.world_size} ranks")
-        if len({leg.mixed is None for leg in legs}) > 1:
-            raise ValueError("only some of its legs say what the mix has given")
-        return stored.epoch, saved, tuple(legs), ended_legs
-    except (AttributeError, KeyError, TypeError, ValueError, msgspec.ValidationError) as error:
-        raise _damaged(error) from error
-
-
-def _damaged(why: object) -> ValueError:
-    return ValueError(f"The loader state is damaged: {why}.")
+        raise damaged(error) from error
 
 
 def _require_same_virtual_ranks(saved: list[Any], leg: Leg, schedule: Schedule) -> None:
@@ -328,7 +222,7 @@ def _require_possible(position: Position, schedules: Schedules) -> None:
             then, whole.context.but(rank=0, world_size=leg.world_size), position.legs[:number]
         )
         if all(chain(rank)[-1].count(leg.steps) < leg.steps for rank in range(leg.world_size)):
-            raise _damaged(f"{leg.world_size} ranks cannot have taken {leg.steps} steps")
+            raise damaged(f"{leg.world_size} ranks cannot have taken {leg.steps} steps")
 
 
 class _Changed(NamedTuple):

@@ -56,7 +56,8 @@ def require_rows_left(schedule: Schedule, journal: Journal) -> None:
     sizes = schedule.source_rows
     blocked = _union([change.blocked for change in journal.changes if change.gaps])
     mix = schedule.shape.weave
-    latest = next((each.weights for each in reversed(journal.changes) if each.weights), None)
+    stated = [each.weights for each in journal.changes if each.weights is not None]
+    latest = stated[-1] if stated else None
     for name, index in blocked.items():
         if len(index) < sizes[name]:
             continue

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pipeline.epoch.cuts import placed
+from pipeline.epoch.journal import Change, Journal
 from pipeline.epoch.legs import Leg
 from pipeline.epoch.ramp import Ramp
 from pipeline.planning import nodes
@@ -94,15 +95,23 @@ class VirtualRanks:
         for change in context.journal.changes if context.journal else ():
             if change.epoch > context.epoch:
                 break
-            is_earlier = change.epoch < context.epoch
-            if not is_earlier and change.step < self._earlier_steps:
-                raise ValueError(
-                    "The run was steered in this epoch, so its size, packs and mix cannot change "
-                    "as it resumes. Use the recipe of that time, and give it new weights by steer."
-                )
-            item = 0 if is_earlier else self.ramp.items_in(change.step - self._earlier_steps)
+            is_earlier, steps = change.epoch < context.epoch, change.step - self._earlier_steps
+            if not is_earlier and steps < 0:
+                self._require_known_effect(change, context.journal)
+            item = 0 if is_earlier or steps < 0 else self.ramp.items_in(steps)
             cuts.append(Cut(item, is_earlier, change.weights, change.blocked, change.settings))
         return cuts
+
+    def _require_known_effect(self, change: Change, journal: Journal) -> None:
+        """Raise if only the recipe of an earlier leg can tell what one of its changes did."""
+        mix = self.shape.weave
+        later = journal.changes[journal.changes.index(change) :]
+        still_holds = bool(change.weights) and all(each.weights != {} for each in later)
+        if change.gaps or (still_holds and mix and mix.has_phases):
+            raise ValueError(
+                "Rows were blocked in this epoch, or a phase was given new weights, so the run's "
+                "size, packs and sources cannot change as it resumes. Use the recipe of that time."
+            )
 
     def read_by(self, rank: int) -> range:
         """The virtual ranks that a real rank takes items from."""

@@ -31,10 +31,18 @@ class CallingThreadNeededError(Exception):
 
 
 class Activity:
-    """The measuring that goes on for one rank's epoch. `plans` are the `CensusPlan`s at it."""
+    """What goes on for one rank's epoch, and outlasts a call of `steer`.
+
+    Attributes:
+        plans: The `CensusPlan`s that are measuring.
+        unsteered: The plans that no change has touched, which the next change need not make again.
+        windows: If a loop is about to go on with other plans, the windows that it has loaded.
+    """
 
     def __init__(self) -> None:
         self.plans: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.unsteered: dict[Any, tuple[Any, Plan]] = {}
+        self.windows: dict[Any, Any] | None = None
         self.progress: jobs.Progress | None = None
         self.resuming = False
         self._peer: Any = None
@@ -138,7 +146,7 @@ class Context(Record):
                 here = here.but(window_parts=1)
             if place < last_store:  # the stored rows are the same for any ranks, and for any run
                 here = here.but(virtual_ranks=0, window_parts=1, settings=())
-            plans.append(stages[place]._plan(plans[-1] if plans else Root(0, Layout()), here))
+            plans.append(here._planned(stages[place], plans[-1] if plans else None))
             if cuts := self.cuts.get(here.path):
                 plans[-1] = steered(plans[-1], cuts, here, stages[place])
             if place == last_fixed:
@@ -146,6 +154,21 @@ class Context(Record):
             if self.observe:
                 self.observe(stages[place], plans[-1])
         return plans
+
+    def _planned(self, stage: Any, upstream: Plan | None) -> Plan:
+        """A stage's plan. That of a virtual rank is kept, unless a cut is upstream."""
+        is_own_stream = self.virtual_ranks and not (self.passes or self.peer or self.observe)
+        *outer, place = self.path
+        is_cut = any((*outer, earlier) in self.cuts for earlier in range(place + 1))
+        if not is_own_stream or is_cut:
+            return stage._plan(upstream or Root(0, Layout()), self)  # type: ignore[no-any-return]
+        given = self.given_tokens.get(self.path)
+        key = self.path, upstream, self.rank, self.world_size, self.legs, given, self.may_read
+        then, plan = self.activity.unsteered.get(key, (None, None))
+        if plan is None or not (then is stage or then == stage):
+            plan = stage._plan(upstream or Root(0, Layout()), self)
+            self.activity.unsteered[key] = stage, plan
+        return plan
 
     def on_other_rank(self, rank: int) -> Plan:
         """The upstream of this stage as another rank has it, which is only to be counted."""

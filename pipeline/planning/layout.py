@@ -47,6 +47,7 @@ class Layout(Record):
     media: Media | None = None  # what a processor upstream gives besides tokens
     struct_fields: frozenset[str] = frozenset()  # the keys that Arrow may have added as nulls
     python: bool = False  # whether a built-in stage does slow work in Python for each row
+    is_plain: bool = True  # whether each row stands for one source row, and has no source's name
     split: bool = False  # whether each rank has other rows
 
     # Their source.

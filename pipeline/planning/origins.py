@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pipeline.util.integers import Ints, span
+
+Tally = collections.Counter[tuple[str | None, str]]
+"""For each source's name, the `"rows"` that were begun and the `"tokens"` in packs."""
+
+
+class SourceRow(NamedTuple):
+    """One row, as `Origins` names it."""
+
+    source: str | None
+    index: int  # type: ignore[assignment]
 
 
 class Origins(NamedTuple):

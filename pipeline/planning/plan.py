@@ -18,10 +18,12 @@ import pyarrow as pa
 
 from pipeline.data.rows import Rows
 from pipeline.planning.layout import Layout
-from pipeline.planning.origins import Origins
+from pipeline.planning.origins import Origins, SourceRow, Tally
 from pipeline.storage.reads import Reads
 from pipeline.util.integers import ENDLESS, Ints, distinct, runs, span
 from pipeline.util.memo import Record, lazy
+
+_WALKED_ROWS = 2**15
 
 Work = Callable[[], Rows]
 """Makes some rows out of source rows that it holds. It refers to stages but to no plan, so that it
@@ -259,6 +261,20 @@ class Plan:
         """The source rows behind the rows at these positions. With a census, it reads nothing."""
         return self.upstream.trace(positions)
 
+    def holding(self, row: SourceRow, stop: int) -> Ints:
+        """The inverse of `trace`: the positions in the first `stop` items that hold a row."""
+        return self.upstream.holding(row, stop)
+
+    def tally(self, stop: int) -> Tally | None:
+        """What the first `stop` items hold, if that is known without tracing them."""
+        if self.layout.is_plain:
+            return Tally({(None, "rows"): count_rows(self, 0, stop)})
+        return self._tally_of_parts(self.count(stop))
+
+    def _tally_of_parts(self, stop: int) -> Tally | None:
+        """`tally` where rows are packs, or have names. There are at least `stop` items."""
+        return self.upstream.tally(stop)
+
     def notes(self) -> Mapping[str, int | str]:
         """Details for `explain`, by name. Numbers are summed over the ranks."""
         return {}
@@ -297,6 +313,30 @@ class Root(Plan):
 
     def partly_given(self) -> Sequence[Partial]:
         return ()
+
+    def _tally_of_parts(self, stop: int) -> Tally | None:
+        return None
+
+    def holding(self, row: SourceRow, stop: int) -> Ints:
+        return traced_to(self, row, span(0, self.count(stop)))
+
+
+def traced_to(plan: Plan, row: SourceRow, items: Ints) -> Ints:
+    """The positions in some items that hold a source row, found by tracing all of them."""
+    found = [items[:0]]
+    for positions in in_parts(plan, items):
+        origins = plan.trace(positions)
+        lines = np.flatnonzero(origins.index == row.index)
+        found.append(positions[origins.at[lines[origins.source[lines] == row.source]]])
+    return distinct(np.concatenate(found))
+
+
+def in_parts(plan: Plan, items: Ints) -> Iterator[Ints]:
+    """The positions of the rows in some items, a few thousand at a time."""
+    at_once = plan.layout.items_in(_WALKED_ROWS)
+    for start in range(0, len(items), at_once):
+        if len(positions := row_positions(plan, items[start : start + at_once])):
+            yield positions
 
 
 def ancestry(plan: Plan) -> Iterator[Plan]:

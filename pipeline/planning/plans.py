@@ -12,9 +12,19 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.rows import Rows
 from pipeline.planning.chance import noting_chance, sparing
-from pipeline.planning.origins import Origins
-from pipeline.planning.plan import Consumed, Fact, Partial, Plan, Root, RowFetcher, SourceFact, Work
-from pipeline.util.integers import ENDLESS, Ints, capped, groups
+from pipeline.planning.origins import Origins, SourceRow, Tally
+from pipeline.planning.plan import (
+    Consumed,
+    Fact,
+    Partial,
+    Plan,
+    Root,
+    RowFetcher,
+    SourceFact,
+    Work,
+    in_parts,
+)
+from pipeline.util.integers import ENDLESS, Ints, capped, groups, span
 from pipeline.util.memo import lazy
 
 
@@ -98,6 +108,28 @@ class Selection(Plan):
     def trace(self, positions: Ints) -> Origins:
         return self.upstream.trace(self.locate(positions))
 
+    def holding(self, row: SourceRow, stop: int) -> Ints:
+        stop = self.count(stop)
+        found = self.upstream.holding(row, self.reach(stop)) if stop else span(0, 0)
+        return self.inverse(found, stop) if len(found) else found
+
+    def _tally_of_parts(self, stop: int) -> Tally | None:
+        return None
+
+    def reach(self, stop: int) -> int:
+        """A number of leading upstream items that hold all the rows of the first `stop` items."""
+        ends = (int(self.locate(each).max()) for each in in_parts(self, span(0, stop)))
+        return max(ends, default=0) // self.upstream.layout.width + 1
+
+    def inverse(self, there: Ints, stop: int) -> Ints:
+        """The positions in the first `stop` items that `locate` takes to any of these."""
+        return self.inverse_among(there, span(0, stop))
+
+    def inverse_among(self, there: Ints, items: Ints) -> Ints:
+        """The same for some items, by trying each of their rows."""
+        found = [each[np.isin(self.locate(each), there)] for each in in_parts(self, items)]
+        return np.concatenate([items[:0], *found])
+
 
 class Slice(Selection):
     """`upstream[start:stop:step]`."""
@@ -135,6 +167,18 @@ class Slice(Selection):
     def outputs_before(self, items: Ints) -> Ints:
         return np.clip(-((self.bounds[0] - items) // self.step), 0, self.size)
 
+    def reach(self, stop: int) -> int:
+        return self.bounds[0] + (stop - 1) * self.step + 1
+
+    def inverse(self, there: Ints, stop: int) -> Ints:
+        items, slots = np.divmod(there, self.layout.width)
+        items, skipped = np.divmod(items - self.bounds[0], self.step)
+        is_here = (items >= 0) & (items < stop) & (skipped == 0)
+        return np.asarray((items * self.layout.width + slots)[is_here])
+
+    def _tally_of_parts(self, stop: int) -> Tally | None:
+        return self.upstream.tally(stop) if (self.bounds[0], self.step) == (0, 1) else None
+
     def _among(self, first_items: int) -> int:
         """How many of the upstream's first items are in the slice."""
         if first_items == ENDLESS:
@@ -164,6 +208,27 @@ class Junction(Root):
     def traced(self, origins: Origins, number: int) -> Origins:
         """Origins with the same marks as `labelled` gives to the rows."""
         return origins
+
+    def within(self, row: SourceRow, number: int) -> SourceRow | None:
+        """The inverse of `traced`: a row as a branch names it, or None if it is not from there."""
+        return row
+
+    def holding(self, row: SourceRow, stop: int) -> Ints:
+        items, reached = span(0, self.count(stop)), dict[int, int]()
+        for positions in in_parts(self, items):
+            for number, there, _ in self._row_routes(positions):
+                reached[number] = max(reached.get(number, 0), int(there.max()))
+        inside = {}
+        for number, last in reached.items():
+            if theirs := self.within(row, number):
+                branch = self.branch(number)
+                inside[number] = branch.holding(theirs, last // branch.layout.width + 1)
+        found = [items[:0]]
+        for positions in in_parts(self, items) if any(map(len, inside.values())) else ():
+            for number, there, at in self._row_routes(positions):
+                if len(inside.get(number, ())):
+                    found.append(positions[at[np.isin(there, inside[number])]])
+        return np.sort(np.concatenate(found))
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         routes = self._row_routes(positions)

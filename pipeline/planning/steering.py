@@ -35,7 +35,7 @@ class Cut(NamedTuple):
 
     item: int  # the first that it holds for
     is_earlier: bool = False  # whether it is from an earlier epoch, and so holds from the start
-    weights: Mapping[str, float] | None = None
+    weights: Mapping[str, float] | None = None  # if it is empty, the recipe's own hold again
     blocked: Blocked = MappingProxyType({})
     settings: Mapping[str, Any] = MappingProxyType({})
 

@@ -18,7 +18,7 @@ from pipeline.planning.plans import woven
 from pipeline.runtime.balance import balanced
 from pipeline.scanning.scan import Scan
 from pipeline.scanning.windows import Windowed
-from pipeline.util.integers import ENDLESS, Ints, ceil_div, groups, offsets, runs, span
+from pipeline.util.integers import Ints, ceil_div, groups, offsets, runs, span
 from pipeline.util.memo import Once
 from pipeline.util.sizes import SIZES
 
@@ -75,60 +75,103 @@ def request_size(schedule: Schedule) -> tuple[int, int]:
     return max(min(SIZES.python_request_rows if slow else rows, size // layout.row_bytes), 1), size
 
 
-def requests(
-    schedule: Schedule, start: int, stride: int, scan: Scan, workers: int = 0
-) -> Iterator[Request]:
-    """Fetch the source rows of steps `start`, `start + stride` and so on. The first are few.
+def requests(schedule: Schedule, steps: range, scan: Scan, workers: int = 0) -> Iterator[Request]:
+    """Fetch the source rows of some steps, as far as there are any. The first requests are small.
 
     Requests for some `workers` come in rounds of one size, so that all of them have as much to do.
     """
-    plan, traits, fetcher = schedule.plan, schedule.traits, scan.fetcher()
-    in_order = plan.layout.remote and not traits.shuffled and not plan.layout.kinds
-    wanted, (most_rows, most_bytes) = 1, request_size(schedule)
-    if in_order and not is_measuring(schedule):
-        # Asked for a window at a time, a source fetches many row groups at once.
-        plan = Windowed(plan, plan.layout.items_in(plan.layout.window()), schedule.context)
-    elif schedule.updates and schedule.updates.virtual.share_a_stream:
-        # Each micro-batch has rows from all over its update's part of that stream.
-        plan = Windowed(plan, plan.layout.items_in(most_rows), schedule.context)
-    filler: Work | None = None
-    # A batched function gets the rows of one batch at a time, or a fixed run of unbatched rows.
-    together = 0 if not traits.in_bulk else 1 if traits.batched else most_rows * stride
+    start, stride = steps.start, steps.step
+    most_rows, most_bytes = request_size(schedule)
+    fetching, wanted = _Fetching(schedule, scan.fetcher(), most_rows), 1
     for turn in itertools.cycle(range(max(workers, 1))):
         if not turn:
-            round_end = schedule.steps_before(start + wanted * workers) if workers > 1 else ENDLESS
-            count = max(min(wanted, ceil_div(round_end - start, max(workers, 1))), 1)
-        count = -(-(together - start % together) // stride) if together > 1 else count
-        count = 1 if plan.layout.kinds else count  # rows of other kinds do not go together
-        following = start + count * stride
+            count = _steps_each(schedule, start, wanted, workers)
+        following = min(start + fetching.fitted(count, start, stride) * stride, steps.stop)
         end = schedule.steps_before(following + 1)
-        steps, fetched = span(start, min(following, end), stride), scan.fetched
-        if not len(steps):
+        these, fetched = span(start, min(following, end), stride), scan.fetched
+        if not len(these):
             return
-        batches = schedule.batches(steps)
-        real, ready = batches.real, []
-        # Several steps are within the limit together, but one update alone may be beyond it.
-        is_sorted = _is_sorted(schedule, batches)
-        is_cut = len(steps) == 1 and not is_sorted
-        parts = list(groups(offsets(real)[:-1] // most_rows * is_cut))
-        for number, (_, at) in enumerate(parts, 1):
-            part = batches.take(at)
-            work = _read(plan, part, together == 1, fetcher) if part.real.any() else None
-            if work and is_sorted:
-                work = _sorted(work, part, bool(traits.packed))
-            if (filler is None or plan.layout.kinds) and not part.real.all():
-                donor, position = schedule.filler_source(int(part.steps[part.real == 0][0]))
-                filler = Once(donor.read(position, fetcher))
-            copied = None if part.real.all() else filler
-            evened = Once(partial(_evened, work, copied, part.real, part.heights))
-            whole = number == len(parts)
-            ready.append(Request(evened, part.steps, part.heights, whole, end <= following))
+        batches = schedule.batches(these)
+        ready = fetching.requests(batches, ends=end <= following)
         while ready:  # only now, so that planning never has to begin again inside an update
             yield ready.pop(0)
         # Footers understate long values that repeat, so the rows' real size counts too.
-        by_rows = most_rows * len(steps) // int(np.maximum(real, 1).sum())
-        by_bytes = most_bytes * len(steps) // max(scan.fetched - fetched, 1)
+        by_rows = most_rows * len(these) // int(np.maximum(batches.real, 1).sum())
+        by_bytes = most_bytes * len(these) // max(scan.fetched - fetched, 1)
         start, wanted = following, max(min(count * 4, by_rows, by_bytes), 1)
+
+
+def _steps_each(schedule: Schedule, start: int, wanted: int, workers: int) -> int:
+    """The steps in each request of a round. Near the end they are fewer, so none stands idle."""
+    if workers < 2:
+        return wanted
+    left = schedule.steps_before(start + wanted * workers) - start
+    return max(ceil_div(left, workers), 1)
+
+
+class _Fetching:
+    """Turns batches into requests."""
+
+    def __init__(self, schedule: Schedule, fetcher: RowFetcher, most_rows: int) -> None:
+        self._schedule, self._fetcher, self._most_rows = schedule, fetcher, most_rows
+        self._plan = _buffered(schedule, most_rows)
+        self._filler: Work | None = None
+
+    def fitted(self, count: int, start: int, stride: int) -> int:
+        """About so many steps from some step on, or as many as have to go together."""
+        traits = self._schedule.traits
+        if self._plan.layout.kinds:  # rows of other kinds do not go together
+            return 1
+        if traits.in_bulk and not traits.batched:  # a batched function gets fixed runs of rows
+            run = self._most_rows * stride
+            return ceil_div(run - start % run, stride)
+        return count
+
+    def requests(self, batches: Batches, ends: bool) -> list[Request]:
+        """Several steps are within the limit together, but one update alone may be beyond it."""
+        is_sorted = _is_sorted(self._schedule, batches)
+        is_cut = batches.steps[0] == batches.steps[-1] and not is_sorted
+        parts = [batches]
+        if is_cut:
+            parts = [
+                batches.take(at) for _, at in groups(offsets(batches.real)[:-1] // self._most_rows)
+            ]
+        return [
+            Request(self._work(part, is_sorted), part.steps, part.heights, part is parts[-1], ends)
+            for part in parts
+        ]
+
+    def _work(self, batches: Batches, is_sorted: bool) -> Callable[[], Made]:
+        traits, work, filler = self._schedule.traits, None, None
+        if batches.real.any():
+            singly = bool(
+                traits.in_bulk and traits.batched
+            )  # the function gets one batch at a time
+            work = _read(self._plan, batches, singly, self._fetcher)
+            if is_sorted:
+                work = _sorted(work, batches, bool(traits.packed))
+        if not batches.real.all():
+            filler = self._filler_for(int(batches.steps[batches.real == 0][0]))
+        return Once(partial(_evened, work, filler, batches.real, batches.heights))
+
+    def _filler_for(self, step: int) -> Work:
+        if self._filler is None or self._plan.layout.kinds:
+            donor, position = self._schedule.filler_source(step)
+            self._filler = Once(donor.read(position, self._fetcher))
+        return self._filler
+
+
+def _buffered(schedule: Schedule, most_rows: int) -> Plan:
+    """A schedule's plan, behind a window where that makes it quicker to read."""
+    plan, layout = schedule.plan, schedule.layout
+    is_in_order = layout.remote and not schedule.traits.shuffled and not layout.kinds
+    if is_in_order and not is_measuring(schedule):
+        # Asked for a window at a time, a source fetches many row groups at once.
+        return Windowed(plan, layout.items_in(layout.window()), schedule.context)
+    if schedule.updates and schedule.updates.virtual.share_a_stream:
+        # Each micro-batch has rows from all over its update's part of that stream.
+        return Windowed(plan, layout.items_in(most_rows), schedule.context)
+    return plan
 
 
 def _is_sorted(schedule: Schedule, batches: Batches) -> bool:
@@ -142,10 +185,13 @@ def _is_sorted(schedule: Schedule, batches: Batches) -> bool:
 
 def _sorted(work: Work, batches: Batches, is_packed: bool) -> Work:
     """An update of one micro-batch keeps its order, whichever others are made along with it."""
-    update = np.cumsum(np.diff(batches.steps, prepend=-1) != 0) - 1
-    is_alone = np.repeat(np.bincount(update)[update] == 1, batches.real)
-    starts = np.repeat(offsets(batches.real)[np.searchsorted(update, update)], batches.real)
-    return partial(balanced, work, np.where(is_alone, span(0, len(starts)), starts), is_packed)
+    firsts = np.searchsorted(batches.steps, batches.steps)  # each one's update's first micro-batch
+    is_alone = np.searchsorted(batches.steps, batches.steps, side="right") == firsts + 1
+    # Rows are sorted among those that have the same number here: that of their update's first.
+    among = np.repeat(offsets(batches.real)[firsts], batches.real)
+    alone = np.flatnonzero(np.repeat(is_alone, batches.real))
+    among[alone] = alone
+    return partial(balanced, work, among, is_packed)
 
 
 def _read(plan: Plan, batches: Batches, singly: bool, fetcher: RowFetcher) -> Work:

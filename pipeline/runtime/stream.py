@@ -20,14 +20,14 @@ from typing import Any
 from pipeline.data.rows import Item
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning import nodes
-from pipeline.planning.context import CallingThreadNeededError
+from pipeline.planning.context import Activity, CallingThreadNeededError
 from pipeline.planning.plan import row_positions
 from pipeline.planning.shape import Shape
 from pipeline.runtime.items import ItemMaker, delivered
 from pipeline.runtime.requests import Request, is_measuring_slowly, request_size, requests
 from pipeline.scanning.scan import Scan, source_positions
 from pipeline.util import jobs
-from pipeline.util.integers import span
+from pipeline.util.integers import ENDLESS, span
 from pipeline.util.warning import note_loop
 
 _MOST_REQUESTS_AHEAD = 64
@@ -88,10 +88,11 @@ def fetched(
                 return
             except unthreaded:  # from here on, planning runs a user's function
                 pass
+        activity.windows = None
         with contextlib.closing(scan or Scan()) as scan:
-            yield from requests(schedule, start, stride, scan, workers)
+            yield from requests(schedule, range(start, ENDLESS, stride), scan, workers)
     finally:
-        if not is_finalizing() and not jobs.in_background():
+        if not is_finalizing() and not jobs.in_background() and activity.windows is None:
             activity.close()
 
 
@@ -115,15 +116,34 @@ def _ahead(
     ahead = min(max(rows // request_size(schedule)[0], _MAKERS + 2), _MOST_REQUESTS_AHEAD)
     bulk = Shape([traits.in_bulk]).first(nodes.Map) if traits.in_bulk else None
     makers = max(_MAKERS, bulk.threads or 0) if bulk else _MAKERS
+    is_measured_here = is_measuring_slowly(schedule) and not traits.python
+    is_made_ahead = not (traits.serial or workers or is_measured_here)
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)
-    with _threads(makers, decoders) as (scan, reader, making):
-        pending = requests(schedule, start, stride, scan, workers)
-        reads = (reader.submit(next, pending, None) for _ in itertools.count())
-        futures = _early(reads, 2 if is_measuring_slowly(schedule) else ahead)
-        if not (traits.serial or workers or (is_measuring_slowly(schedule) and not traits.python)):
-            futures = _early((making.submit(_made, read) for read in futures), makers + 1)
-        while (request := next(futures).result()) is not None:
-            yield request
+    with _threads(makers, decoders, schedule.context.activity) as (scan, reader, making):
+        for first, stop in _stretches(schedule, start, stride):
+            pending = requests(schedule, range(first, stop, stride), scan, workers)
+            reads = _submitted(reader, pending)
+            futures = _early(reads, 2 if is_measuring_slowly(schedule) else ahead)
+            if is_made_ahead:
+                futures = _early((making.submit(_made, read) for read in futures), makers + 1)
+            while (request := next(futures).result()) is not None:
+                yield request
+
+
+def _stretches(schedule: Schedule, start: int, stride: int) -> list[tuple[int, int]]:
+    """The steps, cut where the run will be steered next if it keeps its pace. No work goes past."""
+    context, journal = schedule.context, schedule.context.journal
+    steps = (
+        [each.step for each in journal.changes if each.epoch == context.epoch] if journal else []
+    )
+    *_, before, last = 0, 0, *dict.fromkeys(steps)
+    if stride > 1 or last != start or before == last:
+        return [(start, ENDLESS)]
+    return [(start, 2 * last - before), (2 * last - before, ENDLESS)]
+
+
+def _submitted(reader: ThreadPoolExecutor, pending: Iterator[Request]) -> Iterator[Future[Any]]:
+    return (reader.submit(next, pending, None) for _ in itertools.count())
 
 
 def _made(read: Future[Request | None]) -> Request | None:
@@ -146,21 +166,23 @@ def _early(futures: Iterable[Future[Any]], count: int) -> Iterator[Future[Any]]:
 
 @contextlib.contextmanager
 def _threads(
-    makers: int, decoders: int
+    makers: int, decoders: int, activity: Activity
 ) -> Iterator[tuple[Scan, ThreadPoolExecutor, ThreadPoolExecutor]]:
     scan, is_finalizing = Scan(lambda *work: pools[2].map(*work)), sys.is_finalizing
     pools = [
         ThreadPoolExecutor(count, jobs.BACKGROUND, jobs.set_stop, (scan.stop,))
         for count in (1, makers, decoders)
     ]
+    scan.adopt(activity.windows or {})
+    activity.windows = None
     try:
         yield scan, pools[0], pools[1]
     finally:
         if not is_finalizing():  # by then the threads have ended, and the modules may be gone
-            _stop(scan, pools)
+            _stop(scan, pools, activity)
 
 
-def _stop(scan: Scan, pools: list[ThreadPoolExecutor]) -> None:
+def _stop(scan: Scan, pools: list[ThreadPoolExecutor], activity: Activity) -> None:
     scan.stop.set()
     # The garbage collector may end an abandoned iteration on one of its own threads.
     outside = not jobs.in_background()
@@ -169,4 +191,6 @@ def _stop(scan: Scan, pools: list[ThreadPoolExecutor]) -> None:
     for pool in pools if outside else ():
         pool.shutdown()
     if outside:
+        if activity.windows is not None:
+            activity.windows = scan.windows()
         scan.close()

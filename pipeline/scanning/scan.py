@@ -57,6 +57,19 @@ class Scan:
         self._cursors.clear()
         self._slots.clear()
 
+    def windows(self) -> dict[Any, Any]:
+        """The windows that are loaded, for another scan to `adopt`."""
+        kept = self._slots.items()
+        return {
+            key: each for key, each in kept if isinstance(each[1], _Window) and each[1].is_loaded
+        }
+
+    def adopt(self, windows: dict[Any, Any]) -> None:
+        """Go on with another scan's windows."""
+        self._slots.update(windows)
+        for _, window in windows.values():
+            window.scan = self
+
     def open(self, source: Shards, group: int) -> Cursor:
         """A cursor at the start of a row group."""
         return source.cursor(group, self.stop)
@@ -259,8 +272,12 @@ class _Window(RowFetcher):
     """Source rows in memory. They may never be loaded, if a census has kept all that are wanted."""
 
     def __init__(self, scan: Scan, load: Callable[[], dict[Shards, RowBuffer]]) -> None:
-        self._scan, self._load, self.weight = scan, load, 0
+        self.scan, self._load, self.weight = scan, load, 0
         self._made: dict[Plan, _Made] = defaultdict(dict)
+
+    @property
+    def is_loaded(self) -> bool:
+        return "_buffers" in vars(self)
 
     @lazy
     def _buffers(self) -> dict[Shards, RowBuffer]:
@@ -270,12 +287,12 @@ class _Window(RowFetcher):
 
     def fetch(self, source: Shards, positions: Ints) -> Rows:
         rows = self._buffers[source].take(positions)
-        self._scan.fetched += rows.weight()
+        self.scan.fetched += rows.weight()
         return rows
 
     def copies(self, plan: Plan, positions: Ints) -> _Pieces | None:
         """The source rows behind some rows of a plan, if this window has been loaded."""
-        if "_buffers" not in vars(self) or not len(positions):
+        if not self.is_loaded or not len(positions):
             return None
         wanted = source_positions(plan, positions)
         return {

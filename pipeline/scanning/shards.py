@@ -26,7 +26,7 @@ from pipeline.data.columns import Column
 from pipeline.data.datatypes import struct_fields, without_views
 from pipeline.data.rows import FILE, Rows
 from pipeline.planning.layout import Layout, piece_rows
-from pipeline.planning.origins import Origins
+from pipeline.planning.origins import Origins, SourceRow
 from pipeline.planning.plan import Fact, Root, RowFetcher, Work
 from pipeline.planning.plans import done, then
 from pipeline.util import jobs
@@ -157,6 +157,12 @@ class Shards(Root):
     def trace(self, positions: Ints) -> Origins:
         files_of, rows = self.layout.files_of, find(self.shard_bounds, positions)[1]
         return Origins.of(positions, files_of(positions) if files_of else [None] * len(rows), rows)
+
+    def holding(self, row: SourceRow, stop: int) -> Ints:
+        if self.inputs() or not self.index_is_position:
+            return super().holding(row, stop)
+        is_here = row.source is None and 0 <= row.index < self.count(stop)
+        return span(row.index, row.index + is_here)
 
     def seek_points(self) -> Ints | None:
         return distinct(self.group_bounds) if self.seekable else None

@@ -22,6 +22,8 @@ _PINNED = {
 REMEMBERED = (
     "_memory",
     "_schedules",
+    "_activities",
+    "_final_traits",
     "_listing",
     "_setup",
     "_reader",

@@ -18,8 +18,11 @@ from pipeline.data.update import each_batch
 from pipeline.epoch import history, resume, steer
 from pipeline.epoch.journal import Change
 from pipeline.epoch.resume import Position
+from pipeline.epoch.reweighting import with_changes_journalled
 from pipeline.epoch.schedule import Meta, Schedule
+from pipeline.epoch.state import journal_of, parse, unwrapped
 from pipeline.epoch.trace import trace
+from pipeline.planning.origins import SourceRow
 from pipeline.runtime.stream import stream_with_ends
 from pipeline.torch.devices import can_pin, on_device
 from pipeline.torch.tensors import to_tensors
@@ -90,9 +93,7 @@ class Loader(NotForPrepare):
         self.allow_changes, self._epoch = allow_changes, pipeline._epoch
         self._vouch = vouch
         self._resume_point = Position(-1)
-        self._is_unfinished = (
-            False  # whether the latest pass is more than a peek, and has not ended
-        )
+        self._is_unfinished = False  # whether the latest pass is beyond a peek, and has not ended
         self._is_running = False  # whether a loop is still at that pass
         self._reached: int | None = None  # the latest iterator's step
         self._latest: object = None
@@ -103,7 +104,7 @@ class Loader(NotForPrepare):
             pipeline._stages, num_workers, {**options, "pin_memory": pin_memory}
         )
         self._is_taken_over = False  # whether a bridge trains on a copy of this loader
-        self._tallies: dict[tuple[int, int], tuple[int, history.Tally]] = {}  # by epoch and rank
+        self._tallies = history.Tallies()
         self._waiting = self._passing = 0.0  # seconds of this pass
 
     @property
@@ -137,9 +138,8 @@ class Loader(NotForPrepare):
         epoch = self.pipeline.at_epoch(epoch)._epoch
         if epoch != self._epoch:
             self._note_stop()
-        self._is_unfinished = False
-        if epoch != self._epoch:
             self._epoch, self._reached, self._latest = epoch, None, None
+        self._is_unfinished = False
 
     def seek(self, step: int) -> None:
         """Go to any step of this epoch, without reading those before it. A running loop follows."""
@@ -190,23 +190,9 @@ class Loader(NotForPrepare):
         those rows come to. Without a named mix the one source is called None.
         """
         self._require_updates("seen")
-        team, own = self._team(), history.Tally()
-        for epoch in range(self._position().epoch + 1):
-            schedule, steps = self._past(epoch)
-            is_alone = team.size < schedule.context.world_size
-            for rank in range(schedule.context.world_size) if is_alone else [schedule.context.rank]:
-                own += self._tally(schedule.of_rank(rank), steps)
-        by_rank = dict(team.share((schedule.context.rank, own)))  # tensor-parallel ranks are alike
-        total = sum(by_rank.values(), history.Tally())
-        sizes = schedule.source_rows
-        return {
-            name: {
-                "rows": total[name, "rows"],
-                "tokens": total[name, "tokens"] if schedule.traits.packed else None,
-                "passes": total[name, "rows"] / max(size, 1),
-            }
-            for name, size in sizes.items()
-        }
+        position = self._position()
+        epochs = [self._past(epoch) for epoch in range(position.epoch + 1)]
+        return self._tallies.seen(epochs, self._team())
 
     def trace(self, step: int, epoch: int | None = None) -> pa.Table:
         """`Pipeline.trace` for a step of this run, by default in this epoch."""
@@ -220,9 +206,8 @@ class Loader(NotForPrepare):
         schedule, steps = self._past(self._epoch if epoch is None else epoch)
         if source not in (names := schedule.source_rows):
             raise ValueError(f"find: there is no source {source!r}. They are {list(names)}.")
-        ranks = map(schedule.of_rank, range(schedule.context.world_size))
         with schedule.context.activity.waited_for():
-            return sorted({n for r in ranks for n in history.steps_with(r, steps, index, source)})
+            return history.steps_with(schedule, steps, SourceRow(source, int(index)))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as JSON values that all ranks agree on."""
@@ -230,8 +215,11 @@ class Loader(NotForPrepare):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Begin the next pass at a saved place, which may be from another world size."""
-        state = resume.unwrapped(state)
+        state = unwrapped(state)
         pipeline = self.pipeline._as_saved_in(state)
+        if self.allow_changes:
+            state = with_changes_journalled(state, pipeline._schedule(parse(state).epoch))
+            pipeline = pipeline._steered(journal_of(state))
         position = resume.load(state, pipeline._schedule, self.allow_changes, self._vouch)
         self._use(pipeline)
         self._go_to(position, "The state is at")
@@ -273,7 +261,7 @@ class Loader(NotForPrepare):
 
     def _iterate(self, start: Position) -> Generator[Item, None, Position | None]:
         """The batches up to the epoch's end, or to a `seek` or `steer`. Returns where to go on."""
-        pipeline, ends = self.pipeline, None
+        pipeline, schedule, ends = self.pipeline, self._schedule(start), None
         self._latest = this = object()
         self._reached, self._waiting, self._passing = start.step, 0.0, 0.0
         began = asked = time.perf_counter()
@@ -295,6 +283,7 @@ class Loader(NotForPrepare):
                 if self._moved is this and self._epoch == start.epoch:
                     return self._start()
                 if self.pipeline is not pipeline and self._latest is this and not ends:
+                    schedule.context.activity.windows = {}  # the next plans go on with them
                     return self._position()
                 if (
                     self._latest not in (this, None)
@@ -351,15 +340,6 @@ class Loader(NotForPrepare):
         schedule, stops = self.pipeline._schedule(epoch), dict(self.pipeline._journal.stops)
         return schedule, stops[epoch] if epoch in stops else schedule.steps % ENDLESS
 
-    def _tally(self, schedule: Schedule, steps: int) -> history.Tally:
-        """What a rank's first steps held. Steering changes no past step, so it goes on counting."""
-        key = schedule.context.epoch, schedule.context.rank
-        counted, tally = self._tallies.get(key, (0, history.Tally()))
-        if counted > steps:
-            counted, tally = 0, history.Tally()
-        self._tallies[key] = steps, tally + history.tally(schedule, counted, steps)
-        return self._tallies[key][1]
-
     def _follow_tokenizers(self) -> None:
         """Plan anew if a trainer has changed a tokenizer since the recipe was first used."""
         self._use(self.pipeline._renewed_recipe({}))
@@ -368,7 +348,7 @@ class Loader(NotForPrepare):
         if pipeline._memory is not self.pipeline._memory:
             options = {**self._options, "pin_memory": self.pin_memory}
             self._workers = Workers(pipeline._stages, self.num_workers, options)
-        self.pipeline, self._tallies = pipeline, {}
+        self.pipeline, self._tallies = pipeline, history.Tallies()
 
     def _state_at(self, position: Position) -> dict[str, Any]:
         for census in self._schedule(position).censuses:

@@ -18,6 +18,7 @@ from pipeline.data.rows import Rows
 from pipeline.planning import nodes
 from pipeline.planning.context import Context
 from pipeline.planning.order import value_of
+from pipeline.planning.origins import SourceRow, Tally
 from pipeline.planning.plan import Consumed, Plan, RowFetcher, Work
 from pipeline.planning.plans import then
 from pipeline.planning.spread import spreading
@@ -158,6 +159,12 @@ class _Runs(Plan):
 
     def consumed_upstream(self, consumed: Consumed) -> Consumed:
         return Consumed(self.upstream.count(consumed.items * self.layout.width))
+
+    def holding(self, row: SourceRow, stop: int) -> Ints:
+        return self.upstream.holding(row, capped(self.count(stop) * self.layout.width))
+
+    def _tally_of_parts(self, stop: int) -> Tally | None:
+        return self.upstream.tally(stop * self.layout.width)
 
     def _batches(self, rows: int) -> int:
         dropping = self.layout.uniform and rows != ENDLESS

@@ -48,6 +48,7 @@ class CacheShards(FileShards):
             widest_row_bytes=upstream.widest_row_bytes,
             blocks_vary=batch_rows(upstream.row_bytes) != batch_rows(upstream.most_row_bytes),
             known_columns=upstream.known_columns,
+            is_plain=upstream.is_plain,
             moving=upstream.moving,
             padding=upstream.padding,
             media=upstream.media,

@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.census.source_plan import SourcePlan
 from pipeline.planning import nodes
 from pipeline.planning.context import Context
-from pipeline.planning.origins import Origins
+from pipeline.planning.origins import Origins, SourceRow, Tally
 from pipeline.planning.plan import Plan, ancestry
 from pipeline.scanning.shards import Shards
 from pipeline.stage.base import Stage
@@ -146,3 +146,9 @@ class _Cached(SourcePlan):
 
     def trace(self, positions: Ints) -> Origins:
         return self._origin.trace(positions)
+
+    def holding(self, row: SourceRow, stop: int) -> Ints:
+        return self._origin.holding(row, stop)
+
+    def _tally_of_parts(self, stop: int) -> Tally | None:
+        return self._origin.tally(stop)

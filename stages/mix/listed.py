@@ -11,7 +11,7 @@ import numpy as np
 from pipeline.data.rows import Rows
 from pipeline.planning import order
 from pipeline.planning.context import Context
-from pipeline.planning.origins import Origins
+from pipeline.planning.origins import Origins, SourceRow
 from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Fact, Plan, SourceFact, Work
 from pipeline.planning.short_passes import passes_of
@@ -70,6 +70,10 @@ class Listed(Woven):
 
     def traced(self, origins: Origins, number: int) -> Origins:
         return origins._replace(index=origins.index + self._indices[number])
+
+    def within(self, row: SourceRow, number: int) -> SourceRow | None:
+        first, stop = self._indices[number : number + 2].tolist()
+        return row._replace(index=row.index - first) if first <= row.index < stop else None
 
     def seek_points(self) -> Ints | None:
         """Few enough blocks that starting each inside a row group of every source costs little."""

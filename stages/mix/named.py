@@ -14,7 +14,7 @@ from pipeline.data.rows import SOURCE, Rows
 from pipeline.planning.context import Context, WorkNeededError
 from pipeline.planning.layout import Batches, Layout
 from pipeline.planning.order import Mark
-from pipeline.planning.origins import Origins
+from pipeline.planning.origins import Origins, SourceRow, Tally
 from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Plan, Work
 from pipeline.planning.plans import Steerable, source_rows
@@ -85,7 +85,9 @@ class Named(Woven, Steerable):
         for name in ("patterns", "_stretches", "_starts", "_before"):
             vars(mix).pop(name, None)
         has_phases = self._mix.has_phases  # then the next epoch begins with the first again
-        mix._reweighted = [c for c in cuts if c.weights and not (c.is_earlier and has_phases)]
+        mix._reweighted = [
+            cut for cut in cuts if cut.weights is not None and not (cut.is_earlier and has_phases)
+        ]
         if blocks := [cut for cut in cuts if cut.blocked]:
             reached = [mix.taken(mix.count(cut.item)) + self._skipped for cut in blocks]
             mix._members = [
@@ -104,15 +106,34 @@ class Named(Woven, Steerable):
         rows: dict[str | None, int] = {}
         for member in self._members:
             inner = source_rows(member.source)
-            rows |= {_within(member.name, np.array([n]))[0]: count for n, count in inner.items()}
+            rows |= {
+                _within(member.name, np.array([n], object))[0]: count for n, count in inner.items()
+            }
         return rows
 
     def labelled(self, work: Work, number: int) -> Work:
         return functools.partial(_labelled, work, self._members[number].name, self.layout.batched)
 
     def traced(self, origins: Origins, number: int) -> Origins:
-        names = _within(self._members[number].name, origins.source)
-        return origins._replace(source=np.array(names, object))
+        return origins._replace(source=_within(self._members[number].name, origins.source))
+
+    def within(self, row: SourceRow, number: int) -> SourceRow | None:
+        name = self._members[number].name
+        if row.source == name or str(row.source).startswith(f"{name}/"):
+            return row._replace(source=str(row.source)[len(name) + 1 :] or None)
+        return None
+
+    def _tally_of_parts(self, stop: int) -> Tally | None:
+        total = Tally()
+        for member, count, skipped in zip(
+            self._members, self.taken(stop), self._skipped, strict=True
+        ):
+            own = None if skipped else member.plan.tally(int(count))
+            if own is None:
+                return None
+            for (name, what), number in own.items():
+                total[member.name if name is None else f"{member.name}/{name}", what] = number
+        return total
 
     def first_pass(self, number: int, limit: int) -> int:
         return self._members[number].first_pass(limit)
@@ -304,8 +325,11 @@ def _labelled(work: Work, name: str, batched: bool) -> Rows:
     return rows.marked(_MEMBER, name) if batched else rows
 
 
-def _within(name: str, inner: np.ndarray) -> list[str]:
-    return [name if each is None else f"{name}/{each}" for each in inner]
+def _within(name: str, inner: np.ndarray) -> np.ndarray:
+    """The full names of sources that are within one. None stands for that one itself."""
+    names, nested = np.full(len(inner), name, object), np.flatnonzero(inner.astype(bool))
+    names[nested] = [f"{name}/{each}" for each in inner[nested]]
+    return names
 
 
 def _collate(collators: Mapping[str, Any], rows: Rows) -> Batches:

@@ -42,6 +42,7 @@ class Woven(Junction):
                 widest_row_bytes=sum(each.most_row_bytes for each in layouts) // len(layouts),
                 known_columns=frozenset().union(*(each.known_columns for each in layouts)),
                 moving=next(filter(None, (each.moving for each in layouts)), None),
+                is_plain=not mix.names and all(layout.is_plain for layout in layouts),
                 split=layouts[0].split,
                 media=Media.of_all(layout.media for layout in layouts),
                 window_parts=context.window_parts,

@@ -17,11 +17,11 @@ from pipeline.data.datatypes import is_list
 from pipeline.data.fields import IDS, IGNORED, LABELS, LOSS_MASKS, POSITIONS
 from pipeline.data.media import Joined, Media
 from pipeline.data.ragged import Ragged
-from pipeline.data.rows import Rows
+from pipeline.data.rows import SOURCE, Rows
 from pipeline.data.spans import take_runs
 from pipeline.planning.context import Context
 from pipeline.planning.order import value_of
-from pipeline.planning.origins import Origins
+from pipeline.planning.origins import Origins, Tally
 from pipeline.planning.plan import Consumed, Plan, RowFetcher, Work
 from pipeline.planning.plans import Selection, then
 from pipeline.planning.steering import Blocklist, Cut, left_out
@@ -83,7 +83,15 @@ def _join(packer: Packer, pieces: _Pieces, documents: Rows, more: Collection[str
     lengths = np.diff(edges[firsts])
     leading = firsts[:-1]
     origin = documents.holding({}).take(pieces.documents[leading]).salted(pieces.starts[leading])
+    if SOURCE in documents.marks:
+        origin = origin.marked(SOURCE, _sources_of(pieces, documents))
     return origin.holding({name: columns.as_lists(v, lengths) for name, v in packed.items()})
+
+
+def _sources_of(pieces: _Pieces, documents: Rows) -> list[str]:
+    """For each pack, the names of all the sources that it has documents of, joined by `+`."""
+    names = np.split(documents.marks[SOURCE][pieces.documents], offsets(pieces.counts)[1:-1])
+    return ["+".join(sorted(set(each))) for each in names]
 
 
 def _warn_of_lost_labels(packer: Packer, labels: Ragged, pieces: _Pieces) -> None:
@@ -124,7 +132,7 @@ class Packs(Selection):
         self._lengths, self._packer = lengths, packer
         self._context, self._key, self.size_bound = context, context.path, ENDLESS
         self.layout = upstream.layout.but(
-            schema=self._schema(), row_bytes=packer.length * _BYTES_PER_TOKEN
+            schema=self._schema(), row_bytes=packer.length * _BYTES_PER_TOKEN, is_plain=False
         )
         # A Cache of version 1 holds a large separator wrapped around, and must not be found.
         self.content_key = packer.settled
@@ -244,6 +252,21 @@ class Concatenated(Packs):
             np.bincount(pack[real]),
         )
 
+    def _tally_of_parts(self, stop: int) -> Tally | None:
+        if not self.upstream.layout.is_plain or self._first_token or self.upstream.partly_given():
+            return None
+        tokens = self._counts.count(stop * self._packer.length)
+        return Tally({(None, "rows"): self._counts.begun(tokens), (None, "tokens"): tokens})
+
+    def reach(self, stop: int) -> int:
+        return int(self.pieces(span(stop - 1, stop)).documents[-1]) + 1
+
+    def inverse(self, there: Ints, stop: int) -> Ints:
+        starts, ends = (self._counts.before(n) - self._first_token for n in (there, there + 1))
+        firsts = (starts // self._packer.length).clip(0, stop)
+        stops = (-(-ends // self._packer.length)).clip(0, stop)
+        return distinct(runs(firsts, (stops - firsts) * (ends > starts)))
+
     def outputs_before(self, items: Ints) -> Ints:
         return -(-self._counts.before(items) // self._packer.length)
 
@@ -305,6 +328,17 @@ class Fitted(Packs):
         counts = self._groups.sizes(packs)
         first, pieces = self._groups.members(np.repeat(packs, counts), runs(0, counts))
         return _Pieces(first + pieces[:, 0], pieces[:, 1], pieces[:, 2], counts)
+
+    def reach(self, stop: int) -> int:
+        return (int(self._groups.windows(span(stop - 1, stop))[0]) + 1) * self._window
+
+    def inverse(self, there: Ints, stop: int) -> Ints:
+        packs = span(0, stop)
+        packs = packs[np.isin(self._groups.windows(packs), there // self._window)]
+        if not len(packs):
+            return packs
+        pieces = self.pieces(packs)
+        return distinct(np.repeat(packs, pieces.counts)[np.isin(pieces.documents, there)])
 
     def seek_points(self) -> Ints | None:
         return None if self._lengths.seek_points() is None else distinct(self._groups.starts())

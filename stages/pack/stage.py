@@ -27,6 +27,7 @@ class Pack(Stage):
 
     The label at a document's first token is -100. Padding that an `attention_mask` marks is
     removed, and documents without tokens are dropped. A pack's `index` is its first document's.
+    After a named `Mix`, the `source` of a pack with documents of several is as in `"code+web"`.
 
     Args:
         strategy: `"concat"` joins the documents and cuts the result, so it loses no token and only

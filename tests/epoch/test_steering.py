@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import itertools
 import json
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +14,8 @@ from hypothesis import strategies as st
 
 from pipeline import Loader, Stage
 from pipeline.cli import main
+from pipeline.scanning.shards import Shards
+from pipeline.util.sizes import SIZES
 from stages import (
     Batch,
     BatchByTokens,
@@ -265,3 +269,66 @@ def test_the_command_finds_and_traces_through_a_steered_run(write, tmp_path, cap
     main(["find", *given, "--index", "3"])
     assert capsys.readouterr().out == "epoch 0, step 1\nepoch 1, step 0\n"
     assert names["r"].trace(0, loader.state_dict())["index"].to_pylist() == [2, 3]
+
+
+def mixed(write):
+    """Gives a loader for some weights and size."""
+    sources = {
+        name: documents(write, first) | Shuffle() | SplitByNode() | Repeat() | Pack(5)
+        for name, first in (("a", 0), ("b", 100), ("c", 200))
+    }
+
+    def loader(weights, size=2, **options):
+        mix = Mix({name: sources[name] for name in weights}, weights, "never")
+        return Loader(mix | GlobalBatch(size, virtual_ranks=2), **options)
+
+    return loader
+
+
+def taken(loader, steps):
+    return [batch["input_ids"] for (batch,) in itertools.islice(loader, steps)]
+
+
+def test_weights_that_change_at_a_resume_enter_the_journal(write):
+    loader = mixed(write)
+    steered = loader({"a": 3, "b": 1})
+    steered.steer(block={"a": [5]}, after=2)
+    taken(steered, 6)
+    resumed = loader({"a": 1, "b": 3}, allow_changes=True)
+    resumed.load_state_dict(steered.state_dict())
+    steered.steer(weights={"a": 1, "b": 3})
+    assert taken(resumed, 6) == taken(steered, 6)
+    again = loader({"a": 1, "b": 3})
+    again.load_state_dict(resumed.state_dict())
+    assert all(again.trace(step).equals(steered.trace(step)) for step in range(14))
+    assert again.seen() == steered.seen() and again.find(1, "a") == steered.find(1, "a") != []
+
+
+def test_a_reweighted_run_may_get_another_size_or_other_sources(write):
+    loader = mixed(write)
+    steered = loader({"a": 1, "b": 1})
+    steered.steer(weights={"b": 1}, after=2)
+    taken(steered, 5)
+    larger = loader({"a": 1, "b": 1}, size=4, allow_changes=True)
+    larger.load_state_dict(steered.state_dict())
+    other = loader({"a": 0, "b": 0, "c": 1}, allow_changes=True)
+    other.load_state_dict(steered.state_dict())
+    assert {name for (batch,) in itertools.islice(other, 5) for name in batch.source} == {"c"}
+    packs = (
+        sorted(pack for packs in run for pack in packs)
+        for run in (taken(larger, 3), taken(steered, 6))
+    )
+    assert next(packs) == next(packs)
+
+
+def test_steering_reads_no_window_again(write, monkeypatch):
+    monkeypatch.setattr(SIZES, "short_pass_rows", 0)  # such passes have no window
+    mixed_loader = mixed(write)
+    loader = mixed_loader({"a": 1, "b": 1})
+    taken(mixed_loader({"a": 1, "b": 1}), 30)  # which leaves the sources' facts in the census
+    with mock.patch.object(Shards, "cursor", autospec=True, side_effect=Shards.cursor) as opened:
+        for _ in itertools.islice(loader, 8):
+            if loader.step == 4:
+                opened.reset_mock()
+            loader.steer(weights={"a": 1, "b": loader.step})
+    assert not opened.called
