@@ -34,6 +34,15 @@ _CLASS_BOOKKEEPING = {
     "_abc_impl",
 }
 _CACHED_FUNCTION = type(functools.lru_cache(len))
+_TEXT_END = pickle.MEMOIZE + pickle.BINPERSID + pickle.STOP
+_TEXT_STARTS = [
+    b"\x80\x04"
+    + pickle.FRAME
+    + (size + 5).to_bytes(8, "little")
+    + pickle.SHORT_BINUNICODE
+    + bytes([size])
+    for size in range(256)
+]
 _left_out: ContextVar[set[str] | None] = ContextVar("versions", default=None)
 
 
@@ -111,7 +120,7 @@ class _Describer(pickle.Pickler):
         if type(value) is str:
             return sys.intern(value)  # a pickle tells equal strings from identical ones
         if type(value) in (set, frozenset):
-            return ["set", *sorted(map(self._nested, value))]
+            return ["set", *sorted(map(self._member, value))]
         if is_tensor(value):
             flat = value.detach().cpu().contiguous().view(-1).view(sys.modules["torch"].uint8)
             return ["tensor", str(value.dtype), list(value.shape), digest(flat.numpy().tobytes())]
@@ -128,6 +137,14 @@ class _Describer(pickle.Pickler):
             return NotImplemented
         fields = pinned_fields(value, own)
         return copyreg.__newobj__, (type(value),), fields or None  # type: ignore[attr-defined]
+
+    def _member(self, value: Any) -> str:
+        """`_nested`. A set may hold millions of short texts, whose pickles are simple to write."""
+        if type(value) is not str or len(content := value.encode(errors="surrogatepass")) > 255:
+            return self._nested(value)
+        return hashlib.blake2b(
+            _TEXT_STARTS[len(content)] + content + _TEXT_END, digest_size=16
+        ).hexdigest()
 
     def _nested(self, value: Any) -> str:
         return _Describer(self._entered).describe(value)
