@@ -66,6 +66,7 @@ class Generate(Stage):
     def _traits(self, upstream: Traits) -> Traits:
         if upstream.reordered:
             self._refuse(upstream.reordered, "its runs are those of the source's rows", "before")
+        upstream.require_counted_files(self)
         return self._counting(upstream).running(self).but(multiplied=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:

@@ -8,6 +8,7 @@ import functools
 import random
 from collections.abc import Callable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
+from operator import is_
 from typing import Any, Literal
 
 import numpy as np
@@ -38,6 +39,8 @@ from pipeline.util import jobs
 from pipeline.util.integers import seed_from
 from pipeline.util.memo import Guard
 from pipeline.util.randomness import RandomState
+
+_IMMUTABLE = frozenset([int, float, bool, str, bytes, type(None)])
 
 
 class _FailureError(Exception):
@@ -161,6 +164,8 @@ class Map(Stage):
                 outcomes = [self._attempt(self._on_all, seed, row, 0) for row in singles]
         else:
             outcomes = self._on_each(seed, places, rows)
+            if self.on_error == "raise":
+                return self._updated(rows, outcomes)
         errors = [each if isinstance(each, Failure) else None for each in outcomes]
         good = np.flatnonzero([error is None for error in errors])
         if len(good) == len(rows) and not self.batched:
@@ -194,6 +199,9 @@ class Map(Stage):
     def _on_each(self, seed: int, places: Guard, rows: Rows) -> list[Any]:
         """For each row, the columns that change or a `Failure`."""
         records, stop = as_rows(rows, self.format, self), jobs.current_stop()
+        has_extras = self.with_rng or self.with_index or self.seed_globals
+        if not (has_extras or self.threads or self.format == "arrow" or self.on_error == "filler"):
+            return self._on_plain_rows(rows, records)
 
         def one(at: int) -> Any:
             record, records[at] = records[at], None
@@ -212,19 +220,39 @@ class Map(Stage):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _on_one(self, seed: int, rows: Rows, at: int, row: Any) -> dict[str, Any]:
-        given = dict(row) if isinstance(row, dict) else {}
+    def _on_plain_rows(self, rows: Rows, records: list[Any]) -> list[Any]:
+        """`_on_each` without any option. A quick function costs less than a call of ours would."""
+        fn, results = self.fn, list[Any]()
+        with blame(self, rows, 0) as place:
+            for at, given in enumerate(records):
+                place.at, records[at] = at, None
+                returned = fn(row := given.copy())
+                is_untouched = len(row) == len(given) and all(
+                    map(is_, row.values(), given.values())
+                )
+                if is_untouched and type(returned) is dict and returned is not row:
+                    is_flat = _IMMUTABLE.issuperset(map(type, returned.values()))
+                    results.append(returned.copy() if is_flat else snapshot(returned))
+                else:
+                    results.append(self._changes(rows, at, given, row, returned))
+        return results
+
+    def _changes(self, rows: Rows, at: int, given: Any, row: Any, returned: Any) -> dict[str, Any]:
+        """What a call has made of a row. `given` is a shallow copy of that from before."""
 
         def as_given() -> Any:
             return as_rows(rows[at : at + 1], self.format, self)[0]
 
-        with blame(self, rows, at):
-            more = self._extras(int(rows.index[at]), [seed, int(rows.identity[at])])
-            returned = self._call(row, *more)
-            edits = self._edits(given, row, returned, as_given)
-            result = snapshot({**edits, **self._result(row, returned)})
+        edits = self._edits(given, row, returned, as_given)
+        result = snapshot({**edits, **self._result(row, returned)})
         deleted = given and given.keys() - row.keys()
         return dict.fromkeys(deleted, ABSENT) | result if deleted else result
+
+    def _on_one(self, seed: int, rows: Rows, at: int, row: Any) -> dict[str, Any]:
+        given = dict(row) if isinstance(row, dict) else {}
+        with blame(self, rows, at):
+            more = self._extras(int(rows.index[at]), [seed, int(rows.identity[at])])
+            return self._changes(rows, at, given, row, self._call(row, *more))
 
     def _updated(self, rows: Rows, results: list[Any]) -> Rows:
         """The rows with what the function returned for each of them."""

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from pipeline.census.files import running_totals, total_of
 from pipeline.planning import nodes
 from pipeline.planning.context import Context
+from pipeline.planning.handed import permutes_files
 from pipeline.planning.layout import WINDOW_ROWS, Layout
 from pipeline.planning.order import value_of
 from pipeline.planning.plan import Plan, RowFetcher, Work, ancestry
 from pipeline.planning.plans import Selection, woven
+from pipeline.planning.shape import Shape
+from pipeline.planning.shares import EqualRun
 from pipeline.scanning.shards import Shards
 from pipeline.scanning.windows import Windowed, window_items
 from pipeline.stage.base import Stage
@@ -34,6 +37,7 @@ from pipeline.util.integers import (
     span,
 )
 from pipeline.util.memo import Recent, lazy
+from pipeline.util.sizes import SIZES
 
 LANES = 16
 _FEWEST_LANES = 4  # a lane that begins inside a row group decodes the rows before it for nothing
@@ -99,14 +103,34 @@ class Shuffle(Stage):
             anywhere = self._with_any_row(upstream, context)
             plan = _Everywhere(anywhere, WINDOW_ROWS, seed, context.recent("orders", 4))
         else:
-            rows, options["lanes"] = value_of(option), context.setting("lanes", LANES)
+            rows, lanes = value_of(option), context.setting("lanes", LANES)
+            by_blocks = context.setting("lanes follow blocks", True)
+            options |= {lanes.name: lanes, by_blocks.name: by_blocks}
+            # A fixed order has to be the same in every release.
+            laning = _Laning(lanes.value, by_blocks.value and not fixed)
             window = layout.items_in(rows)
-            lanes = _Lanes(upstream, window, seed, context, value_of(options["lanes"]))
-            plan = _Permuted(Windowed(lanes, window, context), window, seed, context)
-            unsteady = self._why_unsteady(layout, rows) if fixed else None
-            plan.layout = plan.layout.but(shuffled_rows=rows, unsteady=unsteady)
+            mixed = self._in_lanes(upstream, window, seed, context, laning)
+            plan = _Permuted(Windowed(mixed, window, context), window, seed, context)
+            plan.layout = plan.layout.but(
+                shuffled_rows=rows,
+                unsteady=self._why_unsteady(layout, rows) if fixed else None,
+                takes_share=laning.can_snap(layout, context, context.world_size),
+            )
         plan.order_key = options
         return plan
+
+    def _in_lanes(
+        self, upstream: Plan, window: int, seed: Seed, context: Context, laning: _Laning
+    ) -> Plan:
+        """The upstream, in an order in which neighbours are from distant parts of it."""
+        shape = Shape(context.upstream)
+        if permutes_files(shape):
+            lanes = ceil_div(laning.most, context.window_parts)
+            return context.upstream_with(seed=seed, lanes=lanes)
+        snaps = laning.snaps(upstream.layout, context)
+        if context.handed.share and not shape.is_lazy:
+            upstream = EqualRun(_Lanes(upstream, 1, seed, context, 1), *context.handed.share)
+        return _Lanes(upstream, window, seed, context, laning.most, snaps)
 
     def _why_unsteady(self, layout: Layout, rows: int) -> str | None:
         """Why the order would be another if other columns were read, and what to do about it."""
@@ -131,6 +155,28 @@ class Shuffle(Stage):
                 "they do not fit in memory. Put a local Cache before Shuffle, or leave window out."
             )
         return Windowed(upstream, most, context)
+
+
+class _Laning(NamedTuple):
+    """How many lanes there are at most, and whether long blocks decide where they begin."""
+
+    most: int
+    follows_blocks: bool
+
+    def can_snap(self, layout: Layout, context: Context, ranks: int) -> bool:
+        """Whether blocks are costly to begin inside, and each of some ranks has one for a lane."""
+        blocks, lanes = layout.source_blocks, ceil_div(self.most, context.window_parts)
+        if not self.follows_blocks or layout.batched or blocks < lanes * ranks:
+            return False
+        is_long = layout.source_rows * layout.row_bytes >= blocks * SIZES.long_block_bytes
+        return is_long or layout.whole_blocks
+
+    def snaps(self, layout: Layout, context: Context) -> bool:
+        """Whether lanes begin only where blocks do. A few blocks have to be cut, to be mixed."""
+        if not self.follows_blocks:
+            return layout.whole_blocks
+        has_enough = layout.source_blocks >= _FEWEST_LANES
+        return (layout.whole_blocks and has_enough) or self.can_snap(layout, context, 1)
 
 
 class _Picked(Plan):
@@ -173,19 +219,29 @@ class _Everywhere(_Tabulated):
 class _Lanes(_Tabulated):
     """The upstream's blocks in a random order, cut into lanes, taking from each in turn.
 
-    Lanes are equal, unless the source has `whole_blocks`. Then the shorter ones end early.
+    Lanes are equal, unless they `snap` to the blocks' edges. Then the shorter ones end early.
     """
 
     def __init__(
-        self, upstream: Plan, window: int, seed: Seed, context: Context, most: int
+        self,
+        upstream: Plan,
+        window: int,
+        seed: Seed,
+        context: Context,
+        most: int,
+        snap: bool = False,
     ) -> None:
         table_items = window * max(_TABLE_ITEMS // window, 1)
         super().__init__(upstream, table_items, seed, context.recent("lanes", 8))
         self._shuffled, self._most_lanes, self._parts = window, most, context.window_parts
+        self._snap = snap
         self._block_totals: dict[Any, Any] = {}
 
     def pick(self, items: Ints) -> Ints:
         return items if self._blocks is None else super().pick(items)
+
+    def seek_points(self) -> Ints | None:
+        return self._blocks[1] if self._most_lanes == 1 and self._blocks else None
 
     def reach(self, stop: int) -> int:
         return stop if self._blocks is None else self.size
@@ -250,7 +306,7 @@ class _Lanes(_Tabulated):
 
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
         there = self.locate(positions)
-        if self._blocks is None or fetcher.lane(0) is fetcher:
+        if self._blocks is None or self._most_lanes == 1 or fetcher.lane(0) is fetcher:
             return self.upstream.read(there, fetcher)
         lanes = list(groups(self._turns(positions // self.layout.width)[1]))
         work = [self.upstream.read(there[at], fetcher.lane(lane)) for lane, at in lanes]
@@ -285,7 +341,7 @@ class _Lanes(_Tabulated):
         count = ceil_div(min(max(len(bounds) - 1, _FEWEST_LANES), self._most_lanes), self._parts)
         length, longer = divmod(self.size, count)
         edges = offsets(length + (span(0, count) < longer))
-        if self.layout.whole_blocks:
+        if self._snap:
             edges = distinct(bounds[np.searchsorted((bounds[:-1] + bounds[1:]) / 2, edges)])
         order = np.argsort(-np.diff(edges), kind="stable")
         return edges[order], np.diff(edges)[order]
@@ -359,5 +415,6 @@ class _Permuted(_Tabulated):
 
     def _table(self, number: int) -> Ints:
         first = number * self._window
-        count = min(self._window, self.size - first)
+        end = self.count(first + self._window) if self.layout.lazy_files else self.size
+        count = min(self._window, end - first)
         return first + generator("window", *self._seed, number).permutation(count)

@@ -11,7 +11,9 @@ import numpy as np
 from pipeline.census.facts import CensusPlan
 from pipeline.planning import nodes
 from pipeline.planning.context import Context
+from pipeline.planning.handed import deals_files, ends_in_shuffle
 from pipeline.planning.plan import Plan, ancestry
+from pipeline.planning.shape import Shape
 from pipeline.planning.shares import EqualRun, EveryNth, Share
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
@@ -31,7 +33,8 @@ class SplitByNode(Stage):
     Args:
         rank: By default that of `group` or torch.distributed, then the launcher's (torchrun, mpirun
             or srun), then 0 of 1. It is looked up when the recipe is used, not when it is built.
-        level: With `"shard"`, each byte is read about once, and runs differ by at most one item.
+        level: With `"shard"`, each byte is read about once, and runs differ by at most one item;
+            a lazy source's files are dealt whole, evenly by their bytes.
             With `"sample"`, global batches are the same on any world size, but every rank decodes
             everything.
         even: With `False`, ranks may take unequal steps. That is for jobs without collectives.
@@ -113,9 +116,11 @@ class SplitByNode(Stage):
                 "level='sample', or split each source of the mix."
             )
         in_runs = self.level == "shard" and not self.split_batches and self.world_size != 1
-        return (upstream.but(runs_of=self) if in_runs and upstream.counted else upstream).but(
-            split=self
-        )
+        if in_runs and upstream.lazy and not upstream.batched:  # each pass may deal other files
+            upstream = upstream.but(reshuffled=(*upstream.reshuffled, self), uneven=self)
+        elif in_runs and upstream.counted:
+            upstream = upstream.but(runs_of=self)
+        return upstream.but(split=self)
 
     def _plan(self, upstream: Plan, context: Context) -> Plan:
         rank, world_size = context.rank, context.world_size
@@ -125,6 +130,8 @@ class SplitByNode(Stage):
             plan = _Cut(upstream, rank, world_size)
         elif self.level == "sample" or world_size == 1:
             plan = EveryNth(upstream, rank, world_size)
+        elif self._is_done_upstream(upstream, context):
+            plan = Plan(context.upstream_with(share=Topology(rank, world_size)))
         elif self._upstream_traits(context).quota:
             plan = _MeasuredRun(upstream, rank, world_size)
         else:
@@ -135,6 +142,10 @@ class SplitByNode(Stage):
             "even": self.even,
         }
         return plan
+
+    def _is_done_upstream(self, upstream: Plan, context: Context) -> bool:
+        shape = Shape(context.upstream)
+        return deals_files(shape) or (upstream.layout.takes_share and ends_in_shuffle(shape))
 
     def _require_divisible(self, size: int, world_size: int) -> None:
         if size % world_size:

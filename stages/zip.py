@@ -48,6 +48,7 @@ class Zip(Source):
                     f"Zip takes plain sources, such as ReadParquet(...), not {source!r}. Put other "
                     "stages after Zip, or write their rows first."
                 )
+            source._traits_so_far().require_counted_files("Zip")
         if len(sources) < 2:
             raise TypeError("Zip takes two or more sources, as in Zip(corpus, scores).")
         self._settle("sources", sources)

@@ -578,7 +578,8 @@ def check_trace(recipe, items, step, cases):
     plan, row = recipe._schedule().plan, SourceRow(lines[-1]["source"], lines[-1]["index"])
     traced = traced_to(plan, row, np.arange(plan.count(step + 1)))
     assert plan.holding(row, step + 1).tolist() == traced.tolist()
-    assert plan.tally(step + 1) in (None, traced_tally(plan, 0, plan.count(step + 1)))
+    counted = traced_tally(plan, 0, plan.count(step + 1), recipe._schedule().sources)
+    assert plan.tally(step + 1) in (None, counted)
 
 
 def check_censuses(draw, write, build, items):

@@ -27,7 +27,7 @@ from pipeline.util.memo import Guard, lazy
 from pipeline.util.sizes import SIZES
 
 _MOST_EMPTY_ROWS = 2**24
-_MOST_MEASURED = 16  # times `CensusPlan.few`, in one go
+_MOST_MEASURED = 8  # times `CensusPlan.few`, in one go for each thread
 
 
 class RowCounts:
@@ -162,10 +162,9 @@ class RowCounts:
                 return
             elif not len(counts):
                 # Few at first, for a quick start. Then more, but never far ahead of their use.
-                times = min(max(start // (4 * census.few), 1), _MOST_MEASURED)
-                self._stride = min(
-                    census.few * (1 if census.fact.python else times), SIZES.counted_rows
-                )
+                most = census.helpers if census.fact.python else _MOST_MEASURED * census.helpers
+                times = min(max(start // (4 * census.few), 1), most)
+                self._stride = min(census.few * times, SIZES.counted_rows)
                 stop = start + min(len(rows), self._stride)
                 counts = census.counts_between(start, stop)
             stop = start + len(counts)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -36,7 +36,7 @@ from pipeline.storage.fingerprint import (
 )
 from pipeline.storage.folder import census_folder
 from pipeline.util import jobs
-from pipeline.util.integers import Ints, distinct, find, groups, span
+from pipeline.util.integers import Ints, ceil_div, distinct, find, groups, span
 from pipeline.util.memo import Guard
 from pipeline.util.sizes import SIZES
 from pipeline.util.warning import CostWarning, warn
@@ -57,6 +57,7 @@ class CensusPlan(Plan):
 
     rowwise = True
     keeps_text = True  # whether the stage needs a measured row's columns of text
+    reports = False  # whether its measure warns or raises, and so has to run in the rank's process
 
     def __init__(
         self,
@@ -75,9 +76,10 @@ class CensusPlan(Plan):
         self.stage, self._context, self._guard = stage, context, Guard()
         traits = stage._traits_within(context)
         self.has_steady_passes = traits.steady is not None  # then one empty pass tells of all
-        self.common = not traits.split  # every rank needs the same facts
+        self.common = not (traits.split or context.handed.share)  # every rank needs the same facts
         self.peer = (context.rank, context.world_size) if context.peer else None
-        python = bool(traits.python or traits.sequential or upstream.layout.python)
+        self.runs_code = bool(traits.python or upstream.layout.python)  # which workers could do
+        python = self.runs_code or bool(traits.sequential)
         self.fact = Fact(
             context.path,
             context.once("name", stage.__str__),
@@ -220,30 +222,24 @@ class CensusPlan(Plan):
             self._scan, self._kept = None, KeptRows()
 
     def _measure(self, positions: Ints) -> pa.Array:
-        context = self._context
-        context.about_to_read(self.fact.python)
+        context, activity = self._context, self._context.activity
+        context.about_to_read(self.fact.python and not self._workers)
         if self.peer is not None:
-            context.activity.turn_to_peer(self.peer)
-        context.activity.plans.add(self)
-        if context.activity.resuming and positions[0] < SIZES.measured_rows:
+            activity.turn_to_peer(self.peer)
+        activity.plans.add(self)
+        if activity.resuming and positions[0] < SIZES.measured_rows:
             warn(
                 CostWarning,
                 f"To find its place, the resumed run measures the rows that {self.stage} has had "
                 "already. A function has changed, or EVENFEED_CACHE is not the earlier run's.",
             )
-        helpers = 0 if self.fact.python else max(jobs.cores() - 1, 3)
-        self._scan = self._scan or Scan(partial(jobs.mapped, helpers=helpers))
-        fetcher, found = self._scan.fetcher(), []
-        size = self.few if self.fact.python else max(self.few, len(positions) // 4)
-        runs = np.split(positions, range(size, len(positions), size))
-        works = (self.upstream.read(run, fetcher) for run in runs)
-        made = jobs.mapped(self._made, works, min(helpers, 1))
-        for run, (rows, facts) in zip(runs, made, strict=True):
+        found = []
+        for run, (rows, facts) in self._made(positions):
             found.append(facts)
             if not context.peer:
                 self._kept.add(run, rows, facts, 2 * max(self._window, len(positions)))
-            if context.activity.progress is not None:
-                context.activity.progress.update(len(run))
+            if activity.progress is not None:
+                activity.progress.update(len(run))
         facts = columns.concat(found)
         self.upstream.record(self.fact.key, positions, facts)
         self._unsaved[context.rank] += len(positions)
@@ -251,17 +247,53 @@ class CensusPlan(Plan):
             self.save()
         return facts
 
-    def _made(self, work: Work) -> tuple[Rows, pa.Array]:
-        rows = work()
-        facts = self.fact.measure(rows)
-        arrays = {} if self.keeps_text else rows.columns
-        texts = [n for n, c in arrays.items() if isinstance(c, pa.Array) and is_text(c.type)]
-        return rows.without(texts) if texts else rows, facts
+    @property
+    def helpers(self) -> int:
+        """How many threads or processes can measure side by side."""
+        if not self.fact.python:
+            return max(jobs.cores(), 2)
+        return int(self._workers.count) if self._workers else 1
+
+    @property
+    def _workers(self) -> Any:
+        return self._context.activity.workers if self.runs_code else None
+
+    def _made(self, positions: Ints) -> Iterator[tuple[Ints, tuple[Rows, pa.Array]]]:
+        """Runs of some positions, each with its rows and their facts."""
+        decoders = 0 if self.fact.python else max(jobs.cores() - 1, 3)
+        self._scan = self._scan or Scan(partial(jobs.mapped, helpers=decoders))
+        workers = self._workers
+        size = max(self.few, len(positions) // (2 * self.helpers))
+        if self.fact.python:
+            size = min(self.few, ceil_div(len(positions), self.helpers))
+        runs = np.split(positions, range(size, len(positions), size))
+        fetcher = self._scan.fetcher()
+        works = (self.upstream.read(run, fetcher) for run in runs)
+        made = partial(_measured, self.fact.measure, self.keeps_text)
+        results = self._by_workers(workers, list(works)) if workers else None
+        return zip(runs, results or jobs.mapped(made, works, self.helpers - 1), strict=True)
+
+    def _by_workers(self, workers: Any, works: list[Work]) -> list[tuple[Rows, pa.Array]]:
+        """What cannot be sent to a worker is made here."""
+        measure = self.fact.measure
+        there = None if self.reports else measure
+        stages = self._context.running(self.stage)
+        tasks = [partial(_in_a_worker, there, self.keeps_text, stages, work) for work in works]
+        results = []
+        for task, answer in zip(tasks, workers.results(tasks), strict=True):
+            if answer is None:
+                self._context.about_to_read(python=True)
+            rows, facts, names = answer or task()
+            for source, _ in self.sources:
+                source.census(self.fact.key).note_reads(names)
+            results.append((rows, measure(rows) if facts is None else facts))
+        return results
 
     def _reaching(self, source: Any, part: Plan) -> dict[int, np.ndarray]:
         """For each shard of a source, which of its rows are among those of a `Take` or `Skip`."""
-        bounds, masks = source.shards.shard_bounds, {}
         finite = next(plan for plan in list(ancestry(part))[::-1] if not plan.endless)
+        _ = finite.size  # for which a lazy source may count further files
+        bounds, masks = source.shards.shard_bounds, {}
         for start in range(0, finite.size, _PLANNED_ROWS):
             items = span(start, min(start + _PLANNED_ROWS, finite.size))
             shards, rows = find(
@@ -296,6 +328,25 @@ class CensusPlan(Plan):
     def _difference(self, saved: str) -> str | None:
         fits = cannot_be_compared(saved, self._sample_digest() or "")
         return None if fits else "other rows to order"
+
+
+def _measured(
+    measure: Callable[[Rows], pa.Array], keeps_text: bool, work: Work
+) -> tuple[Rows, pa.Array]:
+    rows = work()
+    facts = measure(rows)
+    arrays = {} if keeps_text else rows.columns
+    texts = [n for n, c in arrays.items() if isinstance(c, pa.Array) and is_text(c.type)]
+    return rows.without(texts) if texts else rows, facts
+
+
+def _in_a_worker(
+    measure: Any, keeps_text: bool, stages: Iterable[Any], work: Work
+) -> tuple[Rows, pa.Array | None, list[str]]:
+    """The rows, their facts if there is a `measure`, and the names of what functions have read."""
+    watched = list(map(reads.watch, stages))
+    rows, facts = _measured(measure, keeps_text, work) if measure else (work(), None)
+    return rows.holding(rows.columns), facts, list(reads.merged(each.hashes for each in watched))
 
 
 def as_numpy(facts: Any) -> Any:

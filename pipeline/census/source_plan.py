@@ -28,6 +28,8 @@ class SourcePlan(Plan):
 
     def __init__(self, shards: Shards, context: Context) -> None:
         super().__init__(shards)
+        if shards.layout.lazy_files:  # whose shards each rank numbers as it comes to them
+            context = context.but(team=Team())
         self.shards, self._context, self.order_key = shards, context, shards.order_key
         names = context.once("columns", lambda: frozenset(shards.column_names() or ()))
         known = shards.layout.known_columns | names

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -38,6 +38,20 @@ class DamagedShardError(Exception):
 
     def __init__(self, shard: int) -> None:
         self.shard = shard
+
+
+class _Geometry(NamedTuple):
+    """Where a source's shards lie among its rows, and among the blocks of a census."""
+
+    bounds: Ints
+    first_blocks: Ints
+    filled: list[int]
+
+    @classmethod
+    def of(cls, bounds: Ints) -> _Geometry:
+        sizes = np.diff(bounds)
+        blocks = -(-sizes // SIZES.census_block_rows)
+        return cls(bounds, offsets(blocks), np.flatnonzero(sizes).tolist())
 
 
 class _Partial:
@@ -86,23 +100,36 @@ class Census:
         self, source: Shards, fact: Fact, saved: tuple[str | None, Hashes] | None = None
     ) -> None:
         """`saved` opens the census of other code instead: its key, and what that code read."""
-        self._source, self._bounds, self._guard = source, source.shard_bounds, Guard()
+        self._source, self._guard = source, Guard()
         self._reads_index = fact.reads_index
-        self._sizes = np.diff(self._bounds)
-        self._first_blocks = offsets(-(-self._sizes // SIZES.census_block_rows))
+        self._geometry = _Geometry.of(source.shard_bounds)
         self._names: dict[int, str] = {}
         self._headers: dict[int, Header | None] = {}
         self._partial: dict[int, _Partial] = {}  # the most recently used last
         self._blocks: collections.OrderedDict[int, pa.Array] = collections.OrderedDict()
         self._index: tuple[Ints, Ints] | None = None
-        self.shards: list[int] = np.flatnonzero(self._sizes).tolist()
         is_storable = bool(self.shards) and KEYS.of_shard(source, self.shards[0], False) is not None
         key, then = saved or (_key_of(fact, is_storable), None)
         self.key = key  # None if the fact's functions cannot be hashed
         self._read = () if saved else (_READ_BY_KEY[key] if key else Reads(), *fact.reads)
         self._files = CensusFiles(key if is_storable else None, self._read_so_far, then)
         self._may_differ_in_index = saved is not None
-        self._first = FirstCensus(self.key, source, fact) if self.key and is_storable else None
+        may_be_old = is_storable and not source.layout.lazy_files
+        self._first = FirstCensus(key, source, fact) if key and may_be_old else None
+
+    @property
+    def shards(self) -> list[int]:
+        """The shards that have rows. A lazy source gains more as it counts its files."""
+        return self._now().filled
+
+    @property
+    def _bounds(self) -> Ints:
+        return self._now().bounds
+
+    def _now(self) -> _Geometry:
+        if self._geometry.bounds is not self._source.shard_bounds:
+            self._geometry = _Geometry.of(self._source.shard_bounds)
+        return self._geometry
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_blocks": collections.OrderedDict()}
@@ -129,7 +156,7 @@ class Census:
         parts: list[pa.Array] = []
         places, unknown = [], np.ones(len(positions), bool)
         with self._guard:
-            for _, at in groups(self._first_blocks[shards] + numbers):
+            for _, at in groups(self._now().first_blocks[shards] + numbers):
                 shard, number = int(shards[at[0]]), int(numbers[at[0]])
                 partial = None if self._header(shard) else self._part(shard)
                 if partial is None:
@@ -215,6 +242,8 @@ class Census:
 
     def is_complete(self) -> bool:
         """Whether every row's fact is known, so that `totals` can answer."""
+        if self._source.layout.lazy_files:
+            return False
         with self._guard:
             if self._index is None and self.shards and self._header(self.shards[-1]):
                 self._load_headers()
@@ -281,7 +310,7 @@ class Census:
         """What is known of a shard without a header. None if its pieces turn out to be all."""
         partial = self._partial.pop(shard, None)
         if partial is None:
-            partial = _Partial(int(self._sizes[shard]))
+            partial = _Partial(int(self._bounds[shard + 1] - self._bounds[shard]))
             for name, piece in self._files.pieces(self._name(shard)).items():
                 partial.stored[name] = piece["row"].to_numpy()
                 partial.add(partial.stored[name], piece["fact"], span(0, len(piece["fact"])))
@@ -324,7 +353,7 @@ class Census:
         return header.digest
 
     def _block(self, shard: int, number: int) -> pa.Array:
-        key, header = int(self._first_blocks[shard]) + number, self._headers.get(shard)
+        key, header = int(self._now().first_blocks[shard]) + number, self._headers.get(shard)
         facts = self._blocks.pop(key, None)
         if facts is None and header is not None:
             facts = self._files.block(self._name(shard), header, number)

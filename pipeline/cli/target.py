@@ -11,6 +11,7 @@ import cloudpickle
 
 from pipeline.core import Pipeline
 from pipeline.data.rows import Item
+from pipeline.epoch.elastic import bind
 from pipeline.epoch.schedule import Schedule
 from pipeline.planning.layout import WINDOW_ROWS
 from pipeline.runtime.requests import is_measuring
@@ -61,7 +62,7 @@ def for_a_look(schedule: Schedule) -> Schedule:
     """
     if not is_measuring(schedule) or schedule.layout.source_rows <= WINDOW_ROWS:
         return schedule
-    alone = Schedule(schedule.stages, schedule.context, schedule.chain)
+    alone = Schedule(schedule.stages, schedule.context, bind(schedule.stages, schedule.context))
     alone._alone = True
     return alone
 

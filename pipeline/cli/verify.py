@@ -160,7 +160,9 @@ def _check_conserved(pipeline: Pipeline, runs: list[list[_Step]]) -> None:
         raise _BrokenError(
             "Conserved", f"{seen.total()} real rows come out, not {meta.total_rows}."
         )
-    accounted = seen.total() + (meta.dropped or 0) == schedule.layout.source_rows
+    first, layout = schedule.chain(0)[0], schedule.layout
+    source_rows = first.size if layout.lazy_files else layout.source_rows
+    accounted = seen.total() + (meta.dropped or 0) == source_rows
     if not schedule.traits.multiplied and not (len(seen) == seen.total() and accounted):
         raise _BrokenError(
             "Conserved", "A row comes twice, or is neither yielded nor counted as dropped."

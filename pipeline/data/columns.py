@@ -127,6 +127,9 @@ def to_python(column: Column) -> list[Any]:
         if not column.null_count and not values.null_count:
             flat, edges = values.to_numpy().tolist(), bounds.tolist()
             return [flat[start:stop] for start, stop in itertools.pairwise(edges)]
+    is_number = pa.types.is_integer(column.type) or column.type in (pa.float32(), pa.float64())
+    if is_number and not column.null_count:
+        return column.to_numpy().tolist()  # type: ignore[no-any-return]
     return list(column.to_pylist())
 
 

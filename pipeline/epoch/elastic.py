@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pipeline.epoch.legs import Leg
+from pipeline.epoch.lengths import Lengths
 from pipeline.epoch.remainder import remainder, turns_in
 from pipeline.epoch.schedule import Chain, Schedule, bind_ranks, on_rank
 from pipeline.epoch.updates import Updates
@@ -43,9 +44,14 @@ def bind(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) 
 def schedule_of(stages: Sequence[Stage], context: Context, legs: tuple[Leg, ...] = ()) -> Schedule:
     """The schedule of an epoch, or of what is left of it after some legs."""
     chain = functools.cache(bind(stages, context, legs))
-    if _is_spread(Shape(stages), context, chain(context.rank)):
-        return Schedule(stages, context, _spread_out(chain, context))
-    return Schedule(stages, context, chain)
+    lengths = Lengths(stages, context, chain, is_whole=not legs)
+    if not _is_spread(Shape(stages), context, chain(context.rank)):
+        return Schedule(stages, context, chain, lengths)
+
+    def spread(rank: int) -> list[Plan]:
+        return [*chain(rank)[:-1], Spread(chain(rank)[-1], lengths.steps)]
+
+    return Schedule(stages, context, spread, lengths)
 
 
 def _is_spread(shape: Shape, context: Context, plans: Sequence[Plan]) -> bool:
@@ -59,21 +65,13 @@ def _is_spread(shape: Shape, context: Context, plans: Sequence[Plan]) -> bool:
     return bool(places) and spreading(context.but(path=(*context.path, places[0]))).value
 
 
-def _spread_out(chain: Chain, context: Context) -> Chain:
-    @functools.cache
-    def steps() -> int:
-        own = chain(context.rank)[-1]
-        if own.size == own.size_bound:  # so no other rank has more
-            return own.size
-        return max(chain(rank)[-1].size for rank in range(context.world_size))
-
-    return lambda rank: [*chain(rank)[:-1], Spread(chain(rank)[-1], steps)]
-
-
 def spread_to(schedule: Schedule, steps: int) -> int:
     """`Leg.spread_to` for the first steps of a schedule."""
     if not steps or not isinstance(schedule.plan, Spread) or steps >= schedule.steps:
         return 0
+    fewest, most = schedule.lengths.extremes
+    if schedule.shape.batch_size and steps < fewest - (most - fewest):
+        return 0  # each batch but a rank's last can fill a further step, unless none can
     plans: list[Any] = schedule.plans
     return schedule.steps if any(plan.is_inside(steps) for plan in plans) else 0
 

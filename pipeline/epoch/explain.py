@@ -26,7 +26,7 @@ def explain(schedule: Schedule) -> Explanation:
     A recipe that starts at once on a large corpus is not counted for this: what is unknown is
     blank.
     """
-    large = schedule.layout.source_rows > WINDOW_ROWS
+    large = schedule.layout.source_rows > WINDOW_ROWS or schedule.layout.lazy_files
     open_ended = any(plan.endless for plan in ancestry(schedule.plan))
     if large and open_ended and not _waits(schedule) and schedule.context.may_read:
         _ = schedule.steps

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pipeline.epoch.schedule import Schedule
+from pipeline.planning.layout import Layout
 from pipeline.planning.origins import SourceRow, Tally
 from pipeline.planning.plan import Plan, in_parts
 from pipeline.util.distributed import Team
@@ -27,24 +28,31 @@ class Tallies:
             context = schedule.context
             is_alone = team.size < context.world_size  # then it counts for the other ranks too
             for number, (plan, items) in _streams(schedule, steps, is_alone).items():
-                own += plan.tally(items) or self._traced((context.epoch, number), plan, items)
+                own += plan.tally(items) or self._traced(schedule, number, plan, items)
         by_rank = dict(team.share((context.rank, own)))  # tensor-parallel ranks are alike
         total = sum(by_rank.values(), Tally())
         return {
             name: {
                 "rows": total[name, "rows"],
                 "tokens": total[name, "tokens"] if schedule.traits.packed else None,
-                "passes": total[name, "rows"] / max(size, 1),
+                "passes": _passes(total, name, layout),
             }
-            for name, size in schedule.source_rows.items()
+            for name, layout in schedule.sources.items()
         }
 
-    def _traced(self, key: tuple[int, int], plan: Plan, stop: int) -> Tally:
+    def _traced(self, schedule: Schedule, stream: int, plan: Plan, stop: int) -> Tally:
+        key = schedule.context.epoch, stream
         counted, known = self._known.get(key, (0, Tally()))
         if counted > (stop := plan.count(stop)):  # the run has gone back
             counted, known = 0, Tally()
-        self._known[key] = stop, known + traced_tally(plan, counted, stop)
+        self._known[key] = stop, known + traced_tally(plan, counted, stop, schedule.sources)
         return self._known[key][1]
+
+
+def _passes(total: Tally, name: str | None, layout: Layout) -> float:
+    if layout.lazy_files:
+        return total[name, "share"]
+    return total[name, "rows"] / max(layout.source_rows, 1)
 
 
 def _streams(schedule: Schedule, steps: int, is_alone: bool) -> dict[int, tuple[Plan, int]]:
@@ -59,9 +67,9 @@ def _streams(schedule: Schedule, steps: int, is_alone: bool) -> dict[int, tuple[
     return {n: (virtual.plan(n), items) for n in (range(virtual.count) if is_alone else own)}
 
 
-def traced_tally(plan: Plan, start: int, stop: int) -> Tally:
-    """The source rows that begin in a run of a plan's items, and the tokens in its packs."""
-    counts = Tally()
+def traced_tally(plan: Plan, start: int, stop: int, sources: Mapping[str | None, Layout]) -> Tally:
+    """What a run of a plan's items holds. A lazy source also gets the `"share"` of its bytes."""
+    counts: Any = Tally()
     for origins in map(plan.trace, in_parts(plan, span(start, stop))):
         is_piece = origins.start != None  # noqa: E711 (it compares each element)
         starts = np.where(is_piece, origins.start, 0).astype(np.int64)
@@ -70,7 +78,9 @@ def traced_tally(plan: Plan, start: int, stop: int) -> Tally:
             own = origins.source == source
             counts[source, "rows"] += int(np.count_nonzero(starts[own] == 0))
             counts[source, "tokens"] += int((stops - starts)[own].sum())
-    return counts
+            if files := sources[source].lazy_files:
+                counts[source, "share"] += files.share_of(origins.index[own & (starts == 0)])
+    return Tally(counts)
 
 
 def steps_with(schedule: Schedule, stop: int, row: SourceRow) -> list[int]:

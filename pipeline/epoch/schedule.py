@@ -15,11 +15,12 @@ import numpy as np
 import pyarrow as pa
 
 from pipeline.census.facts import CensusPlan
+from pipeline.epoch.lengths import Lengths
 from pipeline.epoch.updates import Batches, Updates
 from pipeline.planning.context import Context
 from pipeline.planning.layout import Layout
 from pipeline.planning.plan import Plan, ancestry, count_rows, row_positions
-from pipeline.planning.plans import source_rows
+from pipeline.planning.plans import sources_of
 from pipeline.planning.shape import Shape
 from pipeline.stage.base import Stage
 from pipeline.stage.traits import Traits
@@ -83,11 +84,18 @@ def bind_ranks(stages: Sequence[Stage], context: Context) -> Chain:
 class Schedule:
     """Knows every rank's items, and so how many steps there are and where filler goes."""
 
-    def __init__(self, stages: Sequence[Stage], context: Context, chain: Chain) -> None:
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        context: Context,
+        chain: Chain,
+        lengths: Lengths | None = None,
+    ) -> None:
         self.stages, self.context = stages, context
         self.traits, self.shape = Traits.of(stages), Shape(stages)
         self.even = self.shape.is_even
         self.chain = functools.cache(chain)
+        self.lengths = lengths or Lengths(stages, context, self.chain)
         self.plan = self.chain(context.rank)[-1]
         self.layout = self.plan.layout
         plans = self.chain(context.rank)
@@ -97,7 +105,7 @@ class Schedule:
 
     def of_rank(self, rank: int) -> Schedule:
         """The same epoch as another rank sees it. What has been counted is shared."""
-        return Schedule(self.stages, self.context.but(rank=rank), self.chain)
+        return Schedule(self.stages, self.context.but(rank=rank), self.chain, self.lengths)
 
     @lazy
     def plans(self) -> list[Plan]:
@@ -119,13 +127,11 @@ class Schedule:
         return [chain(rank)[place] for rank in range(1 if is_common else ranks)]
 
     @property
-    def source_rows(self) -> dict[str | None, int]:
-        """How many values `index` has under each `source`."""
-
-        def count() -> dict[str | None, int]:
-            return source_rows(self.context.bind(self.stages[:1])[0])
-
-        return self.context.once("source rows", count)
+    def sources(self) -> dict[str | None, Layout]:
+        """The layout of each `source`, which tells what values `index` has there."""
+        return self.context.once(
+            "sources", lambda: sources_of(self.context.bind(self.stages[:1])[0])
+        )
 
     @lazy
     def censuses(self) -> list[CensusPlan]:
@@ -136,10 +142,7 @@ class Schedule:
     def steps(self) -> int:
         """The number of items that this rank yields."""
         with self.context.activity.waited_for():
-            own, dropping = self.plan.size, self.layout.remainder == "drop"
-            if self._alone or own == (0 if dropping else self.plan.size_bound):
-                return own
-            return (min if dropping else max)(plan.size for plan in self.plans)
+            return self.plan.size if self._alone else self.lengths.steps()
 
     def is_quick_to_count(self) -> bool:
         """Whether `steps` is known already, or depends on no row's content."""

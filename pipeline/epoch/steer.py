@@ -14,6 +14,7 @@ from pipeline.data.columns import is_tensor
 from pipeline.epoch import cuts
 from pipeline.epoch.journal import Journal
 from pipeline.epoch.schedule import Schedule
+from pipeline.planning.layout import Layout
 from pipeline.planning.steering import Blocked
 from pipeline.planning.weave import Weave, checked_weights
 from pipeline.util.distributed import Team
@@ -53,13 +54,12 @@ def agreed(schedule: Schedule, team: Team, step: tuple[int, int], **given: Any) 
 
 def require_rows_left(schedule: Schedule, journal: Journal) -> None:
     """Raise if an endless stream is to give rows of a source whose rows are all blocked."""
-    sizes = schedule.source_rows
     blocked = _union([change.blocked for change in journal.changes if change.gaps])
     mix = schedule.shape.weave
     stated = [each.weights for each in journal.changes if each.weights is not None]
     latest = stated[-1] if stated else None
     for name, index in blocked.items():
-        if len(index) < sizes[name]:
+        if len(index) < schedule.sources[name].source_rows:
             continue
         if mix and mix.holds_shares:
             has_share = mix.has_share(str(name).partition("/")[0], latest)
@@ -78,13 +78,12 @@ def _checked(
     assert schedule.updates is not None
     virtual = schedule.updates.virtual
     last, owners = cuts.steerable(virtual.stages, virtual.count)
-    sizes = schedule.source_rows
     return Asked(
         step,
         int(after),
         None if weights is None else _weights(weights, schedule.shape.weave, last),
         _settings(settings or {}, owners),
-        {} if block is None else _blocked(block, sizes),
+        {} if block is None else _blocked(block, schedule.sources),
     )
 
 
@@ -114,21 +113,21 @@ def _settings(given: Mapping[str, Any], owners: Mapping[str, Sequence[Any]]) -> 
     return settings
 
 
-def _blocked(given: Any, sizes: Mapping[str | None, int]) -> Blocked:
+def _blocked(given: Any, sources: Mapping[str | None, Layout]) -> Blocked:
+    names = list(sources)
     if not isinstance(given, Mapping):
-        if None not in sizes:
-            raise TypeError(f"steer: block takes a dict of rows by their source, of {list(sizes)}.")
+        if None not in sources:
+            raise TypeError(f"steer: block takes a dict of rows by their source, of {names}.")
         given = {None: given}
     blocked = {}
     for source, rows in given.items():
-        if source not in sizes:
-            raise ValueError(f"steer: there is no source {source!r}. They are {list(sizes)}.")
-        index = _integers(rows)
-        for wrong in index[(index < 0) | (index >= sizes[source])][:1]:
-            raise ValueError(
-                f"steer: {'the source' if source is None else repr(source)} has no row {wrong}. "
-                f"Its rows go from 0 to {sizes[source] - 1}."
-            )
+        if source not in sources:
+            raise ValueError(f"steer: there is no source {source!r}. They are {names}.")
+        index, layout = _integers(rows), sources[source]
+        for wrong in index[~layout.has_rows(index)][:1]:
+            which = "the source" if source is None else repr(source)
+            hint = "" if layout.index_limit else f" Its rows go from 0 to {layout.indices - 1}."
+            raise ValueError(f"steer: {which} has no row {wrong}.{hint}")
         blocked[source] = index
     return blocked
 

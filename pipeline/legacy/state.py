@@ -27,6 +27,7 @@ SETTINGS = {
     "passes count as epochs": False,
     "shares last rows": False,
     "carries rows over": False,
+    "lanes follow blocks": False,
 }
 """The value that each `Setting` had before states held it. They have always held the window."""
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from pipeline.planning import nodes
+from pipeline.planning.handed import Handed
 from pipeline.planning.layout import Layout
 from pipeline.planning.order import Code, Setting
 from pipeline.planning.plan import Plan, Root
@@ -37,12 +38,16 @@ class Activity:
         plans: The `CensusPlan`s that are measuring.
         unsteered: The plans that no change has touched, which the next change need not make again.
         windows: If a loop is about to go on with other plans, the windows that it has loaded.
+        workers: Processes that can measure rows: see `torch/measuring.py`.
+        row_seconds: How long it has lately taken to make a row.
     """
 
     def __init__(self) -> None:
         self.plans: weakref.WeakSet[Any] = weakref.WeakSet()
         self.unsteered: dict[Any, tuple[Any, Plan]] = {}
         self.windows: dict[Any, Any] | None = None
+        self.workers: Any = None
+        self.row_seconds: float | None = None
         self.progress: jobs.Progress | None = None
         self.resuming = False
         self._peer: Any = None
@@ -102,6 +107,10 @@ class Context(Record):
     streams: int = 1  # the virtual ranks that this process reads side by side
     # By the path of a `Join`, the tokens that earlier legs have taken on each rank.
     given_tokens: Mapping[Any, tuple[int, ...]] = dataclasses.field(default_factory=dict)
+
+    handed: Handed = dataclasses.field(
+        default_factory=Handed
+    )  # what a later stage asks of this one
 
     journal: Any = None  # the run's changes: see `epoch/journal.py`
     cuts: Mapping[Any, Sequence[Cut]] = dataclasses.field(default_factory=dict)  # by path
@@ -163,12 +172,18 @@ class Context(Record):
         if not is_own_stream or is_cut:
             return stage._plan(upstream or Root(0, Layout()), self)  # type: ignore[no-any-return]
         given = self.given_tokens.get(self.path)
-        key = self.path, upstream, self.rank, self.world_size, self.legs, given, self.may_read
+        ranks = self.rank, self.world_size
+        key = self.path, upstream, ranks, self.legs, given, self.handed, self.may_read
         then, plan = self.activity.unsteered.get(key, (None, None))
         if plan is None or not (then is stage or then == stage):
             plan = stage._plan(upstream or Root(0, Layout()), self)
             self.activity.unsteered[key] = stage, plan
         return plan
+
+    def upstream_with(self, **asked: Any) -> Plan:
+        """The upstream of this stage, planned again with something `Handed` to it."""
+        context = self.but(path=self.path[:-1], handed=self.handed._replace(**asked))
+        return context.bind(self.upstream)[-1]
 
     def on_other_rank(self, rank: int) -> Plan:
         """The upstream of this stage as another rank has it, which is only to be counted."""
@@ -182,8 +197,12 @@ class Context(Record):
         return max((place for place in fixed if place < shape.split_place), default=-1)
 
     def watched(self, *own: Any) -> tuple[Reads, ...]:
-        """What functions read as they run: in the stages since any `Cache`, and in `own`."""
-        return self.once("reads of functions", lambda: tuple(_watched((*self.upstream, *own))))
+        """What the functions of `running` read as they run."""
+        return self.once("reads of functions", lambda: tuple(map(watch, self.running(*own))))
+
+    def running(self, *own: Any) -> list[Any]:
+        """The stages that make this one's rows, back to any that are stored, with `own`."""
+        return list(_running((*self.upstream, *own)))
 
     def about_to_read(self, python: bool = False) -> None:
         """Called before planning reads any row. `python` says that a user's code will run."""
@@ -193,12 +212,12 @@ class Context(Record):
             raise CallingThreadNeededError
 
 
-def _watched(stages: Sequence[Any]) -> Iterator[Reads]:
+def _running(stages: Sequence[Any]) -> Iterator[Any]:
     shape = Shape(stages)
     for place in reversed(range(len(stages))):
         if shape.at(place, nodes.Store):
             return
         if not shape.at(place, nodes.Source):
-            yield watch(stages[place])
+            yield stages[place]
     for inner in shape.weave.sources if shape.weave else ():
-        yield from _watched(inner)
+        yield from _running(inner)

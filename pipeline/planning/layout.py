@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.data.media import Media
@@ -36,6 +37,18 @@ class Padding(NamedTuple):
     eos: int | None = None  # the EOS, if each sequence is made to end in it
 
 
+class LazyFiles(Protocol):
+    """The files of a source that counts them only as they are read."""
+
+    file_bytes: Ints
+
+    def has_rows(self, index: Ints) -> np.ndarray:
+        """Which of these are the `index` of a row."""
+
+    def share_of(self, index: Ints) -> float:
+        """The part of all the files' bytes that these rows stand for."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout(Record):
     """What is known about a plan's items without reading them."""
@@ -52,12 +65,16 @@ class Layout(Record):
 
     # Their source.
     files_of: Callable[[Ints], Any] | None = None  # from rows' `index` to the names of their files
-    source_rows: int = 0
+    source_rows: int = 0  # an estimate if the source is lazy
+    source_blocks: int = 0
+    lazy_files: LazyFiles | None = None
+    index_limit: int = 0  # if `index` has gaps, a number above all its values
     row_bytes: int = 1  # of source data that has to be held for one row
     widest_row_bytes: int = 0  # the same, if all of the files' columns were read
     remote: bool = False
     whole_blocks: bool = False  # whether it is costly to begin reading inside a row group
     window_parts: int = 1  # see `Context.window_parts`
+    takes_share: bool = False  # whether the last shuffle can be handed a split's share
     shuffled_rows: int = 0  # the window of the last shuffle
     moving: str | None = None  # if the next run may have other rows, the option that prevents it
     blocks_vary: bool = False  # whether the blocks would be others if all columns were read
@@ -86,6 +103,18 @@ class Layout(Record):
     def most_row_bytes(self) -> int:
         """The size of a source row with all its columns, whichever of them are read."""
         return max(self.widest_row_bytes, self.row_bytes)
+
+    @property
+    def indices(self) -> int:
+        """A number above the `index` of every source row."""
+        return self.index_limit or self.source_rows
+
+    def has_rows(self, index: Ints) -> np.ndarray:
+        """Which of these are the `index` of a source row."""
+        found = (index >= 0) & (index < self.indices)
+        if self.lazy_files:
+            found[found] = self.lazy_files.has_rows(index[found])
+        return np.asarray(found)
 
     def by_kind(self, items: Ints) -> Iterable[tuple[Layout, Ints]]:
         """The layouts of some items, each with its items' places. A mix of batches has several."""

@@ -34,6 +34,9 @@ class Node:
 class Source(Node):
     """Rows begin here."""
 
+    is_lazy: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether its files are counted only as they are read."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Map(Node):

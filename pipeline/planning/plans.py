@@ -12,6 +12,7 @@ import pyarrow as pa
 from pipeline.data import columns
 from pipeline.data.rows import Rows
 from pipeline.planning.chance import noting_chance, sparing
+from pipeline.planning.layout import Layout
 from pipeline.planning.origins import Origins, SourceRow, Tally
 from pipeline.planning.plan import (
     Consumed,
@@ -285,16 +286,14 @@ class Steerable(Junction):
         """For `explain`, a line for each source in each phase."""
         raise NotImplementedError
 
-    def source_rows(self) -> dict[str | None, int]:
-        """The number of rows in each source, by its name."""
+    def sources(self) -> dict[str | None, Layout]:
+        """The layout of each source, by its name."""
         raise NotImplementedError
 
 
-def source_rows(plan: Plan) -> dict[str | None, int]:
-    """For the plan of a recipe's first stage, how many values `index` has under each `source`."""
-    if isinstance(plan, Steerable):
-        return plan.source_rows()
-    return {None: plan.layout.source_rows}
+def sources_of(plan: Plan) -> dict[str | None, Layout]:
+    """For the plan of a recipe's first stage, the layout of each `source`."""
+    return plan.sources() if isinstance(plan, Steerable) else {None: plan.layout}
 
 
 class Mapped(Plan):

@@ -76,6 +76,11 @@ class Shape:
         """The source, if it weaves other recipes."""
         return self.at(0, Weave) if self.nodes else None
 
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the source counts its files only as they are read."""
+        return any(node.is_lazy for _, node in self.find(nodes.Source))
+
     @lazy
     def split(self) -> nodes.Split | None:
         """The split. Woven recipes all have the same, if they have one."""

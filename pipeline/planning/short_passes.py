@@ -22,7 +22,7 @@ from pipeline.planning.plans import Selection
 from pipeline.planning.shape import Shape
 from pipeline.util import jobs
 from pipeline.util.integers import ENDLESS, Ints, runs, span
-from pipeline.util.memo import Recent
+from pipeline.util.memo import Recent, lazy
 from pipeline.util.sizes import SIZES
 
 _MOST_ROWS_A_RANK = 256
@@ -38,7 +38,7 @@ def passes_of(first: Plan, times: int, context: Context, start: int = 0) -> Pass
         _MOST_ROWS_A_RANK * (context.world_size if layout.split else 1), SIZES.short_pass_rows
     )
     is_short = layout.source_rows <= min(most, _MOST_BYTES // layout.row_bytes)
-    is_plain = not (traits.random or traits.batched or traits.endless or traits.multiplied)
+    is_plain = not (traits.random or traits.batched or traits.endless)
     is_worth_it = times == ENDLESS and is_short and is_plain and traits.reshuffled
     if is_worth_it and (picking := _picking_places(Shape(stages))):
         return _ShortPasses(first, context, start, picking)
@@ -48,7 +48,7 @@ def passes_of(first: Plan, times: int, context: Context, start: int = 0) -> Pass
 def _picking_places(shape: Shape) -> range | None:
     """The stages that are not row-wise, if they stand together and only pick rows by place."""
     places = [place for place in range(1, len(shape.stages)) if not shape.is_rowwise(place)]
-    if shape.weave or not places:
+    if shape.weave or shape.is_lazy or not places:
         return None
     picking = range(places[0], places[-1] + 1)
     return picking if all(_picks(node) for n in picking for node in shape.nodes[n]) else None
@@ -69,7 +69,14 @@ class _ShortPasses(Passes):
         unpicked = [*self._fixed, *[self._fixed[-1]] * len(picking)]
         self._all = self._outside.bind(context.upstream, unpicked)[-1]
 
+    @lazy
+    def _is_short(self) -> bool:
+        """Few rows of the source may turn into many, and then a pass is planned as any other."""
+        return self._first.count(SIZES.short_pass_rows + 1) <= SIZES.short_pass_rows
+
     def read(self, positions: Ints, fetcher: RowFetcher) -> Work:
+        if not self._is_short:
+            return super().read(positions, fetcher)
         numbers, there = self._located(positions)
         return functools.partial(salted, self._all.read(there, fetcher), self._start + numbers)
 
@@ -78,15 +85,22 @@ class _ShortPasses(Passes):
         return super().at_sources(fact)
 
     def facts(self, key: Any, positions: Ints) -> pa.Array:
+        if not self._is_short:
+            return super().facts(key, positions)
         return self._all.facts(key, self._located(positions)[1])
 
     def record(self, key: Any, positions: Ints, facts: pa.Array) -> None:
-        self._all.record(key, self._located(positions)[1], facts)
+        if self._is_short:
+            self._all.record(key, self._located(positions)[1], facts)
+        else:
+            super().record(key, positions, facts)
 
     def totals(self, key: Any, items: Ints) -> Ints | None:
         return None if self._leaves_rows_out else super().totals(key, items)
 
-    def _size_of(self, number: int, limit: int) -> int:
+    def _size_of(self, number: int, limit: int) -> int | None:
+        if not self._is_short:
+            return super()._size_of(number, limit)
         return min(len(self._tables(self._table, number)), limit)
 
     def _located(self, positions: Ints) -> tuple[Ints, Ints]:

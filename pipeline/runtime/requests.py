@@ -22,6 +22,8 @@ from pipeline.util.integers import Ints, ceil_div, groups, offsets, runs, span
 from pipeline.util.memo import Once
 from pipeline.util.sizes import SIZES
 
+_REQUEST_SECONDS = 0.01  # that a user's function may take for one, before a batch comes of it
+_MOST_GROWTH = 32
 _REQUEST_BYTES = 16 * 2**20
 _SMALL_REQUEST_BYTES = 2 * 2**20  # for a slow function
 _MEASURED_REQUEST_BYTES = 4 * 2**20  # of each stream whose rows are yet to be measured
@@ -96,9 +98,17 @@ def requests(schedule: Schedule, steps: range, scan: Scan, workers: int = 0) -> 
         while ready:  # only now, so that planning never has to begin again inside an update
             yield ready.pop(0)
         # Footers understate long values that repeat, so the rows' real size counts too.
-        by_rows = most_rows * len(these) // int(np.maximum(batches.real, 1).sum())
+        by_rows = _paced(schedule, most_rows) * len(these) // int(np.maximum(batches.real, 1).sum())
         by_bytes = most_bytes * len(these) // max(scan.fetched - fetched, 1)
         start, wanted = following, max(min(count * 4, by_rows, by_bytes), 1)
+
+
+def _paced(schedule: Schedule, rows: int) -> int:
+    """More rows than a slow function would be given at a time, if it has proved to be quick."""
+    seconds, traits = schedule.context.activity.row_seconds, schedule.traits
+    if not seconds or not traits.by_row or traits.in_bulk or schedule.layout.media:
+        return rows
+    return min(max(int(_REQUEST_SECONDS / seconds), rows), rows * _MOST_GROWTH)
 
 
 def _steps_each(schedule: Schedule, start: int, wanted: int, workers: int) -> int:

@@ -13,6 +13,7 @@ import collections
 import contextlib
 import itertools
 import sys
+import time
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -32,6 +33,7 @@ from pipeline.util.warning import note_loop
 
 _MOST_REQUESTS_AHEAD = 64
 _MAKERS = 2  # so that one has work in hand while the other holds the GIL
+_MOST_MAKERS = 8
 _LANES = 16
 
 
@@ -60,7 +62,10 @@ def stream_with_ends(
     maker = ItemMaker.of(schedule, without_filler)
 
     def batches(request: Request) -> Iterator[tuple[Item, Item]]:
-        return ((item, item) for item in maker.items(request.work(), request.heights))
+        began, made = time.perf_counter(), request.work()
+        if schedule.traits.serial:  # otherwise a thread has made them already
+            schedule.context.activity.row_seconds = (time.perf_counter() - began) / len(made.rows)
+        return ((item, item) for item in maker.items(made, request.heights))
 
     with contextlib.closing(fetched(schedule, start, stride, scan)) as pending:
         yield from delivered(schedule, ((request, batches(request)) for request in pending))
@@ -115,7 +120,8 @@ def _ahead(
     rows = window if layout.remote or layout.row_bytes < 4096 else window // 4
     ahead = min(max(rows // request_size(schedule)[0], _MAKERS + 2), _MOST_REQUESTS_AHEAD)
     bulk = Shape([traits.in_bulk]).first(nodes.Map) if traits.in_bulk else None
-    makers = max(_MAKERS, bulk.threads or 0) if bulk else _MAKERS
+    makers = min(max(jobs.cores() // 2, _MAKERS), _MOST_MAKERS)
+    makers = max(makers, bulk.threads or 0) if bulk else makers
     is_measured_here = is_measuring_slowly(schedule) and not traits.python
     is_made_ahead = not (traits.serial or workers or is_measured_here)
     decoders = _LANES if layout.remote else min(jobs.cores(), _LANES)

@@ -83,7 +83,9 @@ class Shards(Root):
         self.first_indices = self.shard_bounds  # what each shard's `index` values count from
         size, declared = int(self.group_bounds[-1]), list(layout.schema or ())
         fields = layout.struct_fields | struct_fields(declared)
-        super().__init__(size, layout.but(source_rows=size, struct_fields=fields))
+        super().__init__(
+            size, layout.but(source_rows=size, source_blocks=len(sizes), struct_fields=fields)
+        )
         self.piece_rows = piece_rows(layout.row_bytes)
         # Rows cannot be taken from view types, so those are decoded to plain ones and cast back.
         views = [field for field in declared if without_views(field.type) != field.type]

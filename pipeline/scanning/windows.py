@@ -37,6 +37,8 @@ class Windowed(Plan):
     @lazy
     def holds_all(self) -> bool:
         """Whether the sources are so small that they are held once, for many passes or streams."""
+        if any(source.layout.lazy_files for source in self._sources):
+            return False
         total = sum(source.size for source in self._sources)
         if self._streams > 1 and total <= self.window:
             return True

@@ -148,6 +148,7 @@ class Stage(Options):
         if self._defines("slide"):
             if upstream.changed:
                 self._refuse(upstream.changed, "it takes a row's neighbours in a source", "before")
+            upstream.require_counted_files(self)
             upstream = upstream if safe else upstream.but(sequential=self)
             upstream = self._counting(upstream) if getattr(self, "keeps", None) else upstream
         if self._defines("select"):

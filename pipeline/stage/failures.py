@@ -40,9 +40,10 @@ class blame:
     def __init__(self, stage: object, place: Rows | str = "", at: int | None = None) -> None:
         self._stage, self._place, self.at = stage, place, at
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> blame:
         noted = getattr(self._stage, "_reads", None)
         self._watching = noted and reads.watched.set(noted)
+        return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if self._watching:
@@ -110,7 +111,9 @@ def without_failures(upstream: Plan, failing: Any, stage: Any, context: Context)
         raise ValueError(f"{stage} cannot drop the packs that {failing} fails on. Map before Pack.")
     own = context.but(path=(*context.path, "good rows"))
     measure = partial(_are_good, upstream.layout.source_rows)
-    return _GoodRows(CensusPlan(upstream, stage, own, measure, None, "good rows"), own, "failed")
+    census = CensusPlan(upstream, stage, own, measure, None, "good rows")
+    census.reports = True
+    return _GoodRows(census, own, "failed")
 
 
 class _GoodRows(Kept):

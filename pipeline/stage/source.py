@@ -191,7 +191,7 @@ class SourceShards(Shards):
         return {name: _column(values) for name, values in piece.items()}
 
 
-def _blamed(source: BlockSource, place: str = "") -> contextlib.AbstractContextManager[None]:
+def _blamed(source: BlockSource, place: str = "") -> contextlib.AbstractContextManager[Any]:
     """A block that runs a source's methods. A built-in source's errors say where they are."""
     return contextlib.nullcontext() if is_built_in(source) else blame(source, place)
 

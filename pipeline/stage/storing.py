@@ -38,6 +38,7 @@ def stored(stage: Any, context: Context) -> tuple[Any, Path]:
     table, traits = stage.table, stage.table._traits_so_far()
     if cause := traits.split or traits.endless or traits.batched or next(iter(traits.random), None):
         raise ValueError(f"{stage} needs all rows of its table, each once. Take {cause} out of it.")
+    traits.require_counted_files(stage)
     plan = Context(table._memory, may_read=context.may_read).bind(table._stages)[-1]
     options = {name: each for name, each in fields_of(stage).items() if each is not table}
     content = [type(stage), options, KEYS.lineage(plan)]

@@ -52,6 +52,7 @@ class Traits(Record):
     in_bulk: Cause = None  # one that sees several rows at once, the same ones with any workers
 
     # What has to be counted.
+    lazy: Cause = None  # a source that counts its files only as they are read
     uncountable: Cause = None  # the stage, such as `Pack`, after which rows match no source rows
     uneven: Cause = None  # a stage after which two passes may differ in their number of items
     counted: Cause = None  # the last stage whose census decides the stream's length
@@ -102,6 +103,13 @@ class Traits(Record):
             several = field.default == ()
             fields[field.name] = sum(values, ()) if several else next(filter(None, values), None)
         return cls().but(**fields)
+
+    def require_counted_files(self, asker: object) -> None:
+        """Raise if something that goes through all of the source's files has a lazy source."""
+        if self.lazy:
+            raise ValueError(
+                f"{asker} needs the count of every file. Leave lazy out of {self.lazy}."
+            )
 
     def running(self, stage: Any, thread_safe: bool = False, by_row: bool = True) -> Traits:
         """The traits after a stage that runs a user's code."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import threading
 import uuid
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from urllib.parse import quote
 
 import fsspec
+from fsspec.asyn import sync
 
 from pipeline.storage.blocks import BlockReader
 from pipeline.storage.downloads import Downloads
@@ -37,11 +39,6 @@ class Remote(System):
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._url, self._options = url, {"use_listings_cache": False, **options}
-        if url.startswith(("s3://", "s3a://")):
-            # Some S3 servers send the whole object's checksum with a range, which botocore rejects.
-            config = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
-            lenient = {"response_checksum_validation": "when_required"}
-            self._options["config_kwargs"] = {**lenient, **config}
         self._downloads = Downloads()
         self._run = uuid.uuid4().hex
 
@@ -108,17 +105,22 @@ class Remote(System):
     def _request(self, file: File, start: int, end: int, stop: threading.Event | None) -> bytes:
         """A range of a file, or all of it from a server that ignores ranges."""
 
-        def request(fs: Any) -> bytes:
-            content = bytes(fs.cat_file(self._sent(file.path), start=start, end=end))
+        def request(fs: Any) -> tuple[bytes, str | None]:
+            content, version = self._get(fs, file, start, end)
             if len(content) not in (end - start, file.size):
                 file.check(self._file(fs.info(self._sent(file.path)), file.path))
                 raise ConnectionError(f"got {len(content)} bytes instead of {end - start}")
-            return content
+            return content, version
 
-        content = self.call(file.path, request, stop)
-        # Asked after the bytes, so that a change in between cannot pass for the old file.
-        file.check(self.info(file.path, stop))
+        content, version = self.call(file.path, request, stop)
+        if version is None or version != file.version:
+            # Asked after the bytes, so that a change in between cannot pass for the old file.
+            file.check(self.info(file.path, stop))
         return content
+
+    def _get(self, fs: Any, file: File, start: int, end: int) -> tuple[bytes, str | None]:
+        """One request for a range, and the file's version if the answer tells it."""
+        return bytes(fs.cat_file(self._sent(file.path), start=start, end=end)), None
 
     def _file(self, info: Mapping[str, Any], path: str) -> File:
         version, etag = _mark(info, _VERSION_FIELDS), _mark(info, ("ETag", "etag"))
@@ -156,6 +158,19 @@ class Web(Remote):
         """With only those characters escaped that no URL may hold, such as spaces."""
         return quote(re.sub(r"%(?![0-9a-fA-F]{2})", "%25", path), safe="%:/?#[]@!$&'()*+,;=|^{}")
 
+    def _get(self, fs: Any, file: File, start: int, end: int) -> tuple[bytes, str | None]:
+        """fsspec's `cat_file` keeps the answer's headers to itself."""
+        headers = {**fs.kwargs.get("headers", {}), "Range": f"bytes={start}-{end - 1}"}
+        url, options = fs.encode_url(self._sent(file.path)), {**fs.kwargs, "headers": headers}
+
+        async def get() -> tuple[bytes, str | None]:
+            async with (await fs.set_session()).get(url, **options) as answer:
+                content = await answer.read()
+                answer.raise_for_status()
+                return content, _mark(answer.headers, ["ETag"])
+
+        return sync(fs.loop, get)  # type: ignore[no-any-return]
+
     def _fetch(self, file: File, start: int, end: int, stop: threading.Event | None) -> bytes:
         if self._has_ranges or end - start == file.size:
             return super()._fetch(file, start, end, stop)
@@ -171,6 +186,30 @@ class Web(Remote):
                 self._downloads.keep_whole(file.identity, content)
                 return content[start:end]
         return super()._fetch(file, start, end, stop)
+
+
+class Amazon(Remote):
+    """S3, and stores that speak its protocol."""
+
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        # Some S3 servers send the whole object's checksum with a range, which botocore rejects.
+        config = {**fsspec.config.conf.get("s3", {}), **options}.get("config_kwargs") or {}
+        lenient = {"response_checksum_validation": "when_required"}
+        super().__init__(url, {**options, "config_kwargs": {**lenient, **config}})
+
+    def _get(self, fs: Any, file: File, start: int, end: int) -> tuple[bytes, str | None]:
+        """s3fs's `cat_file` keeps the answer's ETag to itself."""
+        bucket, key, version = fs.split_path(file.path)
+        if version:
+            return super()._get(fs, file, start, end)
+        wanted = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{end - 1}", **fs.req_kw}
+        answer = fs.call_s3("get_object", **wanted)
+
+        async def read() -> bytes:
+            with contextlib.closing(answer["Body"]) as body:
+                return bytes(await body.read())
+
+        return sync(fs.loop, read), _mark(answer, ["ETag"])
 
 
 class Google(Remote):

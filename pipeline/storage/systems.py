@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.storage.files import System
-from pipeline.storage.remote import Google, Hub, Remote, Web
+from pipeline.storage.remote import Amazon, Google, Hub, Remote, Web
 from pipeline.storage.retry import redact, retrying
 
 _LOCAL = System()
-_KINDS = {"http": Web, "https": Web, "gs": Google, "gcs": Google}
+_KINDS = {"http": Web, "https": Web, "gs": Google, "gcs": Google, "s3": Amazon, "s3a": Amazon}
 
 
 def locate(

@@ -204,7 +204,7 @@ class Loader(NotForPrepare):
         """The steps so far that had a source row on any rank, by default in this epoch."""
         self._require_updates("find")
         schedule, steps = self._past(self._epoch if epoch is None else epoch)
-        if source not in (names := schedule.source_rows):
+        if source not in (names := schedule.sources):
             raise ValueError(f"find: there is no source {source!r}. They are {list(names)}.")
         with schedule.context.activity.waited_for():
             return history.steps_with(schedule, steps, SourceRow(source, int(index)))

@@ -31,6 +31,7 @@ from pipeline.stage.base import Stage
 from pipeline.stage.failures import blame
 from pipeline.torch.dataset import RestOfEpoch, set_up_worker
 from pipeline.torch.length import Length
+from pipeline.torch.measuring import measuring_in_workers
 from pipeline.torch.sending import Raised, Sent, received
 from pipeline.torch.tensors import discard_shared_of, shared_bytes, to_parcel, to_tensors
 
@@ -84,7 +85,8 @@ class Workers:
             return request, result
 
         requests = fetched(schedule, start.step, 1, workers=self._loader.num_workers)
-        with contextlib.closing(requests):
+        measuring = measuring_in_workers(schedule, self._stages, self._options)
+        with measuring, contextlib.closing(requests):
             self._sampler.messages = self._messages(requests, maker, sent, envelopes)
             with _running(self._loader) as results:
                 made = (opened(answer) for answer in results)

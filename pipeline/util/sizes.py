@@ -16,6 +16,7 @@ class Sizes:
     piece_rows: int = 4096  # decoded at a time
     cursor_bytes: int = 160 * 2**20  # for all open files, unless the windows hold more
     segment_bytes: int = 128 * 2**20  # of a window; far below 32-bit offsets
+    long_block_bytes: int = 4 * 2**20  # from which a shuffle's lane does not begin inside a block
     short_pass_rows: int = 4096  # in a source whose passes are only tabulated
     weave_rows: int = 8192  # of a mix's pattern, worked out at a time
     measured_rows: int = 256  # at a time, where a census lacks them
@@ -34,6 +35,7 @@ class Sizes:
     cache_part_blocks: int = 256  # in a part of one
     written_block_rows: int = 8192  # in a row group that `write` makes
     written_part_rows: int = 1024  # the fewest in a part of it
+    stored_length_ranks: int = 64  # from so many on, the number of steps is kept between runs
     share_tolerance: float = 0.02  # by which a mix may miss a source's share of tokens
 
 

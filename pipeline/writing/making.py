@@ -36,6 +36,7 @@ class Making:
             if not is_fit or shape.at(place, nodes.Store):
                 raise _refusal(stage)
         self.traits, self._names, self._made = Traits.of(stages), names, threading.local()
+        self.traits.require_counted_files("write")
         plans = context.but(memory={}, rank=0, world_size=1).bind(stages)
         for stage, plan in zip(stages, plans, strict=True):
             if rowwise_chain(plan)[0] is not plans[0]:

@@ -32,7 +32,7 @@ from pipeline.util.sizes import SIZES
 from pipeline.util.warning import CostWarning, warn
 from stages.cache.objects import to_stored
 from stages.files.file_set import Shard
-from stages.files.footers import Footer
+from stages.files.footer_store import Footer
 from stages.files.read_arrow import Arrow
 
 FORMAT = 3

@@ -25,10 +25,10 @@ from pipeline.util.integers import distinct, find, offsets
 from stages.cache.objects import PACKED, from_stored
 from stages.cache.parts import INDEX, batch_rows, byte_ranges
 from stages.files.file_set import Fields, FileSet, Shard, Types
-from stages.files.footers import Footer
+from stages.files.file_shards import FileShards
+from stages.files.footer_store import Footer
 from stages.files.foreign import BadFileError
 from stages.files.read_arrow import Arrow
-from stages.files.source import FileShards
 
 
 class CacheShards(FileShards):

@@ -56,6 +56,7 @@ class Cache(Stage):
 
     def _traits(self, upstream: Traits) -> Traits:
         self._require_rows(upstream)
+        upstream.require_counted_files(self)
         reasons = (
             (upstream.shuffled, "it would keep one order for all epochs"),
             (upstream.split, "it would keep one rank's rows for all ranks"),

@@ -28,7 +28,8 @@ from pipeline.stage.source import BlockSource, Piece
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
 from pipeline.util.integers import Ints, find, offsets, span
-from stages.files.footers import Footer, Format, decode_schema, is_damage
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, decode_schema, is_damage
 from stages.files.foreign import BadFileError
 
 _CONSTANT_ROWS = 2**16
@@ -88,7 +89,7 @@ class FileSet(Files):
             schema = pa.schema(f.with_type(with_wide_dictionaries(f.type)) for f in schema)
         self.names: list[str] = schema.names
         plain = schema_without_views(schema)
-        self._types = {field.name: None if field.type == OBJECTS else field.type for field in plain}
+        self.types = {field.name: None if field.type == OBJECTS else field.type for field in plain}
         stored = {
             name for shard in examples.values() for name in _stored_names(shard.footer.schema)
         }
@@ -156,7 +157,7 @@ class FileSet(Files):
         """The types that other files give this one's columns, where its values show that."""
         if shard.footer.schema not in self._widened:
             fields = (f for f in decode_schema(shard.footer.schema) if f.type != pa.null())
-            types = ((field.type, self._types.get(field.name)) for field in fields)
+            types = ((field.type, self.types.get(field.name)) for field in fields)
             self._widened[shard.footer.schema] = [
                 _of_values(ours)
                 for own, ours in types
@@ -172,8 +173,8 @@ class FileSet(Files):
     def read(self, block: int, names: Collection[str] | None) -> Generator[Fields, None, None]:
         number, group = self.locate(block)
         shard = self.shards[number]
-        types = {name: kind for name, kind in self._types.items() if names is None or name in names}
-        types, left = types or dict([next(iter(self._types.items()))]), shard.footer.groups[group]
+        types = {name: kind for name, kind in self.types.items() if names is None or name in names}
+        types, left = types or dict([next(iter(self.types.items()))]), shard.footer.groups[group]
         if types.keys() <= self.constant_names:  # the folders' names tell, so nothing is read
             for start in range(0, left, _CONSTANT_ROWS):
                 count = min(left - start, _CONSTANT_ROWS)
@@ -201,10 +202,10 @@ class FileSet(Files):
         with self._blaming(lambda: shard, ""):
             for start, stop in itertools.pairwise(edges):
                 shard = self.shards[numbers[start]]
-                needed = self._needed(shard, self._types)
+                needed = self._needed(shard, self.types)
                 shard.file.system.check(shard.file)
                 for piece in self._kind.take(shard.file, shard.footer, within[start:stop], needed):
-                    parts.append(self._conformed(piece, shard, self._types))
+                    parts.append(self._conformed(piece, shard, self.types))
         return _compact({name: columns.concat([part[name] for part in parts]) for name in parts[0]})
 
     def _needed(self, shard: Shard, types: Types) -> list[str]:

@@ -1,43 +1,28 @@
-"""What a shard says about itself, and remembering that between runs."""
+"""A format of files, and finding out what each of them holds."""
 
 from __future__ import annotations
 
 import base64
-import contextlib
 import functools
 import sys
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from pipeline.stage.source import Piece
-from pipeline.storage.downloads import local_root
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
-from pipeline.storage.folder import Folder
 from pipeline.storage.listing import BESIDE_SHARDS, Found, find_files
-from pipeline.storage.seals import seal_json, unseal_json
 from pipeline.util import jobs
 from pipeline.util.distributed import Team
 from pipeline.util.integers import find, groups, offsets
+from stages.files.footer_store import Footer, FooterStore
 from stages.files.foreign import BadFileError, diagnosis
 from stages.files.schemas import unify
 
-FORMAT = 2
-
 _SAMPLE_BYTES = 4096
-
-
-class Footer(NamedTuple):
-    """JSON values that describe one shard."""
-
-    groups: list[int]  # the rows in each row group
-    weights: list[int]  # about how many bytes a row takes in each column, decoded
-    schema: str
-    digest: str  # tells this content from other content, wherever the file is
-    offsets: list[int]  # where the groups begin, in formats that have no index of their own
 
 
 class Format:
@@ -68,9 +53,9 @@ class Format:
         """The shards that some paths mean."""
         return find_files(patterns, options, self.ignored)
 
-    def examine(self, files: Sequence[File], label: Any, team: Team) -> Sequence[Any]:
-        """Each file's footer, or a `BadFileError`. `label` names the set of files between runs."""
-        return read_footers(files, self, label, team)
+    def examine(self, files: Sequence[File], store: FooterStore, team: Team) -> Sequence[Any]:
+        """Each file's footer, or a `BadFileError`."""
+        return read_footers(files, self, store, team)
 
     def value_key(self, footer: Footer) -> list[Any]:
         """The options that change a file's values, unless its footer's digest has them already."""
@@ -148,16 +133,14 @@ def is_damage(error: Exception) -> bool:
 
 
 def read_footers(
-    files: Sequence[File], kind: Format, label: Any, team: Team
+    files: Sequence[File], kind: Format, store: FooterStore, team: Team
 ) -> list[Footer | BadFileError]:
-    """Each file's footer, or what is wrong with the file. `label` names the set between runs.
+    """Each file's footer, or what is wrong with the file.
 
     The ranks of a team divide the files that have to be read in full for that.
     """
-    folder = Folder.at(local_root() / f"footers-v{FORMAT}")
-    name = f"{digest([kind.name, label, *([kind.key] if kind.key else [])])}.json"
-    results: dict[str, Footer | BadFileError] = {**_recall(folder, name)}
     identities = [file.identity for file in files]
+    results: dict[str, Footer | BadFileError] = {**store.recall(identities)}
     new = {key: file for key, file in zip(identities, files, strict=True) if key not in results}
     shared = _divided(list(new.values()), kind, team) if kind.indexed else {}
     results |= {key: shared[file.name] for key, file in new.items() if file.name in shared}
@@ -165,9 +148,26 @@ def read_footers(
     with team.together():
         results |= zip(left, _examine_all(list(left.values()), kind), strict=True)
     if any(isinstance(results[key], Footer) for key in new):
-        current = {identity: results[identity] for identity in identities}
-        _remember(folder, name, {k: v for k, v in current.items() if isinstance(v, Footer)})
+        store.replace(_good(results))
     return [results[identity] for identity in identities]
+
+
+def read_some_footers(files: Sequence[File], kind: Format, store: FooterStore) -> list[Any]:
+    """`read_footers` for a few of a source's files. What is stored of the others stays."""
+    identities = [file.identity for file in files]
+    known = store.recall(identities)
+    new = {key: file for key, file in zip(identities, files, strict=True) if key not in known}
+    # They are wanted in mid-run, too often and too few to start processes or to show progress.
+    is_remote = any(file.system.remote for file in files)
+    helpers = jobs.REQUESTS if is_remote else jobs.cores() - 1
+    examined = jobs.mapped(functools.partial(_examine, kind), new.values(), helpers)
+    results = dict(zip(new, examined, strict=True))
+    store.add(_good(results))
+    return [known.get(identity) or results[identity] for identity in identities]
+
+
+def _good(results: Mapping[str, Footer | BadFileError]) -> dict[str, Footer]:
+    return {key: each for key, each in results.items() if isinstance(each, Footer)}
 
 
 def with_few_columns(
@@ -226,24 +226,3 @@ def _examine(kind: Format, file: File) -> Footer | BadFileError:
         if not is_damage(error):
             raise
         return diagnosis(file, kind.name, kind.reader, error)
-
-
-def _recall(folder: Folder, name: str) -> dict[str, Footer]:
-    try:
-        stored = unseal_json(folder.read(name), name)
-        return {
-            identity: Footer(groups, weights, stored["schemas"][schema], *rest)
-            for identity, (groups, weights, schema, *rest) in stored["files"].items()
-        }
-    except (OSError, ValueError, LookupError, TypeError):
-        return {}
-
-
-def _remember(folder: Folder, name: str, footers: dict[str, Footer]) -> None:
-    schemas: dict[str, int] = {}
-    files = {
-        identity: [*footer[:2], schemas.setdefault(footer.schema, len(schemas)), *footer[3:]]
-        for identity, footer in footers.items()
-    }
-    with contextlib.suppress(OSError):  # they are only read again
-        folder.write(name, seal_json({"schemas": list(schemas), "files": files}, name))

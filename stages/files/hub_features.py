@@ -33,8 +33,8 @@ class FeaturedFiles(FileSet):
 
         wanted = {n: features[n] for n in self.names if n in features and _is_cast(features[n])}
         schema = Features(wanted).arrow_schema
-        self._features = {f.name: wanted[f.name] for f in schema if f.type != self._types[f.name]}
-        types = self._types | {name: schema.field(name).type for name in self._features}
+        self._features = {f.name: wanted[f.name] for f in schema if f.type != self.types[f.name]}
+        types = self.types | {name: schema.field(name).type for name in self._features}
         if self._features and None not in types.values():
             self.schema = pa.schema(types)
 

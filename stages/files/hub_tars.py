@@ -18,7 +18,8 @@ from pipeline.data.datatypes import OBJECTS
 from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
-from stages.files.footers import Footer, Format, decode_schema, encode_schema
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, decode_schema, encode_schema
 from stages.files.foreign import BadFileError
 from stages.files.read_tar import Tar
 from stages.files.source import FileSource

@@ -16,7 +16,8 @@ from pipeline.storage.files import File
 from pipeline.util import jobs
 from pipeline.util.integers import Ints, find, groups, offsets
 from pipeline.util.memo import Recent
-from stages.files.footers import Footer, Format, encode_schema, sample_digest
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, encode_schema, sample_digest
 from stages.files.source import FileSource
 
 _FILE_MAGIC = b"ARROW1"

@@ -17,10 +17,11 @@ from stages.files.csv_header import Header, Sample, Stated, header_of
 from stages.files.csv_quoting import Dialect, Quotes, QuotingError
 from stages.files.csv_rows import are_empty, blocks, parse
 from stages.files.csv_types import EMPTY, Typing
-from stages.files.footers import Footer, Format, decode_schema, encode_schema, sample_digest
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, decode_schema, encode_schema, sample_digest
 from stages.files.foreign import BadFileError, diagnosis, undecodable
 from stages.files.schemas import unify
-from stages.files.source import FileSource
+from stages.files.source import LazyOrNot
 from stages.files.streams import UTF_8, encoding_named, opened, part_of
 
 _PYTHON_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -29,7 +30,7 @@ _UTF_16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class ReadCsv(FileSource):
+class ReadCsv(LazyOrNot):
     """The rows of CSV or TSV files: plain, gzip, zstd or bzip2. Other options as `ReadParquet`.
 
     A column is integers or floats only if all its values are written as those are, so `007` and

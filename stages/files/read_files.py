@@ -46,13 +46,14 @@ class ReadFiles(FileSource):
 class _AnyFile(Format):
     """A file is one row, so it needs no footer."""
 
+    name = "any file"
     all_partition_keys = False
     typed_when_empty = True
 
     def find(self, patterns: Sequence[str], options: Mapping[str, Any]) -> list[Found]:
         return find_files(patterns, options, BESIDE_ANY, broken_links=True)
 
-    def examine(self, files: Sequence[File], label: Any, team: Team) -> Sequence[Any]:
+    def examine(self, files: Sequence[File], store: Any, team: Team) -> Sequence[Any]:
         return [
             BadFileError(f"{file.name} is a broken link") if file.size is None else None
             for file in files

@@ -12,10 +12,13 @@ from typing import Any
 
 from pipeline.core import Source
 from pipeline.data.datatypes import SchemaConflictError
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
+from pipeline.planning.plan import Plan
 from pipeline.scanning.shards import Shards
+from pipeline.stage.traits import Traits
 from pipeline.storage.listing import Found
-from pipeline.util.memo import lazy
+from pipeline.util import memo
 from stages.files.csv_types import PandasTyping
 from stages.files.file_set import Files, Shard
 from stages.files.footers import Format
@@ -26,7 +29,7 @@ from stages.files.read_arrow import ReadArrow
 from stages.files.read_csv import Csv, ReadCsv
 from stages.files.read_json import ReadJson
 from stages.files.read_parquet import ReadParquet
-from stages.files.source import FileSource
+from stages.files.source import FileSource, LazyOrNot, plan_of
 
 # The options of a card's config that are heeded, or that do not change the rows.
 _KNOWN_OPTIONS = {
@@ -51,6 +54,7 @@ class ReadHub(Source):
     Args:
         name: The config.
         revision: A branch, tag or commit. State a commit if the run may be resumed much later.
+        lazy: As for `ReadParquet`.
     """
 
     path: str | os.PathLike[str]
@@ -59,6 +63,7 @@ class ReadHub(Source):
     split: str = "train"
     columns: Sequence[str] | None = None
     revision: str | None = None
+    lazy: bool = False
 
     thread_safe = True
 
@@ -66,6 +71,16 @@ class ReadHub(Source):
         self._settle("path", os.fspath(self.path))
         self._settle("split", str(self.split))
         self._require_names("columns")
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Source(is_lazy=self.lazy),)
+
+    def _traits(self, upstream: Traits) -> Traits:
+        return upstream.but(lazy=self if self.lazy else None)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        return plan_of(context.once("shards", lambda: self._open(context)), context)
 
     def _open(self, context: Context) -> Shards:
         with context.team.together():
@@ -85,7 +100,7 @@ class ReadHub(Source):
         arguments = ", ".join(map(repr, filter(None, (self.path, self.name))))
         return f"Use FromDataset(datasets.load_dataset({arguments}, split={self.split!r}))."
 
-    @lazy
+    @memo.lazy
     def _reader(self) -> FileSource:
         try:
             import datasets
@@ -115,11 +130,12 @@ class ReadHub(Source):
         features = builder.info.features or {}
         options = _csv_options(config, features) if kind == "Csv" else {}
         names = self.columns or getattr(config, "columns", None)
-        return _OfHub(files, names, reader=_READERS[kind](files, **options), features=features)
+        reader = _READERS[kind](files, **options)
+        return _OfHub(files, names, reader=reader, features=features, lazy=self.lazy)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class _OfHub(FileSource):
+class _OfHub(LazyOrNot):
     """The files of a split, in the format of another reader."""
 
     _: dataclasses.KW_ONLY

@@ -16,12 +16,13 @@ from pipeline.storage.listing import BESIDE_JSON
 from pipeline.util.integers import offsets
 from pipeline.util.memo import Recent
 from pipeline.util.sizes import SIZES
-from stages.files.footers import Footer, Format, by_group, encode_schema, sample_digest
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, by_group, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
 from stages.files.json_arrays import as_lines, opened_as_lines
 from stages.files.json_lines import BLANK, Lines, by_key, chunks, parse
 from stages.files.schemas import union
-from stages.files.source import FileSource
+from stages.files.source import LazyOrNot
 from stages.files.streams import part_of
 
 _MOST_KEYS = 10_000
@@ -29,7 +30,7 @@ _PLAIN_NAME = re.compile(r"[\w .-]*", re.ASCII)
 _TABLES = [{"columns", "index", "data"}, {"columns", "data"}, {"schema", "data"}]
 
 
-class ReadJson(FileSource):
+class ReadJson(LazyOrNot):
     """The rows of JSON Lines files: plain, gzip, zstd or bzip2. Options as `ReadParquet`.
 
     A key that a line lacks is null, and values come as they were written. Each file is indexed

@@ -26,10 +26,14 @@ from pipeline.util.memo import Recent
 from pipeline.writing import records, values
 from stages.files.delta import DeltaTable
 from stages.files.file_set import Files, FileSet, Shard
-from stages.files.footers import Footer, Format, decode_schema, encode_schema
-from stages.files.source import FileSource
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, decode_schema, encode_schema
+from stages.files.source import LazyOrNot
 
 _TAIL_BYTES = 8  # the footer's length, then the magic
+_FOOTER_SHARE = 128
+_FEWEST_TAIL_BYTES = 2**14
+_MOST_TAIL_BYTES = 2**20
 _BUFFER_BYTES = 2**16  # with none, pyarrow reads a whole column chunk at once
 _FIRST_PIECE_ROWS = 32
 _PAGE_ROWS = 1024  # writers end a page only after so many values
@@ -41,7 +45,7 @@ _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class ReadParquet(FileSource):
+class ReadParquet(LazyOrNot):
     """The rows of Parquet files: a file, folder, glob or URL, or a list of them.
 
     Args:
@@ -49,6 +53,9 @@ class ReadParquet(FileSource):
         columns: The columns to read; by default all.
         storage_options: Options for fsspec, such as credentials.
         on_bad_file: With `"skip"`, a cut or foreign file is left out with a warning.
+        lazy: Counts each file only when it is reached, so that an endless recipe starts at once on
+            any number of them. `Shuffle` and `SplitByNode` then go by whole files. The first file
+            gives the columns and types, and `index` is the file's number times 2**32, plus the row.
         table_version: The version to read of a Delta table. By default it is the latest when the
             run begins, and a state resumes on that one. It needs the `delta` extra.
     """
@@ -233,12 +240,14 @@ def _unit_of_int96(metadata: pq.FileMetaData) -> str | None:
 
 
 def _footer_bytes(file: File) -> bytes:
+    """The footer is mostly a small part of its file, so one read of the tail mostly has it."""
     size = file.size or 0
-    tail = file.system.read(file, size - _TAIL_BYTES, size) if size > _TAIL_BYTES else b""
-    length = int.from_bytes(tail[:4], "little") + _TAIL_BYTES
+    guess = min(max(size // _FOOTER_SHARE, _FEWEST_TAIL_BYTES), _MOST_TAIL_BYTES, size)
+    tail = file.system.read(file, size - guess, size) if size > _TAIL_BYTES else b""
+    length = int.from_bytes(tail[-_TAIL_BYTES:][:4], "little") + _TAIL_BYTES
     if not tail.endswith(b"PAR1") or length > size:
         raise pa.ArrowInvalid("it does not end in a footer")
-    return file.system.read(file, size - length, size)
+    return tail[-length:] if length <= guess else file.system.read(file, size - length, size)
 
 
 def _metadata(file: File) -> pq.FileMetaData:

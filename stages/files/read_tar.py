@@ -17,17 +17,18 @@ from pipeline.storage.listing import Found
 from pipeline.util.integers import Ints
 from pipeline.util.memo import Recent
 from pipeline.util.sizes import SIZES
-from stages.files.footers import Footer, Format, by_group, encode_schema, sample_digest
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, by_group, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
 from stages.files.schemas import union
-from stages.files.source import FileSource
+from stages.files.source import LazyOrNot
 from stages.files.streams import opened
 from stages.files.tar_samples import KEY, Sample, piece_of, pieces_in, samples_in
 
 _MOST_BYTES_READ_WHOLE = 8 * 2**20
 
 
-class ReadTar(FileSource):
+class ReadTar(LazyOrNot):
     """The samples of WebDataset shards, which may be compressed. Options as `ReadParquet`.
 
     Neighbouring members whose names agree up to the first dot make a row. It has that part as

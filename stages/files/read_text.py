@@ -14,9 +14,10 @@ from pipeline.stage.source import Piece
 from pipeline.storage.files import File
 from pipeline.storage.listing import BESIDE_TEXT
 from pipeline.util.sizes import SIZES
-from stages.files.footers import Footer, Format, encode_schema, sample_digest
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, encode_schema, sample_digest
 from stages.files.foreign import BadFileError, diagnosis, undecodable
-from stages.files.source import FileSource, PathLike
+from stages.files.source import LazyOrNot, PathLike
 from stages.files.streams import UTF_8, encoding_named, opened, part_of
 
 MOST_LINE_BYTES = 2**27
@@ -25,7 +26,7 @@ _NOT_TEXT = (b"PAR1", b"ARROW1", b"version https://git-lfs")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, init=False)
-class ReadText(FileSource):
+class ReadText(LazyOrNot):
     """A row for each line of text: plain, gzip, zstd or bzip2. Other options as `ReadParquet`.
 
     An empty line is a row too. Each file is read once to index it. A line may have up to 128 MiB.
@@ -47,12 +48,15 @@ class ReadText(FileSource):
         columns: Sequence[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         on_bad_file: Literal["error", "skip"] = "error",
+        lazy: bool = False,
     ) -> None:
         if not isinstance(column, str):
             raise TypeError(f"ReadText: column is the name for the lines, not {column!r}.")
         self._settle("column", column)
         self._settle("encoding", encoding_named(self, encoding))
-        super().__init__(paths, columns, storage_options=storage_options, on_bad_file=on_bad_file)
+        super().__init__(
+            paths, columns, storage_options=storage_options, on_bad_file=on_bad_file, lazy=lazy
+        )
 
     def _format(self) -> Format:
         return _Text(self.column, self.encoding)

@@ -21,7 +21,8 @@ from pipeline.util.memo import Recent
 from pipeline.util.sizes import SIZES
 from stages.files.file_set import Files, FileSet, Shard
 from stages.files.flat_tokens import FlatFile, require_options
-from stages.files.footers import Footer, Format, decode_schema, encode_schema, sample_digest
+from stages.files.footer_store import Footer
+from stages.files.footers import Format, decode_schema, encode_schema, sample_digest
 from stages.files.foreign import BadFileError
 from stages.files.source import FileSource
 from stages.files.token_file import TokenFile

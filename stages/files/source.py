@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from pipeline.census.source_plan import SourcePlan
 from pipeline.core import Source
+from pipeline.planning import nodes
 from pipeline.planning.context import Context
-from pipeline.planning.plan import Fact
-from pipeline.scanning.shards import Alignment, Shards
-from pipeline.stage.source import BlockSource, Piece, SourceShards, is_built_in
+from pipeline.planning.plan import Plan
+from pipeline.scanning.shards import Shards
+from pipeline.stage.source import Piece
+from pipeline.stage.traits import Traits
+from pipeline.storage.files import File
 from pipeline.storage.listing import Found
 from pipeline.storage.retry import redact
 from pipeline.util.distributed import Team
 from pipeline.util.integers import Ints
 from pipeline.util.memo import lazy
 from pipeline.util.warning import SkipWarning, warn
-from pipeline.writing import records
 from stages.files.file_set import Files, FileSet, Shard
-from stages.files.footers import Format, with_few_columns
+from stages.files.file_shards import FileShards
+from stages.files.footer_store import FooterStore
+from stages.files.footers import Format, read_some_footers, with_few_columns
 from stages.files.foreign import BadFileError
+from stages.files.lazy import LazyListing, LazyShards
 from stages.files.schemas import partitions
+from stages.files.whole_files import WholeFiles
 
 PathLike = str | os.PathLike[str]
 
@@ -96,14 +104,31 @@ class FileSource(Source):
             return f"[{self._show(value[0])}, and {len(value) - 1} more]"
         return super()._show(redact(value) if isinstance(value, str) else value)
 
+    @property
+    def _is_lazy(self) -> bool:
+        return False
+
+    @property
+    def _nodes(self) -> tuple[nodes.Node, ...]:
+        return (nodes.Source(is_lazy=self._is_lazy),)
+
+    def _traits(self, upstream: Traits) -> Traits:
+        return super()._traits(upstream).but(lazy=self if self._is_lazy else None)
+
+    def _plan(self, upstream: Plan, context: Context) -> Plan:
+        return plan_of(context.once("shards", lambda: self._open(context)), context)
+
     def _open(self, context: Context) -> Shards:
         team = context.team
         if team.size > 1:
-            self._examine(team)
+            found = self._found(team)
+            if not self._is_lazy:
+                self._footers(found, team)
         with team.together():
-            shards = FileShards(self, self._listing)
+            listing: Any = self._listing
+            shards = (LazyShards if self._is_lazy else FileShards)(self, listing)
         mark = (shards.order_key or {})["files"].value() if team.size > 1 else None
-        views = team.share((mark, shards.size, self._listing.skipped))
+        views = team.share((mark, shards.layout.source_rows, listing.skipped))
         for rank, (theirs, size, skipped) in enumerate(views):
             if theirs != views[0][0]:
                 raise ValueError(
@@ -112,78 +137,94 @@ class FileSource(Source):
                 )
         return shards
 
-    def _examine(self, team: Team) -> tuple[list[Found], Sequence[Any]]:
-        """The files, and each one's footer or what is wrong with it."""
-        kind, patterns = self._format(), self._patterns()
+    def _found(self, team: Team) -> list[Found]:
         with team.together():
-            found = self._find(kind)
-        found = self._agreed(found, team)
-        files = [each.file for each in found]
+            found = self._find(self._format())
+        return self._agreed(found, team)
+
+    def _store(self, kind: Format) -> FooterStore:
+        patterns = self._patterns()
         label = [redact(each) if "://" in each else os.path.abspath(each) for each in patterns]
-        results = kind.examine(files, label, team)
-        return found, results if self.columns else with_few_columns(files, results, kind)
+        return FooterStore(kind, label)
+
+    def _footers(self, found: list[Found], team: Team) -> Sequence[Any]:
+        """Each file's footer, or what is wrong with it."""
+        kind, files = self._format(), [each.file for each in found]
+        results = kind.examine(files, self._store(kind), team)
+        return results if self.columns else with_few_columns(files, results, kind)
+
+    def _is_good(self, file: File, result: Any, kind: Format) -> bool:
+        """Whether a file has a footer. Raises if it has none, unless it is to be skipped."""
+        if not isinstance(result, BadFileError):
+            if not file.size and kind.may_have_no_bytes:
+                why = "It has no rows, unless its download or its write has failed"
+                warn(SkipWarning, f"{file.name} is empty. {why}.")
+            return True
+        if self.on_bad_file != "skip":
+            skip = "" if result.is_foreign else " To go on without it, pass on_bad_file='skip'."
+            raise BadFileError(f"{result}.{skip}")
+        warn(SkipWarning, f"{result}. It is skipped.")
+        return False
 
     @lazy
     def _listing(self) -> Files:
+        found = self._found(Team())
+        return self._counted_lazily(found) if self._is_lazy else self._counted(found)
+
+    def _counted(self, found: list[Found]) -> Files:
         kind, good, skipped = self._format(), [], []
-        for found, result in zip(*self._examine(Team()), strict=True):
-            if not isinstance(result, BadFileError):
-                good.append((found, result))
-                if not found.file.size and kind.may_have_no_bytes:
-                    why = "It has no rows, unless its download or its write has failed"
-                    warn(SkipWarning, f"{found.file.name} is empty. {why}.")
-            elif self.on_bad_file == "skip":
-                warn(SkipWarning, f"{result}. It is skipped.")
-                skipped.append(found.file.name)
+        for each, result in zip(found, self._footers(found, Team()), strict=True):
+            if self._is_good(each.file, result, kind):
+                good.append((each, result))
             else:
-                skip = "" if result.is_foreign else " To go on without it, pass on_bad_file='skip'."
-                raise BadFileError(f"{result}.{skip}")
+                skipped.append(each.file.name)
         if not good:
             raise BadFileError(f"None of the {len(skipped)} files of {self} can be read.")
         good = [pair for pair in good if kind.typed_when_empty or sum(pair[1].groups)] or good[:1]
-        places = [found for found, _ in good]
+        places = [each for each, _ in good]
         values, types = partitions(places, self.columns or (), kind.all_partition_keys)
         pairs = zip(good, values, strict=True)
-        files = self._table(
-            places, [Shard(f.file, footer, keys) for (f, footer), keys in pairs], types
-        )
+        shards = [Shard(each.file, footer, keys) for (each, footer), keys in pairs]
+        files = self._table(places, shards, types)
         files.skipped = skipped
         return files
 
+    def _counted_lazily(self, found: list[Found]) -> Files:
+        kind = self._format()
+        values, types = partitions(found, self.columns or (), kind.all_partition_keys)
+        uncounted = [(each.file, keys) for each, keys in zip(found, values, strict=True)]
+        count = functools.partial(self._shards_of, uncounted, kind, self._store(kind))
+        files = LazyListing(found, count, functools.partial(self._table, [], types=types))
+        if not files.counted:
+            raise BadFileError(f"None of the {len(found)} files of {self} has a row.")
+        return files
 
-class FileShards(SourceShards):
-    """Files are known by their own content, so what is stored outlives a change to their set."""
+    def _shards_of(
+        self, uncounted: Sequence[Any], kind: Format, store: FooterStore, numbers: Sequence[int]
+    ) -> list[Shard | None]:
+        chosen = [uncounted[number] for number in numbers]
+        footers = read_some_footers([file for file, _ in chosen], kind, store)
+        shards: list[Shard | None] = []
+        for (file, keys), footer in zip(chosen, footers, strict=True):
+            has_rows = self._is_good(file, footer, kind) and sum(footer.groups)
+            shards.append(Shard(file, footer, keys) if has_rows else None)
+        return shards
 
-    def __init__(self, source: BlockSource, files: Files) -> None:
-        super().__init__(source)
-        self.files, self._is_built_in = files, is_built_in(source)
-        self.content_key = None if self._is_built_in else source
-        self.layout = self.layout.but(widest_row_bytes=files.widest_row_bytes())
 
-    def identity(self, shard: int) -> Any:
-        """A user's subclass of a reader may read the same files in another way."""
-        return self.files.identity(shard) if self._is_built_in else super().identity(shard)
+@dataclasses.dataclass(frozen=True, repr=False)
+class LazyOrNot(FileSource):
+    """A reader that takes `lazy`."""
 
-    def earlier_identities(self, shard: int) -> Iterator[Any]:
-        return self.files.earlier_identities(shard) if self._is_built_in else iter(())
+    _: dataclasses.KW_ONLY
+    lazy: bool = False
 
-    def column_names(self) -> Collection[str] | None:
-        known = getattr(self.files, "names", None) if self._is_built_in else None
-        return known or super().column_names()
+    @property
+    def _is_lazy(self) -> bool:
+        return bool(self.lazy)
 
-    def alignment(self) -> Alignment:
-        files = [shard.file for shard in getattr(self.files, "shards", ())]
-        record = records.read(files[-1]) if files else None
-        sources = record.sources if record else []
-        if sources and not records.are_in_order(files):
-            sources = [f"{self.size} rows in another order"]
-        return Alignment.of(self.size, [(self.order_key or {})["files"].value()], sources)
 
-    def is_quick_to_measure(self, fact: Fact) -> bool:
-        from_paths = fact.columns and fact.columns <= self.files.constant_names
-        return bool(from_paths and not fact.python) or super().is_quick_to_measure(fact)
-
-    def notes(self) -> Mapping[str, int | str]:
-        skipped = {"skipped": ", ".join(self.files.skipped)} if self.files.skipped else {}
-        files = len(self.files.describe()["contents"])
-        return {"files": files, "row groups": len(self.group_bounds) - 1, **skipped}
+def plan_of(shards: Shards, context: Context) -> Plan:
+    """The plan of a reader's rows."""
+    if isinstance(shards, LazyShards):
+        return WholeFiles(shards, context)
+    return SourcePlan(shards, context)

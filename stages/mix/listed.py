@@ -42,9 +42,11 @@ class Listed(Woven):
             orders.append(order.ordering(stages, chain))
         super().__init__(self._sources, mix, context)
         self._context = context
-        self._indices = offsets([plan.layout.source_rows for plan in self._firsts])
+        self._indices = offsets([plan.layout.indices for plan in self._firsts])
         files = [plan.layout.files_of for plan in self._firsts]
         self.layout = self.layout.but(files_of=functools.partial(_files_of, files, self._indices))
+        if any(plan.layout.index_limit for plan in self._firsts):
+            self.layout = self.layout.but(index_limit=int(self._indices[-1]))
         weights, until = mix.phases[0]
         self.size_bound = until if isinstance(until, int) else ENDLESS
         options = {"weights": weights, "until": until, "seed": mix.seed}

@@ -17,7 +17,7 @@ from pipeline.planning.order import Mark
 from pipeline.planning.origins import Origins, SourceRow, Tally
 from pipeline.planning.passes import Passes
 from pipeline.planning.plan import Plan, Work
-from pipeline.planning.plans import Steerable, source_rows
+from pipeline.planning.plans import Steerable, sources_of
 from pipeline.planning.steering import Cut
 from pipeline.planning.weave import Phase, Weave
 from pipeline.util.integers import ENDLESS, Ints, capped, ceil_div, groups, seed_from
@@ -102,14 +102,12 @@ class Named(Woven, Steerable):
             mix._branches = mix._conformed([member.plan for member in mix._members])
         return mix, ()
 
-    def source_rows(self) -> dict[str | None, int]:
-        rows: dict[str | None, int] = {}
-        for member in self._members:
-            inner = source_rows(member.source)
-            rows |= {
-                _within(member.name, np.array([n], object))[0]: count for n, count in inner.items()
-            }
-        return rows
+    def sources(self) -> dict[str | None, Layout]:
+        return {
+            member.name if name is None else f"{member.name}/{name}": layout
+            for member in self._members
+            for name, layout in sources_of(member.source).items()
+        }
 
     def labelled(self, work: Work, number: int) -> Work:
         return functools.partial(_labelled, work, self._members[number].name, self.layout.batched)

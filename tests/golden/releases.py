@@ -12,7 +12,8 @@ from pipeline import Loader
 from pipeline.legacy.state import SETTINGS
 from pipeline.planning.context import Context
 
-CHANGED_DEFAULTS = {"shares last rows", "carries rows over"}  # `orders-v4.json` pins the new ones
+# `orders-v4.json` pins the new ones.
+CHANGED_DEFAULTS = {"shares last rows", "carries rows over", "lanes follow blocks"}
 
 
 def keys_are_as_released():

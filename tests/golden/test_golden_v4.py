@@ -4,6 +4,7 @@
 """
 
 import json
+from unittest import mock
 
 import pyarrow.compute as pc
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import stages
 from pipeline.data.update import batches_of
 from pipeline.runtime.parcels import stages_within
+from pipeline.util.sizes import SIZES
 from stages import (
     Batch,
     Filter,
@@ -18,10 +20,12 @@ from stages import (
     GlobalBatch,
     Lookup,
     Neighbours,
+    ReadParquet,
     ReadText,
     Sample,
     Shuffle,
     SplitByNode,
+    Take,
 )
 from tests.golden import recipes_v3
 from tests.golden.recipes import rows
@@ -39,6 +43,19 @@ RECIPES = {
     ),
     "last rows shared": lambda split: rows() | split | Filter(pc.field("key") > 3) | Batch(2),
     "carried over": lambda split: rows() | Shuffle() | split | Batch(3, by="key", window=9),
+    "lazy": lambda split: (
+        ReadParquet([recipes_v3.HERE / "a.parquet", recipes_v3.HERE / "b.parquet"] * 3, lazy=True)
+        | Shuffle(window=32)
+        | split
+        | Batch(4)
+    ),
+    "long blocks": lambda split: (
+        ReadParquet([recipes_v3.HERE / "a.parquet", recipes_v3.HERE / "b.parquet"] * 7)
+        | Shuffle(window=32)
+        | split
+        | GlobalBatch(8, virtual_ranks=2)
+        | Take(20)
+    ),
     "lookup": lambda split: (
         rows() | Lookup(KEYS, {"key": "k"}, key="n", value="n") | Shuffle() | split | Batch(4)
     ),
@@ -48,7 +65,10 @@ RECIPES = {
 def steps_of(name):
     """The `index` of each batch in two epochs, for each of two ranks."""
     recipes = (RECIPES[name](SplitByNode(rank, 2)).at_epoch(e) for e in (0, 1) for rank in (0, 1))
-    return [[b.index.tolist() for item in recipe for b in batches_of(item)] for recipe in recipes]
+    with mock.patch.object(SIZES, "long_block_bytes", 1 if name == "long blocks" else 2**22):
+        return [
+            [b.index.tolist() for item in recipe for b in batches_of(item)] for recipe in recipes
+        ]
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ from pipeline import Loader
 from pipeline.census.kept import KeptRows
 from pipeline.data.rows import Rows
 from pipeline.storage import libraries
-from pipeline.storage.fingerprint import fingerprint
+from pipeline.storage.fingerprint import _Describer, fingerprint
 from pipeline.util import jobs
 from pipeline.util.sizes import SIZES
 from stages import (
@@ -32,6 +33,7 @@ from stages import (
     Pack,
     ReadArrow,
     ReadParquet,
+    Repeat,
     Shuffle,
     Skip,
     SplitByNode,
@@ -39,6 +41,7 @@ from stages import (
     Tokenize,
 )
 from stages.files.file_set import FileSet
+from stages.pack.packer import Packer
 from tests.helpers import ROOT, Log, python, real
 
 COLUMNS = {"text": lambda n: "a " * (n % 4 + 1), "key": lambda n: n % 5}
@@ -376,3 +379,43 @@ def test_a_row_that_was_measured_twice_is_taken_from_the_kept_rows_once():
         kept.add(positions, Rows.at(positions, {}), pa.array(positions + 1), most_rows=99)
     _, places, others = kept.take(np.array([2, 3, 4]))
     assert [each.tolist() for each in places] == [[0], [1]] and others.tolist() == [2]
+
+
+def test_the_number_of_steps_on_many_ranks_is_kept_until_anything_changes(write, monkeypatch):
+    monkeypatch.setattr(SIZES, "stored_length_ranks", 4)
+    folder = write(90, input_ids=lambda n: [n] * (n % 11))
+
+    def lengths(length=8, size=2, seed=0, epoch=0, world=4):
+        packs = ReadParquet(folder) | Shuffle(seed) | SplitByNode(0, world) | Pack(length)
+        with mock.patch.object(Pack, "_plan", autospec=True, side_effect=Pack._plan) as planned:
+            return len((packs | Batch(size)).at_epoch(epoch)), planned.call_count
+
+    for change in ({}, {"length": 3}, {"size": 1}, {"seed": 1}, {"epoch": 1}, {"world": 5}):
+        cold = lengths(**change)
+        assert cold[1] >= 4 and lengths(**change) == (cold[0], 1)
+
+
+@pytest.mark.parametrize(("cores", "at_once"), [(2, 2), (6, 6)])
+def test_as_many_threads_measure_as_the_rank_has_cores(write, monkeypatch, cores, at_once):
+    monkeypatch.setattr(jobs, "cores", lambda: cores)
+    together, threads, lengths = threading.Event(), set(), Packer.lengths
+
+    def measure(packer, rows):
+        threads.add(threading.current_thread())
+        if len(threads) >= at_once:
+            together.set()
+        together.wait(0.2)
+        return lengths(packer, rows)
+
+    monkeypatch.setattr(Packer, "lengths", measure)
+    rows = ReadParquet(write(4096, input_ids=lambda n: [n])) | Repeat()
+    (census,) = (rows | Pack(8, "best_fit"))._schedule().censuses
+    census.values(np.arange(4096))
+    assert len(threads) == at_once
+
+
+def test_a_set_of_texts_has_the_key_that_each_members_pickle_gives(monkeypatch):
+    members = {"", "a", "é" * 127, "x" * 255, "y" * 256, "\ud800", 7}
+    quick = fingerprint(members)
+    monkeypatch.setattr(_Describer, "_member", _Describer._nested)
+    assert fingerprint(members) == quick

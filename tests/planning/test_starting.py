@@ -16,6 +16,7 @@ from stages import (
     Batch,
     BatchByTokens,
     Filter,
+    FlatMap,
     Map,
     Mix,
     Pack,
@@ -151,13 +152,16 @@ def test_a_late_step_walks_through_one_pass_and_then_jumps(write):
         assert len(next(iter(loader))["input_ids"]) == 2
 
 
-@pytest.mark.parametrize("order", ["Ss", "sS", "FSs", "SsF", "SsFM"])
+@pytest.mark.parametrize("order", ["Ss", "sS", "FSs", "SsF", "SsFM", "XSs", "SsX", "FSsXM"])
 def test_short_passes_give_what_planned_ones_do(write, order):
     stages = {
         "S": Shuffle(),
         "s": SplitByNode(1, 3),
         "F": Filter(lambda row: row["id"] % 4),
         "M": Map(lambda row: {"input_ids": row["input_ids"][::-1]}),
+        "X": FlatMap(
+            lambda row: [{**row, "input_ids": [n, row["id"]]} for n in range(row["id"] % 3)]
+        ),
     }
     rows = ReadParquet(write(13, input_ids=lambda n: [n, n + 1]))
     noise = Map(lambda _, rng: {"x": rng.random()}, with_rng=True)

@@ -155,6 +155,7 @@ CHOOSING = {
     "columns",
     "on_bad_file",
     "storage_options",
+    "lazy",
 }
 
 

@@ -1,6 +1,8 @@
 """Shuffle, Mix, Take, Skip, Repeat and dedup, beyond what the model checks."""
 
 import collections
+import itertools
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +10,25 @@ import pytest
 from datasets import Dataset
 from sentence_transformers.base.sampler import NoDuplicatesBatchSampler
 
-from stages import Batch, Cache, Map, Mix, ReadParquet, Repeat, Shuffle, Skip, SplitByNode, Take
+from pipeline import Loader
+from pipeline.scanning.scan import Scan
+from pipeline.scanning.shards import Cursor
+from pipeline.util.sizes import SIZES
+from stages import (
+    Batch,
+    Cache,
+    Map,
+    Mix,
+    Pack,
+    ReadJson,
+    ReadParquet,
+    Repeat,
+    Shuffle,
+    Skip,
+    SplitByNode,
+    Take,
+)
+from tests import formats
 from tests.helpers import real, source
 
 
@@ -208,3 +228,37 @@ def test_pipelines_cut_from_one_source_share_its_files(write):
     assert len(rows | Take(9)) == 5
     (write(3) / "000.parquet").rename(folder / "new.parquet")
     assert len(rows | Skip(1)) == 4 and len(ReadParquet(folder)) == 8
+
+
+def decoded_rows(recipe):
+    """How many rows are decoded for a recipe's first window, in pieces of one."""
+    with mock.patch.object(Cursor, "_advance", autospec=True, side_effect=Cursor._advance) as each:
+        recipe._schedule().plan.read(np.arange(1), Scan().fetcher())
+    return each.call_count
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_lanes_begin_where_long_blocks_do(write, monkeypatch, world):
+    monkeypatch.setattr(SIZES, "long_block_bytes", 100)
+    monkeypatch.setattr(SIZES, "piece_rows", 1)
+    rows = ReadParquet(write(*[97] * 53, input_ids=lambda n: [n] * (n % 3))) | Shuffle(window=128)
+    ranks = [rows | SplitByNode(rank, world) for rank in range(world)]
+    assert all(decoded_rows(recipe) <= 128 + 97 for recipe in ranks)
+    monkeypatch.setattr(SIZES, "piece_rows", 64)
+    runs = [real(recipe) for recipe in ranks]
+    assert sorted(itertools.chain(*runs)) == list(range(97 * 53))
+    assert max(map(len, runs)) - min(map(len, runs)) <= 1
+    assert all(len({row // 97 for row in run[:128]}) >= 16 for run in runs)
+    packs = [list(recipe | Pack(7) | Take(900)) for recipe in ranks]  # cold, and then by totals
+    assert len(ranks[-1] | Pack(7)) and list(ranks[-1] | Pack(7) | Take(900)) == packs[-1]
+    loader, seen = Loader(ranks[0]), [row for run in runs for row in run[:9]]
+    loader.seek(9)
+    for rank in range(4):
+        (resumed := Loader(rows | SplitByNode(rank, 4))).load_state_dict(loader.state_dict())
+        seen += real(resumed)
+    assert sorted(seen) == list(range(97 * 53))
+
+
+def test_one_sorted_compressed_file_is_mixed(tmp_path):
+    formats.write_json(tmp_path / "rows.jsonl.gz", [{"x": n // 500} for n in range(1000)])
+    assert 40 < sum(real(ReadJson(tmp_path) | Shuffle(window=100) | Take(100), "x")) < 60

@@ -190,13 +190,13 @@ def test_a_key_that_begins_as_bzip2_does_is_a_key(folder):
 
 @pytest.mark.parametrize("start", [0, 45])
 def test_a_shuffle_or_a_resume_passes_over_a_compressed_tar_once(folder, monkeypatch, start):
-    for n in range(3):
+    for n in range(4):
         write_tar(folder / f"{n}.tar.gz", {f"{n}-{k}.txt": b"%d" % k for k in range(30)})
     recipe, opened = ReadTar(folder) | Shuffle(window=8), collections.Counter()
     rows, original = plains(recipe), read_tar.opened
     monkeypatch.setattr(read_tar, "opened", lambda file: opened.update([file]) or original(file))
     (loader := Loader(recipe)).seek(start)
-    assert plains(loader) == rows[start:] and list(opened.values()) == [1, 1, 1]
+    assert plains(loader) == rows[start:] and list(opened.values()) == [1] * 4
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz"])

@@ -107,8 +107,11 @@ def test_a_bad_file_is_refused_with_its_cause_or_skipped(folder, monkeypatch, co
         assert real(ReadJson(folder, on_bad_file="skip")) == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("files", [1, 3, 40])
-def test_a_shuffle_or_a_resume_passes_over_a_compressed_file_once(folder, monkeypatch, files):
+@pytest.mark.parametrize(("files", "passes"), [(1, 4), (3, 2), (4, 1), (40, 1)])
+def test_a_shuffle_or_a_resume_passes_over_a_compressed_file_once(
+    folder, monkeypatch, files, passes
+):
+    """Fewer files than lanes are read from several places, or sorted rows would not be mixed."""
     for n in range(files):
         write_json(folder / f"{n:02}.jsonl.gz", [{"id": n * 100 + k} for k in range(30 + n)])
     recipe, opened = ReadJson(folder) | Shuffle(window=8) | Batch(4), collections.Counter()
@@ -121,7 +124,7 @@ def test_a_shuffle_or_a_resume_passes_over_a_compressed_file_once(folder, monkey
         opened.clear()
         loader = Loader(recipe)
         loader.seek(start)
-        assert real(loader) == rows[4 * start :] and max(opened.values()) == 1
+        assert real(loader) == rows[4 * start :] and max(opened.values()) == passes
 
 
 def test_a_file_is_indexed_once(folder, monkeypatch):

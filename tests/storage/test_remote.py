@@ -51,7 +51,7 @@ def cached_bytes(cache):
 def test_two_epochs_with_two_workers_download_the_data_once(server):
     loader, local = Loader(shuffled(server.glob), 2), shuffled(server.folder)
     assert [plains(loader), plains(loader)] == [plains(local), plains(local.at_epoch(1))]
-    assert 0.99 * server.size < server.sent < 1.01 * server.size
+    assert 0.99 * server.size < server.sent < 1.01 * server.size + 3 * 2**14  # with the tails
 
 
 def test_a_second_start_fetches_no_footer(server, monkeypatch):
@@ -77,9 +77,9 @@ def test_footers_are_fetched_at_the_same_time(server):
 
 def test_only_the_needed_columns_and_row_groups_are_fetched(server):
     assert real(ReadParquet(server.glob, ["id"])) == list(range(500))
-    assert server.sent < 0.06 * server.size  # the footers, mostly
+    assert server.sent < 0.1 * server.size  # the tails that hold the footers, mostly
     assert real(ReadParquet(server.glob) | SplitByNode(1, 5)) == list(range(100, 200))
-    assert server.sent < 0.26 * server.size
+    assert server.sent < 0.31 * server.size
 
 
 @pytest.mark.parametrize("kind", ["file", "stream"])
@@ -333,3 +333,18 @@ def test_google_in_forked_workers_and_with_new_metadata(server, monkeypatch, tmp
             | Filter(pc.field("id") < 9)
         )
     assert len(log.drain()) == 500
+
+
+def test_a_footer_takes_one_request_beside_that_for_the_size(server):
+    assert len(ReadParquet([f"{server.url}/{n:03}.parquet" for n in range(3)])) == 500
+    assert server.requests == 2 * 3
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_new_machine_finds_the_footers_in_a_shared_cache(server, monkeypatch, tmp_path, lazy):
+    monkeypatch.setenv("EVENFEED_CACHE", f"memory://{tmp_path.name}")
+    for machine in "ab":
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
+        before = server.sent
+        assert len(ReadParquet(server.glob, lazy=lazy)) == 500
+    assert server.sent == before > 0

@@ -1,6 +1,7 @@
 """One reader for a rank, and what happens when its workers go wrong."""
 
 import itertools
+import multiprocessing
 import os
 import resource
 import signal
@@ -20,7 +21,20 @@ import torch
 from pipeline import Loader
 from pipeline.scanning.shards import Cursor
 from pipeline.util.sizes import SIZES
-from stages import Batch, Collate, Filter, FromIterable, Map, ReadParquet, Shuffle, SplitByNode
+from stages import (
+    Batch,
+    Collate,
+    Filter,
+    FromIterable,
+    GlobalBatch,
+    Map,
+    Pack,
+    ReadParquet,
+    Repeat,
+    Shuffle,
+    SplitByNode,
+    Take,
+)
 from tests.helpers import ROOT, Log, plains, python
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -264,3 +278,26 @@ def test_an_error_in_reading_comes_after_the_workers_batches(write):
         for batch in Loader(FromIterable(rows, 300) | Map(dict) | Batch(1), 1):
             seen += batch["x"]
     assert seen == [*range(len(seen))] != []
+
+
+@pytest.mark.parametrize("slow", [Map, lambda log: Filter(lambda row: not log(row))])
+def test_workers_take_the_facts_that_a_census_lacks(write, tmp_path, slow):
+    log = Log(tmp_path / "log")
+    rows = ReadParquet(write(3000, input_ids=lambda n: [n] * (1 + n % 5))) | Shuffle() | Repeat()
+    recipe = rows | slow(log) | Pack(14) | GlobalBatch(8) | Take(30)
+    updates = [plains(update) for update in Loader(recipe, 2)]
+    assert os.getpid() not in log.drain(1)
+    assert updates == [plains(update) for update in recipe]
+    assert not multiprocessing.active_children()
+
+
+def test_what_a_function_reads_in_a_worker_is_in_the_census(write, tmp_path):
+    folder, least = write(600), tmp_path / "least"
+
+    def first_row():
+        kept = Filter(lambda row: row["id"] >= int(least.read_text()))
+        return next(iter(Loader(ReadParquet(folder) | Repeat() | kept, 1)))["id"]
+
+    for number in (50, 7):
+        least.write_text(str(number))
+        assert first_row() == number
