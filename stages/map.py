@@ -227,7 +227,7 @@ class Map(Stage):
             for at, given in enumerate(records):
                 place.at, records[at] = at, None
                 returned = fn(row := given.copy())
-                is_untouched = len(row) == len(given) and all(
+                is_untouched = list(row) == list(given) and all(
                     map(is_, row.values(), given.values())
                 )
                 if is_untouched and type(returned) is dict and returned is not row:

@@ -12,10 +12,10 @@ from pipeline.scanning.shards import Cursor, Pieces, Shards
 from pipeline.util.integers import ENDLESS, Ints
 
 
-def decoded(schedule: Schedule) -> dict[str, int]:
-    """The source rows that one rank decodes in an epoch, and about how many bytes."""
+def decoded(schedule: Schedule, steps: range = range(ENDLESS)) -> dict[str, int]:
+    """The source rows that one rank decodes for some steps, and about how many bytes."""
     scan = _Rehearsal()
-    for _ in requests(schedule, range(ENDLESS), scan):
+    for _ in requests(schedule, steps, scan):
         pass
     return {"rows_decoded": scan.rows, "bytes_decoded": scan.bytes}
 

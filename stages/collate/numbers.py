@@ -75,6 +75,8 @@ def _as_floats(column: Column, with_nan: bool) -> Column:
         return column
     if isinstance(column, list):
         first = _first_of(column)
+        if type(first) is float and set(map(type, column)) == {float}:
+            return pa.array(column, pa.float64())
         if is_decimal(column) or (isinstance(first, (float, np.floating)) and with_nan):
             return [_as_float(value, with_nan) for value in column]
         return column

@@ -235,3 +235,11 @@ def test_a_key_that_the_function_deletes_is_gone(batched):
 )
 def test_results_come_back_as_they_were(value):
     assert repr(real(source({"x": 0}) | Map(lambda _: {"x": value}), "x")) == repr([value])
+
+
+def test_a_column_that_is_renamed_in_place_beside_a_result_is_renamed(write):
+    def rename(row):
+        row["new"] = row.pop("id")
+        return {"more": 2}
+
+    assert list(ReadParquet(write(1), ["id"]) | Map(rename)) == [{"new": 0, "more": 2}]
