@@ -40,20 +40,19 @@ def unnested(rows: Rows, stage: object) -> tuple[Rows, Paths]:
     """The rows with a column for each field of a struct. Its name has dots, as in `camera.pose`."""
     found: dict[str, Column] = {}
     paths: Paths = {}
-
-    def add(path: tuple[str, ...], column: Column) -> None:
+    waiting: list[tuple[tuple[str, ...], Column]]
+    waiting = [((name,), column) for name, column in rows.columns.items()]
+    while waiting:
+        path, column = waiting.pop(0)
         name, fields = ".".join(path), _fields_of(column)
         if fields is None:
             found[name] = column
-            paths.update({name: path} if path[1:] else {})
+            if len(path) > 1:
+                paths[name] = path
         elif fields.keys() == _SPARK_VECTOR:
-            add(path, rows.holding({name: column}).converted(name, _vectors, stage))
+            waiting.insert(0, (path, rows.holding({name: column}).converted(name, _vectors, stage)))
         else:
-            for key, field in fields.items():
-                add((*path, str(key)), field)
-
-    for name, column in rows.columns.items():
-        add((name,), column)
+            waiting[:0] = [((*path, str(key)), field) for key, field in fields.items()]
     return rows.holding(found), paths
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
 
@@ -256,15 +257,13 @@ def _metadata(file: File) -> pq.FileMetaData:
 
 def _leaves(schema: pa.Schema) -> list[range]:
     """The Parquet columns that each Arrow column is stored in."""
+    bounds = itertools.accumulate(map(_leaf_count, schema.types), initial=0)
+    return [range(start, stop) for start, stop in itertools.pairwise(bounds)]
 
-    def count(kind: pa.DataType) -> int:
-        kind = getattr(kind, "storage_type", kind)
-        return sum(count(kind.field(n).type) for n in range(kind.num_fields)) or 1
 
-    ranges = [range(0)]
-    for kind in schema.types:
-        ranges.append(range(ranges[-1].stop, ranges[-1].stop + count(kind)))
-    return ranges[1:]
+def _leaf_count(kind: pa.DataType) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return sum(_leaf_count(kind.field(n).type) for n in range(kind.num_fields)) or 1
 
 
 def _decoded_bytes(chunk: pq.ColumnChunkMetaData) -> int:
