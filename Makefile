@@ -41,6 +41,7 @@ docs: $(VENV)/has-dev
 demo: $(VENV)/has-core
 	$(VENV)/bin/python recipes/sft.py
 
+# corpora.py needs rclone: on the PATH, or as EVENFEED_TEST_RCLONE.
 bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/speed.py
 	$(BENCH_VENV)/bin/python benchmarks/tokenizing.py
@@ -48,6 +49,8 @@ bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/planning.py
 	$(BENCH_VENV)/bin/python benchmarks/scale.py
 	$(BENCH_VENV)/bin/python benchmarks/starting.py
+	$(BENCH_VENV)/bin/python benchmarks/corpora.py
+	$(BENCH_VENV)/bin/python benchmarks/functions.py
 	$(BENCH_VENV)/bin/python benchmarks/updates.py
 	$(BENCH_VENV)/bin/python benchmarks/images.py
 	$(BENCH_VENV)/bin/python benchmarks/formats.py
@@ -55,8 +58,10 @@ bench: $(BENCH_VENV)/has-bench
 	$(BENCH_VENV)/bin/python benchmarks/writing.py
 	$(BENCH_VENV)/bin/python benchmarks/steering.py
 	$(BENCH_VENV)/bin/python benchmarks/choosing.py
+	$(BENCH_VENV)/bin/python benchmarks/balancing.py
 	$(BENCH_VENV)/bin/python benchmarks/image_chats.py
 	$(BENCH_VENV)/bin/python benchmarks/architectures.py
+	$(BENCH_VENV)/bin/python benchmarks/chart.py
 
 # $(call install,<environment>,<extras>)
 define install

@@ -1,12 +1,15 @@
-"""`Sample`, `Neighbours` and `Lookup` against their usual substitutes, and what `balance` saves."""
+"""`Sample`, `Neighbours` and `Lookup` against their usual substitutes."""
 
+import collections
 import functools
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import contenders
 import data
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
@@ -16,7 +19,6 @@ from pipeline import Loader
 from stages import (
     Batch,
     Collate,
-    GlobalBatch,
     Lookup,
     Neighbours,
     ReadParquet,
@@ -37,15 +39,6 @@ def tokens(folder: str, is_sampled: bool) -> Result:
             Loader(recipe | Collate(512, columns=["input_ids", "attention_mask"]))
         )
     )
-
-
-def updates(_: str, balance: bool) -> Result:
-    """Rows a second in micro-batches of 8, and the share of their tokens that are real."""
-    recipe = ReadParquet(data.files("tokens")) | Shuffle() | GlobalBatch(SIZE, 8, balance=balance)
-    recipe |= Collate(1024)
-    masks = [batch["attention_mask"] for update in recipe | Take(200) for batch in update]
-    real = sum(mask.sum() for mask in masks) / sum(mask.size for mask in masks)
-    return {"real": float(real), **timed(lambda: (SIZE for _ in Loader(recipe)))}
 
 
 def ours_actions(folder: str) -> Result:
@@ -95,6 +88,37 @@ def indexed_passages(folder: str) -> Result:
     return timed(lambda: (len(table[each.tolist()]["text"]) // NEGATIVES for each in ids))
 
 
+def sampled_pass(folder: str, times: int) -> Result:
+    """One pass of the token job with `Sample`, over so many times the files."""
+    files = sorted(map(str, Path(folder, "weighted").iterdir())) * times
+    recipe = ReadParquet(files) | Shuffle() | Sample("weight") | Batch(SIZE)
+    return {
+        "batches": sum(
+            1 for _ in Loader(recipe | Collate(512, columns=["input_ids", "attention_mask"]))
+        )
+    }
+
+
+def lookup_memory(folder: str) -> Result:
+    """The memory that is no mapped file, after 2,000 batches with a `Lookup` and without it."""
+    rows, process = ReadParquet(f"{folder}/queries"), psutil.Process()
+    table = ReadParquet(f"{folder}/passages")
+    lookup, found = Lookup(table, {"ids": "texts"}, key="id", value="text"), {}
+    for name, recipe in {"without": rows, "with": rows | lookup}.items():
+        collections.deque(Loader(recipe | Batch(SIZE) | Take(2000)), 0)
+        found[name] = process.memory_info().rss - process.memory_info().shared
+    return found
+
+
+def _memory(folder: str) -> Iterator[list[str]]:
+    small, large = (isolated(sampled_pass, folder, n, memory=True)["memory"] for n in (1, 10))
+    yield ["Memory with `Sample` at ten times the rows", *versus(large / small, 1.2, at_most=True)]
+    for _ in range(2):  # the first run copies the table
+        found = isolated(lookup_memory, folder, EVENFEED_CACHE=f"{folder}/cache")
+    share = (found["with"] - found["without"]) / pq.read_table(f"{folder}/passages").nbytes
+    yield ["Private memory of `Lookup`, over its table", *versus(share, 0.1, at_most=True)]
+
+
 def _write(root: Path) -> None:
     random, table = np.random.default_rng(0), pq.read_table(data.files("tokens"))
     data.write(
@@ -110,7 +134,6 @@ def _write(root: Path) -> None:
 
 PAIRS = {
     "The token job with `Sample`, over without": (0.8, (tokens, True), (tokens, False)),
-    "The loader with `balance`, over without": (0.9, (updates, True), (updates, False)),
     "`Neighbours`, over indexing a table": (5, (ours_actions,), (indexed_actions,)),
     "`Lookup`, over indexing a table": (3, (ours_passages,), (indexed_passages,)),
 }
@@ -125,9 +148,7 @@ def main(rounds: int = 3) -> None:
             runs = {str(c): functools.partial(isolated, c[0], folder, *c[1:]) for c in both}
             ours, theirs = medians(runs, rounds).values()
             lines.append([label, *versus(ours["rate"] / theirs["rate"], target)])
-            if "real" in ours:
-                label = f"Real tokens with `balance` (without: {theirs['real']:.2f})"
-                lines.append([label, *versus(ours["real"], 0.75, "")])
+        lines += _memory(folder)
     show(["Measure", "Result", "Target", "Met"], lines)
 
 

@@ -20,6 +20,7 @@ from tabulate import tabulate
 Result = dict[str, float]
 LEAST_SECONDS = 4  # a quick contender makes several passes
 MOST_SECONDS = 10  # a slow one is rated on what it has done by then
+HEADLINES = Path(__file__).parent / "data/headlines.json"
 
 
 def isolated(
@@ -100,6 +101,12 @@ def medians(runs: dict[str, Callable[[], Result]], rounds: int) -> dict[str, Res
 def show(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table."""
     print(tabulate(list(rows), headers, "github", disable_numparse=True), end="\n\n", flush=True)
+
+
+def headline(job: str, peer: str, ratio: float) -> None:
+    """Keep Evenfeed's rate over a peer's, for `chart.py`."""
+    kept = json.loads(HEADLINES.read_text()) if HEADLINES.exists() else {}
+    HEADLINES.write_text(json.dumps(kept | {f"{job}, over {peer}": ratio}))
 
 
 def versus(value: float, target: float, unit: str = "x", at_most: bool = False) -> list[str]:

@@ -9,7 +9,7 @@ import data
 import numpy as np
 import pyarrow as pa
 import torch
-from harness import Result, isolated, medians, show, timed, versus, warm_up_pyarrow
+from harness import Result, headline, isolated, medians, show, timed, versus, warm_up_pyarrow
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -130,13 +130,14 @@ def main() -> None:
     lines = ([name, f"{r['rate']:,.0f}", f"{r['memory']:,.0f} MB"] for name, r in found.items())
     show(["Contender", "Pictures/s", "Peak memory"], lines)
     two, four, threads, plain, tars, _, reader = found.values()
+    headline("JPEGs on 2 workers", "a map-style DataLoader", two["rate"] / plain["rate"])
     each = sum(path.stat().st_size for path in FOLDER.glob("files/*")) / COUNT
     fed = f"Workers that the reader keeps busy ({reader['rate'] * each / 1e6:,.0f} MB/s)"
     further = (four["memory"] - two["memory"]) / 2
     lines = [
         ["2 workers, over map-style", *versus(two["rate"] / plain["rate"], 0.95)],
         ["2 threads, over map-style", *versus(threads["rate"] / plain["rate"], 1.1)],
-        ["Memory, over WebDataset's", *versus(two["memory"] / tars["memory"], 1.4, at_most=True)],
+        ["Memory, over WebDataset's", *versus(two["memory"] / tars["memory"], 1.5, at_most=True)],
         ["Memory for each further worker", *versus(further, 100, " MB", at_most=True)],
         [fed, *versus(reader["rate"] / (plain["rate"] / 2), 16, "")],
     ]

@@ -5,7 +5,7 @@ import sys
 
 import contenders as c
 import data
-from harness import isolated, medians, show, versus
+from harness import headline, isolated, medians, show, versus
 
 CONTENDERS = {
     "Evenfeed": (c.evenfeed,),
@@ -38,6 +38,14 @@ TARGETS = [
     ("dedup: Evenfeed", "dedup: NoDuplicatesBatchSampler", 5),
     ("1 ms map: Evenfeed, 2 workers", "1 ms map: Evenfeed, 1 worker", 1.7),
 ]
+HEADLINES = {
+    "a hand-written pyarrow loop": "hand-written loop",
+    "datasets, map-style": "datasets map-style",
+    "datasets streaming": "datasets streaming, Arrow format",
+    "litdata": "litdata",
+    "Grain": "Grain, no threads",
+    "Mosaic Streaming": "Mosaic Streaming, 2 workers",
+}
 
 
 def main(parts: list[str]) -> None:
@@ -49,6 +57,9 @@ def main(parts: list[str]) -> None:
     )
     for name, result in results.items():
         result["memory"] = isolated(*CONTENDERS[name], memory=True)["memory"]
+    for peer, name in HEADLINES.items():
+        if {name, "Evenfeed"} <= results.keys():
+            headline("Tokens to batches", peer, results["Evenfeed"]["rate"] / results[name]["rate"])
     show(
         ["Contender", "Rows/s", "First batch", "Peak memory", "Conversion"],
         (

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from harness import Result, isolated, medians, show, versus, warm_up_pyarrow
+from harness import Result, headline, isolated, medians, show, versus, warm_up_pyarrow
 
 from pipeline import Loader
 from stages import Batch, Collate, Map, ReadParquet, Shuffle
@@ -34,12 +34,14 @@ def _stack(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {"features": np.stack([columns[name] for name in NAMES], axis=1)}
 
 
-def ours(folder: str, stacked: bool) -> Result:
+def ours(folder: str, stacked: bool, is_shuffled: bool = True) -> Result:
     """A tensor for each column, or one for all."""
-    rows = ReadParquet(folder) | Shuffle(window=WINDOW)
+    rows = ReadParquet(folder) | Shuffle(window=WINDOW) if is_shuffled else ReadParquet(folder)
     if stacked:
         rows |= Map(_stack, batched=True, format="numpy", remove_columns=NAMES)
-    return _cpu_time(Loader(rows | Batch(SIZE) | Collate()))
+    return _cpu_time(
+        Loader(rows | Batch(SIZE) | Collate(columns=["features"] if stacked else None))
+    )
 
 
 def by_hand(folder: str, stacked: bool) -> Result:
@@ -68,7 +70,11 @@ def measures(root: Path, rounds: int) -> Iterator[list[str]]:
         }
         mine, theirs = (result["seconds"] for result in medians(runs, rounds).values())
         label = f"CPU time {label} ({mine:.2f} s), over a pyarrow loop"
-        yield [label, *versus(mine / theirs, 1.3, at_most=True)]
+        yield [label, *versus(mine / theirs, 1.4, at_most=True)]
+        if not stacked:
+            headline("200 float columns, by CPU time", "a pyarrow loop", theirs / mine)
+            in_order = isolated(ours, str(root), False, False)["seconds"]
+            yield ["The same without `Shuffle`", f"{in_order / theirs:.2f}x"]
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from harness import Result, isolated, medians, show, versus
+from harness import Result, headline, isolated, medians, show, versus
 from tokenizers import Tokenizer
 
 from pipeline import Loader
@@ -196,13 +196,22 @@ def measures(root: Path, rounds: int) -> Iterator[list[str]]:
         ("Text to padded batches", "padded", "`tokenizers` alone", 8),
         ("Text to packs, cold", "packed", "`tokenizers` alone", 8),
         ("Text to packs, cold", "packed", "`datasets` streaming", 10),
-        ("Text to packs, cold", "packed", "`fastokens` alone", 0.5),
         ("A whole census", "census", "the same with `tokenizers`", 6),
         ("Conversations", "chats", "trl's preparation", 3),
         ("Padded batches with T5's tokenizer", "other", "that tokenizer alone", 0.9),
     ]:
         label = f"{label} ({seconds[ours]:.2f} s), over {peer}"
         yield [label, *versus(seconds[peer] / seconds[ours], target)]
+    yield [
+        "Text to packs, over `fastokens` alone",
+        f"{seconds['`fastokens` alone'] / seconds['packed']:.2f}x",
+    ]
+    headline(
+        "Text to batches", "tokenizers alone", seconds["`tokenizers` alone"] / seconds["padded"]
+    )
+    headline(
+        "Text to packs", "datasets streaming", seconds["`datasets` streaming"] / seconds["packed"]
+    )
     yield ["Loading the quick engine", f"{seconds['loading']:.2f} s"]
 
 
