@@ -146,34 +146,60 @@ class RowCounts:
         return census.endless and not self._jumps and not census.is_complete and is_long and is_far
 
     def _advance(self, everything: bool) -> None:
+        """Add an anchor after the last one. With `everything`, all rows are going to be needed."""
         jobs.stop_if_unwanted()
-        census, start = self._census, int(self._anchors[-1])
+        start = int(self._anchors[-1])
         if self._jumps:
-            stop = census.count(max(2 * start, census.few)) if census.endless else census.size
-            totals = self._totals_at(span(stop, stop + 1))[0] if stop > start else None
+            self._jump(start)
         else:
-            rows = span(start, census.count(start + self._stride))
-            counts = census.known(rows) if len(rows) else rows
-            if len(counts) == len(rows):
-                self._stride = min(2 * self._stride, SIZES.counted_rows)
-            elif everything and not census.is_complete:
-                census.complete()
-                self._jumps = self._can_jump()
-                return
-            elif not len(counts):
-                # Few at first, for a quick start. Then more, but never far ahead of their use.
-                most = census.helpers if census.fact.python else _MOST_MEASURED * census.helpers
-                times = min(max(start // (4 * census.few), 1), most)
-                self._stride = min(census.few * times, SIZES.counted_rows)
-                stop = start + min(len(rows), self._stride)
-                counts = census.counts_between(start, stop)
-            stop = start + len(counts)
-            counts = self._units(start, counts) if len(counts) else counts
-            totals = self._totals[-1] + [counts.sum(dtype=np.int64), np.count_nonzero(counts)]
-        if totals is None or stop == start:
+            self._walk(start, everything)
+
+    def _jump(self, start: int) -> None:
+        """Go by the census's running totals: to the end, or twice as far in an endless stream."""
+        census = self._census
+        stop = census.count(max(2 * start, census.few)) if census.endless else census.size
+        if stop > start:
+            self._anchor_at(stop, self._totals_at(span(stop, stop + 1))[0])
+        else:
+            self.finished = True
+
+    def _walk(self, start: int, everything: bool) -> None:
+        """Add up the next rows' own facts, and measure those that the census lacks."""
+        census = self._census
+        rows = span(start, census.count(start + self._stride))
+        counts = census.known(rows) if len(rows) else rows
+        if len(counts) == len(rows):
+            self._stride = min(2 * self._stride, SIZES.counted_rows)
+        elif everything and not census.is_complete:
+            census.complete()
+            self._jumps = self._can_jump()
+            return
+        elif not len(counts):
+            self._stride = self._rows_to_measure(start)
+            counts = census.counts_between(start, start + min(len(rows), self._stride))
+        if not len(counts):
             self.finished = True
             return
-        self._empty_run = self._empty_run + stop - start if totals[0] == self._totals[-1, 0] else 0
+        stop = start + len(counts)
+        units = self._units(start, counts)
+        self._anchor_at(
+            stop, self._totals[-1] + [units.sum(dtype=np.int64), np.count_nonzero(units)]
+        )
+
+    def _rows_to_measure(self, start: int) -> int:
+        """Few at first, for a quick start. Then more, but never far ahead of their use."""
+        census = self._census
+        most = census.helpers if census.fact.python else _MOST_MEASURED * census.helpers
+        times = min(max(start // (4 * census.few), 1), most)
+        return min(census.few * times, SIZES.counted_rows)
+
+    def _anchor_at(self, stop: int, totals: Ints) -> None:
+        """Raises if an endless stream seems never to have another unit."""
+        census = self._census
+        if totals[0] == self._totals[-1, 0]:
+            self._empty_run += stop - int(self._anchors[-1])
+        else:
+            self._empty_run = 0
         if census.endless and self._empty_run > 2 * census.layout.source_rows:
             census.save()
             if self._empty_run > _MOST_EMPTY_ROWS or census.has_steady_passes or census.is_void():

@@ -43,9 +43,12 @@ class KeptRows:
 
     def take(self, positions: Ints) -> tuple[list[Work], list[Ints], Ints]:
         """Those of these rows that are kept, their places among them, and the others' places."""
-        parts, places, absent = [], [], np.ones(len(positions), bool)
-        order = np.argsort(positions) if self._runs else positions
-        ordered, remaining = positions[order] if self._runs else positions, []
+        if not self._runs:
+            return [], [], np.arange(len(positions))
+        parts, places, remaining = [], [], []
+        absent = np.ones(len(positions), bool)
+        order = np.argsort(positions)
+        ordered = positions[order]
         for run in self._runs:
             low, high = ordered.searchsorted([run.positions[0], run.positions[-1] + 1]).tolist()
             at = np.sort(order[low:high])
@@ -54,7 +57,8 @@ class KeptRows:
             if found.any():
                 parts.append(done(_taken(run.rows, rows[found])))
                 places.append(at[found])
-                absent[at[found]], run.waiting[rows[found]] = False, False
+                absent[at[found]] = False
+                run.waiting[rows[found]] = False
             # A run stays for one more request, since that may need the rest of its last document.
             if found.any() or run.waiting.any():
                 remaining.append(run)

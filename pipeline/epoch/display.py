@@ -39,34 +39,29 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def _cell(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name.replace('_', ' ')}: {_cell(v)}" for name, v in value.items())
+    if isinstance(value, int):
+        return f"{value:,}"
+    return printable(str(value or ""))
+
+
+def _table(lines: list[dict[str, Any]], style: str) -> str:
+    names = list(lines[0])
+    cells = [[_cell(line.get(name)) for name in names] for line in lines]
+    headers = [name.replace("_", " ") for name in names]
+    sides = ["left" if name in ("stage", "source", "notes") else "right" for name in names]
+    return str(tabulate(cells, headers, style, disable_numparse=True, colalign=sides))
+
+
 def _sections(data: dict[str, Any], style: str) -> list[str]:
-    def cell(value: Any) -> str:
-        if isinstance(value, dict):
-            return ", ".join(f"{name.replace('_', ' ')}: {cell(v)}" for name, v in value.items())
-        return f"{value:,}" if isinstance(value, int) else printable(str(value or ""))
-
-    def table(lines: list[dict[str, Any]]) -> str:
-        names = list(lines[0])
-        return str(
-            tabulate(
-                [[cell(line.get(name)) for name in names] for line in lines],
-                [name.replace("_", " ") for name in names],
-                style,
-                disable_numparse=True,
-                colalign=[
-                    "left" if name in ("stage", "source", "notes") else "right" for name in names
-                ],
-            )
-        )
-
     ranks = data["ranks"]
     if len(ranks) > _MOST_RANKS_SHOWN:
         ranks = [*ranks[: _MOST_RANKS_SHOWN - 2], {"rank": "..."}, ranks[-1]]
-    totals = cell({name: value for name, value in data["totals"].items() if value is not None})
+    totals = _cell({name: value for name, value in data["totals"].items() if value is not None})
     texts = [printable(text) for text in (totals, *data["advice"]) if text]
     if style == "html":
         texts = [f"<p>{html.escape(text)}</p>" for text in texts]
-    return [
-        *(table(lines) for lines in (data["stages"], data.get("phases"), ranks) if lines),
-        *texts,
-    ]
+    tables = [data["stages"], data.get("phases"), ranks]
+    return [_table(lines, style) for lines in tables if lines] + texts

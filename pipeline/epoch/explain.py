@@ -18,6 +18,7 @@ from pipeline.planning.shape import Shape
 from pipeline.util.integers import ENDLESS
 
 _HEAVY_FILLER = 0.1
+_TOTALS = ("epoch", "world_size", "total_rows", "dropped", "global_batch_size", "remainder")
 
 
 def explain(schedule: Schedule) -> Explanation:
@@ -36,35 +37,59 @@ def explain(schedule: Schedule) -> Explanation:
 
 
 def _table(schedule: Schedule, reading: Schedule) -> Explanation:
-    ranks = range(schedule.context.world_size)
-    lines: list[dict[str, Any]] = []
-    dropped_before: Any = 0
-    for place, stage in enumerate(schedule.stages):
-        plans = schedule.plans_at(place)
-        rows_in = lines[-1]["rows_out"] if lines else None
-        rows_out = _known(lambda: _total(count_rows(plan) for plan in plans))  # noqa: B023
-        dropped = _known(lambda: sum(plan.dropped() for plan in plans))  # noqa: B023
-        here = None if None in (dropped, dropped_before) else max(dropped - dropped_before, 0)
-        lines.append(_line(stage, rows_in, rows_out, here, _known(lambda: _notes(plans)) or {}))  # noqa: B023
-        dropped_before = dropped
-    names = ("epoch", "world_size", "total_rows", "dropped", "global_batch_size", "remainder")
-    totals = {name: _known(functools.partial(getattr, schedule.meta, name)) for name in names}
-    per_rank = [_known(functools.partial(_rank, schedule, rank)) for rank in ranks]
-    if None in per_rank:
-        steps = _known(lambda: _total([reading.steps]))
-        per_rank = [{"rank": rank, "steps": steps} for rank in ranks] if steps is not None else []
-    if totals["dropped"] is not None and dropped_before is not None:
-        filler = sum(rank.get("filler", 0) for rank in per_rank)
-        if (uneven := totals["dropped"] - dropped_before) or filler:
+    """What `schedule` cannot count stays blank. `reading` may read rows to find the steps."""
+    lines, dropped = _stage_lines(schedule)
+    totals = {name: _known(functools.partial(getattr, schedule.meta, name)) for name in _TOTALS}
+    ranks = _rank_lines(schedule, reading)
+    if totals["dropped"] is not None and dropped is not None:
+        uneven = totals["dropped"] - dropped
+        filler = sum(rank.get("filler", 0) for rank in ranks)
+        if uneven or filler:
             notes = {"filler": filler} if filler else {"why": "not every rank has such a step"}
-            lines.append(
-                _line("(evening)", lines[-1]["rows_out"], totals["total_rows"], uneven, notes)
-            )
-    advice = [*_advice(schedule, per_rank), *_shared_streams(schedule), *_start(schedule)]
-    data = {"stages": lines, "ranks": per_rank, "totals": totals, "advice": advice}
+            rows_in = lines[-1]["rows_out"]
+            lines.append(_line("(evening)", rows_in, totals["total_rows"], uneven, notes))
+
+    advice = [*_advice(schedule, ranks), *_shared_streams(schedule), *_start(schedule)]
+    data = {"stages": lines, "ranks": ranks, "totals": totals, "advice": advice}
     source = schedule.chain(schedule.context.rank)[0]
-    phases = _known(source.phases) if isinstance(source, Steerable) else None
-    return Explanation(data | {"phases": phases} if phases else data)
+    if isinstance(source, Steerable) and (phases := _known(source.phases)):
+        data["phases"] = phases
+    return Explanation(data)
+
+
+def _stage_lines(schedule: Schedule) -> tuple[list[dict[str, Any]], int | None]:
+    """A line for each stage, and the number of rows that they drop in all."""
+    lines = []
+    rows_in = None
+    dropped_before: int | None = 0
+    for place, stage in enumerate(schedule.stages):
+        rows_out, dropped, notes = _counts(schedule.plans_at(place))
+        dropped_here = None
+        if dropped is not None and dropped_before is not None:
+            dropped_here = max(dropped - dropped_before, 0)
+        lines.append(_line(stage, rows_in, rows_out, dropped_here, notes or {}))
+        rows_in = rows_out
+        dropped_before = dropped
+    return lines, dropped_before
+
+
+def _counts(plans: list[Plan]) -> tuple[Any, Any, Any]:
+    """The rows that one stage's plans give, those dropped up to there, and their notes."""
+    rows = _known(lambda: _total(count_rows(plan) for plan in plans))
+    dropped = _known(lambda: sum(plan.dropped() for plan in plans))
+    return rows, dropped, _known(lambda: _notes(plans))
+
+
+def _rank_lines(schedule: Schedule, reading: Schedule) -> list[dict[str, Any]]:
+    """A line for each rank. If its rows are not known, it has only the steps."""
+    ranks = range(schedule.context.world_size)
+    lines = [_known(functools.partial(_rank, schedule, rank)) for rank in ranks]
+    if None not in lines:
+        return lines
+    steps = _known(lambda: _total([reading.steps]))
+    if steps is None:
+        return []
+    return [{"rank": rank, "steps": steps} for rank in ranks]
 
 
 def _rank(schedule: Schedule, rank: int) -> dict[str, Any]:

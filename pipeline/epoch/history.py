@@ -58,13 +58,17 @@ def _passes(total: Tally, name: str | None, layout: Layout) -> float:
 def _streams(schedule: Schedule, steps: int, is_alone: bool) -> dict[int, tuple[Plan, int]]:
     """The streams that this rank counts, by their numbers, with the items that some steps took."""
     assert schedule.updates is not None
-    virtual, rank = schedule.updates.virtual, schedule.context.rank
+    virtual = schedule.updates.virtual
+    rank = schedule.context.rank
     items = schedule.updates.ramp.items_in(steps)
     if virtual.share_a_stream:
-        return {0: (virtual.undivided[-1], items * virtual.count)} if is_alone or not rank else {}
-    earlier = virtual.read_by(rank - 1) if rank else ()
-    own = [number for number in virtual.read_by(rank) if number not in earlier]
-    return {n: (virtual.plan(n), items) for n in (range(virtual.count) if is_alone else own)}
+        if rank and not is_alone:
+            return {}
+        return {0: (virtual.undivided[-1], items * virtual.count)}
+    numbers = set(range(virtual.count) if is_alone else virtual.read_by(rank))
+    if rank and not is_alone:  # of several ranks that read one stream, the first counts it
+        numbers -= set(virtual.read_by(rank - 1))
+    return {n: (virtual.plan(n), items) for n in sorted(numbers)}
 
 
 def traced_tally(plan: Plan, start: int, stop: int, sources: Mapping[str | None, Layout]) -> Tally:

@@ -64,13 +64,13 @@ class Lengths:
             return None
         plans = self._chain(context.rank)
         every = list(ancestry(plans[-1]))
-        censuses = [plan for plan in every if isinstance(plan, CensusPlan)]
         sources = [plan.shards for plan in every if plan.shards is not None]
-        if not censuses or any(
-            None in census.marks[order.CODE].value().keys for census in censuses
-        ):
+        code = [plan.marks[order.CODE].value() for plan in every if isinstance(plan, CensusPlan)]
+        if not code:  # without a census, ranks are quick to size
             return None
-        if any(shards.layout.lazy_files or shards.identity(0) is None for shards in sources):
+        has_unhashed_code = any(None in each.keys for each in code)
+        has_unseen_rows = any(s.layout.lazy_files or s.identity(0) is None for s in sources)
+        if has_unhashed_code or has_unseen_rows:
             return None
         ordering = order.describe(order.ordering(self._stages, plans))
         files = [

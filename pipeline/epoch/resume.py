@@ -137,7 +137,8 @@ def load(
         )
 
     is_mix = isinstance(schedule.chain(0)[0], Steerable)
-    if any(leg.mixed is not None for leg in (*legs, *ended)) and not is_mix:
+    was_mix = any(leg.mixed is not None for leg in (*legs, *ended))
+    if was_mix and not is_mix:
         raise damaged("it says what a named mix has given, and the recipe has none")
     retired = _retired(saved[0], schedule) if is_mix else ()
     start = Position(epoch, retired=retired, ended=ended, settings=fitting.settings)
@@ -148,17 +149,22 @@ def load(
     if not (position.step or position.legs or position.ended):
         position = position._replace(settings=())  # an epoch that has not begun is a new one
 
-    if fitting.edits:
-        whole = schedules(position.epoch, (), position.settings)
-        # Where a rank's last batches are cut depends on all the rows, and not only on those used.
-        is_cut = legs[-1].spread_to or elastic.spread_to(schedules(*position.course), position.step)
-        if is_cut or not edits.are_harmless(fitting.edits, whole, position.legs, position.step):
-            raise edits.refusal(fitting.edits, fitting.advice)
+    if fitting.edits and not _survives_edits(position, legs[-1], fitting, schedules):
+        raise edits.refusal(fitting.edits, fitting.advice)
     if position.legs and not is_mix and not schedule.updates:
         _require_possible(position, schedules)
     if changes:
         announce(schedule, position.epoch, position.earlier_steps + position.step, changes)
     return position
+
+
+def _survives_edits(position: Position, last: Leg, fitting: Fit, schedules: Schedules) -> bool:
+    """Whether the steps so far are the same with the functions as they are now."""
+    # Where a rank's last batches are cut depends on all the rows, and not only on those used.
+    if last.spread_to or elastic.spread_to(schedules(*position.course), position.step):
+        return False
+    whole = schedules(position.epoch, (), position.settings)
+    return edits.are_harmless(fitting.edits, whole, position.legs, position.step)
 
 
 def announce(schedule: Schedule, epoch: int, step: int, had: list[str]) -> None:

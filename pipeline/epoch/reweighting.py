@@ -27,20 +27,21 @@ def with_changes_journalled(state: Mapping[str, Any], schedule: Schedule) -> Map
     if not (schedule.updates and mix and mix.holds_shares and saved.stages):
         return state
     stages = order.ordering(schedule.stages[:1], schedule.chain(0)[:1])
-    if saved.stages[0][0] != type(mix.stage).__name__ or not order.changes(
-        saved.stages[:1], stages
-    ):
+    (saved_name, *saved_options), *later_stages = copy.deepcopy(saved.stages)
+    if saved_name != type(mix.stage).__name__ or not order.changes(saved.stages[:1], stages):
         return state
-    journal, step = journal_of(state), sum(leg.steps for leg in saved.legs)
-    source = copy.deepcopy(saved.stages[0])
-    if old := _old_weights(dict(source[1:]), saved, schedule):
-        phases = dict(order.describe(stages)[0][1:])["phases"]
-        source[1:] = [[name, phases if name == "phases" else then] for name, then in source[1:]]
+    journal = journal_of(state)
+    step = sum(leg.steps for leg in saved.legs)
+    options = dict(saved_options)
+    if old := _old_weights(options, saved, schedule):
+        # As if the run had begun with this recipe, and was at once steered to the old weights.
+        ((_, *options_now),) = order.describe(stages)
+        options["phases"] = dict(options_now)["phases"]
         journal = journal.beginning_with(Change(0, 0, old))
         resume.announce(schedule, saved.epoch, step, [f"the weights {old}"])
     if any(change.weights for change in journal.changes):
         journal = journal.with_change(Change(saved.epoch, step, {}))
-    changed = saved._replace(stages=[source, *saved.stages[1:]])
+    changed = saved._replace(stages=[[saved_name, *map(list, options.items())], *later_stages])
     return stored(changed, journal) | {"version": state["version"]}
 
 
@@ -54,9 +55,8 @@ def _old_weights(
         ((weights, until),) = msgspec.convert(options.get("phases"), _Phases)
     except (ValueError, msgspec.ValidationError):  # it had several phases
         return None
-    is_alike = options.get("sources") == mix.names and (until,) == tuple(
-        p.until for p in mix.phases
-    )
+    ends_alike = [until] == [phase.until for phase in mix.phases]
+    is_alike = options.get("sources") == mix.names and ends_alike
     # In later epochs of a finite mix, where a source begins depends on the recipe's weights.
     begins_alike = saved.epoch == 0 or until == "never"
     is_in_first_leg = len(saved.legs) == 1 and not saved.ended

@@ -119,12 +119,14 @@ class Schedule:
 
     def plans_at(self, place: int) -> list[Plan]:
         """The plans of one stage: one for each virtual or real rank, or the one that all share."""
-        virtual = self.updates.virtual if self.updates else None
-        chain, ranks = self.chain, self.context.world_size
-        if virtual and place < len(virtual.stages):
-            chain, ranks = virtual.chain, virtual.count
-        is_common = place < self.shape.split_place
-        return [chain(rank)[place] for rank in range(1 if is_common else ranks)]
+        chain = self.chain
+        ranks = self.context.world_size
+        if self.updates and place < len(self.updates.virtual.stages):
+            chain = self.updates.virtual.chain
+            ranks = self.updates.virtual.count
+        if place < self.shape.split_place:
+            ranks = 1
+        return [chain(rank)[place] for rank in range(ranks)]
 
     @property
     def sources(self) -> dict[str | None, Layout]:
@@ -217,27 +219,32 @@ class Schedule:
     @lazy
     def meta(self) -> Meta:
         """The counts for this rank and for all."""
-        context, fixed = self.context, self.layout.remainder not in (None, "ragged")
-        counts = {
+        context = self.context
+        finite = {
             "rows": lambda: self.counts(context.rank)[0],
             "padding": lambda: self.counts(context.rank)[1],
             "total_rows": lambda: self._total_rows,
             "dropped": self._dropped,
             "remainder": self._remainder,
         }
-        meta, size = object.__new__(Meta), self.layout.width * context.world_size if fixed else None
+        counts = {name: functools.partial(self._if_finite, each) for name, each in finite.items()}
+        meta = object.__new__(Meta)  # its counts are worked out only when they are read
         vars(meta).update(
-            global_batch_size=self.updates.global_batch_size if self.updates else size,
+            global_batch_size=self._global_batch_size(),
             schema=self.layout.schema,
             rank=context.rank,
             world_size=context.world_size,
             epoch=context.epoch,
-            _counts={
-                name: functools.partial(self._if_finite, count) for name, count in counts.items()
-            },
+            _counts={**counts, "length": lambda: None if self.steps == ENDLESS else self.steps},
         )
-        vars(meta)["_counts"]["length"] = lambda: None if self.steps == ENDLESS else self.steps
         return meta
+
+    def _global_batch_size(self) -> int | None:
+        if self.updates:
+            return self.updates.global_batch_size
+        if self.layout.remainder in (None, "ragged"):
+            return None
+        return self.layout.width * self.context.world_size
 
     def _if_finite(self, count: Callable[[], int]) -> int | None:
         ranks = range(self.context.world_size if self.plan.endless and not self.even else 1)

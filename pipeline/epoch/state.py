@@ -87,6 +87,16 @@ def unwrapped(state: Any) -> Any:
     return state.get("loader", state) if isinstance(state, Mapping) else state
 
 
+def _require_a_count_for_each_rank(leg: Leg) -> None:
+    """Raises unless what a mix's sources have given is one number, or one for each rank."""
+    if not leg.mixed:
+        return
+    *_, sources = leg.mixed
+    for _, _, items in sources:
+        if isinstance(items, tuple) and len(items) != leg.world_size:
+            raise ValueError(f"{items} are no counts for {leg.world_size} ranks")
+
+
 def parse(state: Mapping[str, Any]) -> Parsed:
     """The inverse of `stored`, for any version. Raises if the state is damaged."""
     if not isinstance(state, Mapping) or "version" not in state:
@@ -106,9 +116,7 @@ def parse(state: Mapping[str, Any]) -> Parsed:
         for name, *options in saved:
             msgspec.convert((name, options), tuple[str, list[tuple[str, Any]]])
         for leg in (*legs, *ended_legs):
-            for _, _, items in leg.mixed[3] if leg.mixed else ():
-                if isinstance(items, tuple) and len(items) != leg.world_size:
-                    raise ValueError(f"{items} are no counts for {leg.world_size} ranks")
+            _require_a_count_for_each_rank(leg)
         if len({leg.mixed is None for leg in legs}) > 1:
             raise ValueError("only some of its legs say what the mix has given")
         return Parsed(found.epoch, saved, tuple(legs), ended_legs)

@@ -95,10 +95,12 @@ class VirtualRanks:
         for change in context.journal.changes if context.journal else ():
             if change.epoch > context.epoch:
                 break
-            is_earlier, steps = change.epoch < context.epoch, change.step - self._earlier_steps
-            if not is_earlier and steps < 0:
+            is_earlier = change.epoch < context.epoch
+            item = 0
+            if not is_earlier and change.step < self._earlier_steps:
                 self._require_known_effect(change, context.journal)
-            item = 0 if is_earlier or steps < 0 else self.ramp.items_in(steps)
+            elif not is_earlier:
+                item = self.ramp.items_in(change.step - self._earlier_steps)
             cuts.append(Cut(item, is_earlier, change.weights, change.blocked, change.settings))
         return cuts
 

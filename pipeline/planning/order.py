@@ -157,21 +157,15 @@ def difference(saved: list[Any], stages: Ordering, lenient: bool = False) -> str
         return found
     for (_, *pairs), (stage, plan) in zip(saved, stages, strict=True):
         then = dict(pairs)
+        changeable = plan.changeable if lenient else ()
         for name, option in (plan.order_key or {}).items():
-            changeable = plan.changeable if lenient else ()
             if name in changeable or name in (CODE, METHODS):
                 continue
             is_brought = isinstance(option, Setting) or getattr(option, "restore", None)
             if name not in then and (changeable or name == SAMPLE or is_brought):
                 continue  # a source may have joined a mix, or the state does not go by this
-            if then.get(name) != (now := _now(option)):
-                how: str | None = "other options"
-                if name in then:
-                    how = f"{name}={then[name]!r}, not {now!r}"
-                if isinstance(option, Mark) and then.get(name) is not None:
-                    how = _explained(option, then[name])
-                if how:
-                    return f"does not fit {stage}: it was saved with {how}"
+            if how := _how_it_differs(name, option, then):
+                return f"does not fit {stage}: it was saved with {how}"
     return None
 
 
@@ -196,6 +190,18 @@ def _explained(mark: Mark, saved: Any) -> str | None:
         return f"a damaged value, {saved!r:.60}"
 
 
+def _how_it_differs(name: str, option: Any, saved: Mapping[str, Any]) -> str | None:
+    """What a stage was saved with instead of one of its options. None if that is as good."""
+    now = _now(option)
+    if saved.get(name) == now:
+        return None
+    if name not in saved:
+        return "other options"
+    if isinstance(option, Mark) and saved[name] is not None:
+        return _explained(option, saved[name])
+    return f"{name}={saved[name]!r}, not {now!r}"
+
+
 def files_mark(names: Sequence[str], digests: Sequence[str]) -> Mark:
     """Three numbers that stand for any number of files, and can tell which one has changed.
 
@@ -207,31 +213,47 @@ def files_mark(names: Sequence[str], digests: Sequence[str]) -> Mark:
     'other data: b has changed'
     """
 
-    def sums() -> tuple[list[int], int, int]:
-        hashes = [int(each[:15], 16) for each in digests]
-        return hashes, sum(hashes) % _PRIME, sum(n * h for n, h in enumerate(hashes, 1)) % _PRIME
-
     def now() -> str:
-        return "{} {:x} {:x}".format(len(names), *sums()[1:])
+        plain, weighted = _sums(_hashes(digests))
+        return f"{len(names)} {plain:x} {weighted:x}"
 
     def differs(saved: str) -> str:
-        count, plain, weighted = map(int, saved.split(), (10, 16, 16))
-        hashes, plain_now, weighted_now = sums()
-        change, shift, later = (plain_now - plain) % _PRIME, weighted_now - weighted, sum(hashes)
-        for place, (name, own) in enumerate(zip([*names, ""], [*hashes, 0], strict=True), 1):
-            # A file that comes or goes also moves all later ones by one place.
-            moved = {0: 0, 1: later - own, -1: -later}.get(len(names) - count)
-            suspect = moved is not None and change and (len(names) <= count or change == own)
-            if suspect and (shift - place * change - (moved or 0)) % _PRIME == 0:
-                if len(names) < count:
-                    return f"other data: a file is gone, {f'before {name}' if name else 'the last'}"
-                return f"other data: {name} {'has changed' if len(names) == count else 'is new'}"
-            later -= own
-        if not change and count == len(names):
-            return "other data: the same files in another order"
-        return f"other data: {count} files, of which several differ from the {len(names)} now"
+        return f"other data: {_changed_file(saved, names, _hashes(digests))}"
 
     return Mark(now, differs, digests)
+
+
+def _hashes(digests: Sequence[str]) -> list[int]:
+    return [int(each[:15], 16) for each in digests]
+
+
+def _sums(hashes: Sequence[int]) -> tuple[int, int]:
+    """The plain sum, and the one weighted by place."""
+    weighted = sum(place * own for place, own in enumerate(hashes, 1))
+    return sum(hashes) % _PRIME, weighted % _PRIME
+
+
+def _changed_file(saved: str, names: Sequence[str], hashes: Sequence[int]) -> str:
+    """Try each place: would a file that changed, came or went there give both of the sums?"""
+    count, plain, weighted = map(int, saved.split(), (10, 16, 16))
+    plain_now, weighted_now = _sums(hashes)
+    change = (plain_now - plain) % _PRIME
+    added = len(names) - count
+    if not change and not added:
+        return "the same files in another order"
+
+    # A file that comes or goes also moves all later ones by one place.
+    from_here = sum(hashes)
+    for place, (name, own) in enumerate(zip([*names, ""], [*hashes, 0], strict=True), 1):
+        rest = (weighted_now - weighted - place * change) % _PRIME
+        if added == 0 and rest == 0:
+            return f"{name} has changed"
+        if added == 1 and name and change == own and rest == (from_here - own) % _PRIME:
+            return f"{name} is new"
+        if added == -1 and change and rest == -from_here % _PRIME:
+            return f"a file is gone, before {name}" if name else "a file is gone, the last"
+        from_here -= own
+    return f"{count} files, of which several differ from the {len(names)} now"
 
 
 def code_mark(code: Callable[[], Code], census: Any = None) -> Mark:

@@ -32,13 +32,18 @@ class Passes(Junction):
     def __init__(self, first: Plan, times: int, context: Context, start: int = 0) -> None:
         super().__init__(ENDLESS, first.layout)
         traits = context.upstream[-1]._upstream_traits(context)
-        self._first, self._context, self._recent, self._start = first, context, Recent(4), start
-        self._times, self.endless = 1 if first.endless else times, first.endless or times == ENDLESS
+        self._first = first
+        self._context = context
+        self._start = start
+        self._recent = Recent(4)
+        self._times = 1 if first.endless else times
+        self.endless = first.endless or times == ENDLESS
         self._varies = bool(traits.reshuffled or traits.random)
         # A new order can change what is packed or deduplicated, and with that a pass's length.
         uneven = self._varies and (traits.uneven or first.layout.remainder == "ragged")
-        searcher = context.upstream[-1] if self.endless else None
-        self._sums = PrefixSums(self._size_of, searcher) if uneven and not first.endless else None
+        self._sums: PrefixSums | None = None
+        if uneven and not first.endless:
+            self._sums = PrefixSums(self._size_of, context.upstream[-1] if self.endless else None)
         self._totals: dict[Any, list[Ints]] = {}
 
     @property

@@ -34,9 +34,8 @@ def passes_of(first: Plan, times: int, context: Context, start: int = 0) -> Pass
     """The quicker kind of plan for the stages in `context.upstream`, over and over."""
     stages, layout = context.upstream, first.layout
     traits = stages[-1]._upstream_traits(context)
-    most = min(
-        _MOST_ROWS_A_RANK * (context.world_size if layout.split else 1), SIZES.short_pass_rows
-    )
+    ranks = context.world_size if layout.split else 1
+    most = min(_MOST_ROWS_A_RANK * ranks, SIZES.short_pass_rows)
     is_short = layout.source_rows <= min(most, _MOST_BYTES // layout.row_bytes)
     is_plain = not (traits.random or traits.batched or traits.endless)
     is_worth_it = times == ENDLESS and is_short and is_plain and traits.reshuffled
@@ -129,6 +128,7 @@ class _ShortPasses(Passes):
         """The plans after the picking that may drop rows, or make several of one."""
         steps, plan = [], self._all
         while plan is not self._fixed[-1]:
-            steps += [plan] * isinstance(plan, Selection)
+            if isinstance(plan, Selection):
+                steps.append(plan)
             plan = plan.upstream
         return steps[::-1]

@@ -88,22 +88,25 @@ def left_out(places: Ints, sizes: Ints, start: int) -> np.ndarray:
 def steered(plan: Plan, cuts: Sequence[Cut], context: Context, stage: Any) -> Plan:
     """A stage's plan with some cuts. Blocks that it does not take are seen to after it."""
     own, cuts = plan.steered(cuts)
-    if cuts := [cut for cut in cuts if cut.blocked]:
-        layout = own.layout
-        if stage._traits_within(context).packed:
-            raise ValueError(
-                f"Documents cannot be blocked in the packs that reach {stage}. Let Pack lead "
-                "straight to GlobalBatch or its Mix, with any Shuffle or Repeat before it."
-            )
-        if layout.remainder == "drop":
-            raise ValueError(f"Rows cannot be blocked in the full batches that reach {stage}.")
-        is_dealt = layout.split and context.world_size > 1 and not (own.endless or layout.batched)
-        unblocked = (
-            _Redealt(own, cuts, context, stage) if is_dealt else _Unblocked(own, cuts, context)
+    cuts = [cut for cut in cuts if cut.blocked]
+    if not cuts:
+        return own
+    if stage._traits_within(context).packed:
+        raise ValueError(
+            f"Documents cannot be blocked in the packs that reach {stage}. Let Pack lead "
+            "straight to GlobalBatch or its Mix, with any Shuffle or Repeat before it."
         )
-        unblocked.order_key, unblocked.changeable = own.order_key, own.changeable
-        return unblocked
-    return own
+    if own.layout.remainder == "drop":
+        raise ValueError(f"Rows cannot be blocked in the full batches that reach {stage}.")
+    has_peers = own.layout.split and context.world_size > 1
+    unblocked: Plan
+    if has_peers and not own.endless and not own.layout.batched:
+        unblocked = _Redealt(own, cuts, context, stage)
+    else:
+        unblocked = _Unblocked(own, cuts, context)
+    unblocked.order_key = own.order_key
+    unblocked.changeable = own.changeable
+    return unblocked
 
 
 class Switched(Plan):
@@ -230,19 +233,21 @@ class _Redealt(Junction):
         return latest[key][context.rank]  # type: ignore[no-any-return]
 
     def _dealt(self) -> list[Ints]:
-        blocklist, tables = Blocklist.of(self._cuts), []
-        for rank in range(self._ranks):  # each row, and the item from which on it is blocked
+        """Each rank's rows, once the rest has been evened at every cut that takes some out."""
+        blocklist = Blocklist.of(self._cuts)
+        tables = []  # for each rank: its rows, and the item from which on each is blocked
+        for rank in range(self._ranks):
             items = span(0, self.branch(rank).size)
             places = blocklist.places(self.branch(rank).trace(items)) if len(items) else items
             tables.append(np.stack([items * self._ranks + rank, places]))
         for item in sorted({0 if cut.is_earlier else cut.item for cut in self._cuts}):
             rests = [table[:, item:] for table in tables]
             kept = [rest[:, rest[1] > item] for rest in rests]
-            if sum(each.size for each in kept) < sum(rest.size for rest in rests):
-                pairs = zip(
-                    tables, _evened(kept, [t.shape[1] >= item for t in tables]), strict=True
-                )
-                tables = [np.concatenate([table[:, :item], rest], axis=1) for table, rest in pairs]
+            if sum(each.size for each in kept) == sum(rest.size for rest in rests):
+                continue
+            is_going = [table.shape[1] >= item for table in tables]
+            for rank, rest in enumerate(_evened(kept, is_going)):
+                tables[rank] = np.concatenate([tables[rank][:, :item], rest], axis=1)
         return [table[0] for table in tables]
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import pickle
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 
-from pipeline.core import Pipeline
 from pipeline.epoch.resume import Position
+
+if TYPE_CHECKING:
+    from pipeline.core import Pipeline
 
 
 class Length(NamedTuple):
@@ -20,7 +22,7 @@ class Length(NamedTuple):
 
     def __call__(self) -> int:
         """The steps of the pass."""
-        return Pipeline._length(self.pipeline._schedule(*self.start.course))
+        return self.pipeline._length(self.pipeline._schedule(*self.start.course))
 
     def __reduce__(self) -> tuple[Any, ...]:
         schedule = self.pipeline._schedule(*self.start.course)
