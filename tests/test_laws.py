@@ -67,6 +67,7 @@ seeded = settings(
 )
 
 SMALL = {
+    "slight_share": 0.5,
     "piece_rows": 3,
     "cursor_bytes": 600,
     "segment_bytes": 700,

@@ -223,7 +223,8 @@ class CensusPlan(Plan):
 
     def _measure(self, positions: Ints) -> pa.Array:
         context, activity = self._context, self._context.activity
-        context.about_to_read(self.fact.python and not self._workers)
+        is_slight = self._is_slight()
+        context.about_to_read(self.fact.python and not self._workers and not is_slight)
         if self.peer is not None:
             activity.turn_to_peer(self.peer)
         activity.plans.add(self)
@@ -233,18 +234,35 @@ class CensusPlan(Plan):
                 f"To find its place, the resumed run measures the rows that {self.stage} has had "
                 "already. A function has changed, or EVENFEED_CACHE is not the earlier run's.",
             )
-        found = []
-        for run, (rows, facts) in self._made(positions):
-            found.append(facts)
-            if not context.peer:
-                self._kept.add(run, rows, facts, 2 * max(self._window, len(positions)))
-            if activity.progress is not None:
-                activity.progress.update(len(run))
-        facts = columns.concat(found)
-        self.upstream.record(self.fact.key, positions, facts)
+        facts = self._from_columns(positions) if is_slight else self._from_rows(positions)
         self._unsaved[context.rank] += len(positions)
         if self._unsaved.total() >= self._window * context.streams:
             self.save()
+        return facts
+
+    def _is_slight(self) -> bool:
+        """Whether whole row groups can be measured in passing, on any thread."""
+        is_safe = not self.fact.python or getattr(self.stage, "thread_safe", False)
+        return is_safe and all(source.is_slight(fact) for source, fact in self.sources)
+
+    def _from_columns(self, positions: Ints) -> pa.Array:
+        """Read only the columns that the fact is about. That is quicker than to keep the rows."""
+        wanted = source_positions(self.upstream, positions)
+        for source, fact in self.sources:
+            source.learn_groups(fact, wanted.get(source.shards, positions[:0]))
+        return self.upstream.facts(self.fact.key, positions)
+
+    def _from_rows(self, positions: Ints) -> pa.Array:
+        """Make the rows, and keep them until they are due."""
+        found = []
+        for run, (rows, facts) in self._made(positions):
+            found.append(facts)
+            if not self._context.peer:
+                self._kept.add(run, rows, facts, 2 * max(self._window, len(positions)))
+            if self._context.activity.progress is not None:
+                self._context.activity.progress.update(len(run))
+        facts = columns.concat(found)
+        self.upstream.record(self.fact.key, positions, facts)
         return facts
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow as pa
 
 from pipeline.census.agreed import AgreedFacts
@@ -16,7 +17,7 @@ from pipeline.scanning.shards import Shards
 from pipeline.storage.arrays import digest_of
 from pipeline.storage.fingerprint import digest
 from pipeline.util.distributed import Team
-from pipeline.util.integers import Ints
+from pipeline.util.integers import Ints, distinct, find, runs
 
 T = TypeVar("T")
 
@@ -88,13 +89,28 @@ class SourcePlan(Plan):
         wanted = dict.fromkeys(census.shards) if wanted is None else wanted
         take_census(self.shards, [(census, fact), *others], wanted, self._context)
 
+    def is_slight(self, fact: Fact) -> bool:
+        """Whether a fact is about a few small columns, as they are in the files."""
+        is_direct = len(fact.content_key) == 1 and fact.part is None
+        if not is_direct or not fact.columns or self._is_compared(fact.key):
+            return False
+        return self._context.once(
+            ("slight", fact.key), lambda: self.shards.are_slight(fact.columns or ())
+        )
+
+    def learn_groups(self, fact: Fact, positions: Ints) -> None:
+        """Measure all of the row groups that some rows are in."""
+        bounds = self.shards.group_bounds
+        numbers = distinct(find(bounds, positions)[0])
+        rows = runs(bounds[numbers], bounds[numbers + 1] - bounds[numbers])
+        if len(lacking := self._lacking(fact, rows)):
+            self._learn(fact, lacking)
+
     def sample_digest(self, fact: Fact, positions: Ints) -> str:
         """A hash of the facts of a few rows, which are measured if need be."""
-        unknown = self.census(fact.key).unknown(positions)
-        if unknown.any():
+        if len(lacking := self._lacking(fact, positions)):
             self._context.about_to_read(fact.python)
-            (found,) = measure_rows(self.shards, [fact], positions[unknown])
-            self.record(fact.key, positions[unknown], found)
+            self._learn(fact, lacking)
             self.census(fact.key).save()
         facts = self.facts(fact.key, positions)
         if facts.null_count == len(facts):  # the type of their nulls depends on what else is known
@@ -110,6 +126,12 @@ class SourcePlan(Plan):
 
     def notes(self) -> Mapping[str, int | str]:
         return self.shards.notes()
+
+    def _lacking(self, fact: Fact, positions: Ints) -> Ints:
+        return np.compress(self.census(fact.key).unknown(positions), positions)
+
+    def _learn(self, fact: Fact, positions: Ints) -> None:
+        self.record(fact.key, positions, measure_rows(self.shards, [fact], positions)[0])
 
     def _is_compared(self, key: Any) -> bool:
         return key in (self._context.saved_facts or ())

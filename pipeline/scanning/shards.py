@@ -132,6 +132,10 @@ class Shards(Root):
         first = span(0, self.count(1))
         return bool(fact.from_lengths and self.lengths_at(first, fact.from_lengths[0]) is not None)
 
+    def are_slight(self, names: Collection[str]) -> bool:
+        """Whether some columns of a row group cost next to nothing to read, beside its rows."""
+        return False
+
     def cursor(
         self, group: int, stop: threading.Event, names: Collection[str] | None = None
     ) -> Cursor:

@@ -36,6 +36,7 @@ class Sizes:
     written_block_rows: int = 8192  # in a row group that `write` makes
     written_part_rows: int = 1024  # the fewest in a part of it
     stored_length_ranks: int = 64  # from so many on, the number of steps is kept between runs
+    slight_share: float = 1 / 16  # of a row's bytes, up to which a fact's columns are read alone
     share_tolerance: float = 0.02  # by which a mix may miss a source's share of tokens
 
 

@@ -28,6 +28,7 @@ from pipeline.stage.source import BlockSource, Piece
 from pipeline.storage.files import File
 from pipeline.storage.fingerprint import digest
 from pipeline.util.integers import Ints, find, offsets, span
+from pipeline.util.sizes import SIZES
 from stages.files.footer_store import Footer
 from stages.files.footers import Format, decode_schema, is_damage
 from stages.files.foreign import BadFileError
@@ -37,6 +38,8 @@ _CONSTANT_ROWS = 2**16
 Fields = dict[str, Column]
 Types = Mapping[str, Any]
 """Each column's Arrow type, or None where its values come as Python objects."""
+
+_MOST_SLIGHT_ROWS = 2**20  # in a row group
 
 
 class Shard(NamedTuple):
@@ -69,6 +72,10 @@ class Files(BlockSource):
     def widest_row_bytes(self) -> int:
         """About how many bytes a row would take with all the columns that the files have."""
         return 0
+
+    def are_slight(self, names: Collection[str]) -> bool:
+        """See `Shards.are_slight`."""
+        return False
 
 
 class FileSet(Files):
@@ -119,6 +126,11 @@ class FileSet(Files):
 
     def widest_row_bytes(self) -> int:
         return self.row_bytes(None)
+
+    def are_slight(self, names: Collection[str]) -> bool:
+        if not self._kind.is_columnar or max(self.sizes(), default=0) > _MOST_SLIGHT_ROWS:
+            return False
+        return self.row_bytes(names) <= SIZES.slight_share * self.row_bytes(self.names)
 
     def row_bytes(self, names: Collection[str] | None) -> int:
         """About how many bytes a row takes in some columns, or in all of them."""

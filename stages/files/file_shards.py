@@ -44,6 +44,9 @@ class FileShards(SourceShards):
         from_paths = fact.columns and fact.columns <= self.files.constant_names
         return bool(from_paths and not fact.python) or super().is_quick_to_measure(fact)
 
+    def are_slight(self, names: Collection[str]) -> bool:
+        return self._is_built_in and self.files.are_slight(names)
+
     def notes(self) -> Mapping[str, int | str]:
         skipped = {"skipped": ", ".join(self.files.skipped)} if self.files.skipped else {}
         files = len(self.files.describe()["contents"])

@@ -36,6 +36,7 @@ class Format:
     all_partition_keys = True  # whether those that `columns` does not name become columns too
     may_have_no_bytes = False  # whether a file without any is one without rows, and no fault
     typed_when_empty = False  # writers often do not know the types when there are no rows
+    is_columnar = False  # whether a column can be read without the others
     indexed = False  # whether a footer takes a pass over the file, which ranks should share
     indexed_in_python = True  # whether that needs processes to use several cores
 

@@ -132,6 +132,7 @@ class _Parquet(Format):
 
     name = "Parquet"
     reader = "ReadParquet"
+    is_columnar = True
     key = "INT96 in microseconds"  # earlier footers have nanoseconds
 
     def __init__(self) -> None:

@@ -34,6 +34,7 @@ from stages import (
     ReadArrow,
     ReadParquet,
     Repeat,
+    Sample,
     Shuffle,
     Skip,
     SplitByNode,
@@ -419,3 +420,18 @@ def test_a_set_of_texts_has_the_key_that_each_members_pickle_gives(monkeypatch):
     quick = fingerprint(members)
     monkeypatch.setattr(_Describer, "_member", _Describer._nested)
     assert fingerprint(members) == quick
+
+
+def test_a_fact_about_a_small_column_is_taken_from_that_column_alone(write, monkeypatch, tmp_path):
+    folder = write(600, 300, group=50, text=lambda n: f"{n:400}", weight=lambda n: n % 3)
+
+    def first_batches():
+        rows = ReadParquet(folder) | Shuffle(window=64) | Repeat()
+        recipe = rows | Sample("weight") | Batch(4) | Take(30)
+        return [batch["id"] for batch in recipe]
+
+    with mock.patch.object(KeptRows, "add", side_effect=AssertionError):
+        from_columns = first_batches()
+    monkeypatch.setenv("EVENFEED_CACHE", str(tmp_path / "other"))
+    monkeypatch.setattr(SIZES, "slight_share", 0)
+    assert from_columns == first_batches()
