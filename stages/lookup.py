@@ -16,6 +16,7 @@ import xxhash
 from pipeline import Pipeline, RowError, Stage
 
 _ROWS, _HASHES, _PLACES = "rows.arrow", "hashes.npy", "places.npy"
+_BATCH_BYTES = 32 * 2**20
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -70,15 +71,10 @@ class Lookup(Stage):
 
     def store(self, rows: Iterator[pa.RecordBatch], folder: Path) -> None:
         """The keys and values as Arrow, and the rows' places in the order of their keys' hashes."""
-        hashes, writer, schema = [], None, None
-        for batch in rows:
-            if lacking := {self.key, self.value}.difference(batch.schema.names):
-                raise ValueError(f"{self}: its table has no column {lacking.pop()!r}.")
-            pairs = pa.record_batch({"key": _plain(batch[self.key]), "value": batch[self.value]})
-            pairs = pairs.filter(pairs["key"].is_valid()) if pairs["key"].null_count else pairs
-            schema = schema or pairs.schema
-            writer = writer or pa.ipc.new_stream(str(folder / _ROWS), schema)
-            writer.write_batch(pairs.cast(schema))
+        hashes, writer = [], None
+        for pairs in _joined(map(self._pairs, rows)):
+            writer = writer or pa.ipc.new_stream(str(folder / _ROWS), pairs.schema)
+            writer.write_batch(pairs)
             hashes.append(_hashed(pairs["key"]))
         if writer is None or not any(map(len, hashes)):
             raise ValueError(f"{self}: its table has no rows.")
@@ -90,6 +86,13 @@ class Lookup(Stage):
         for twice in np.flatnonzero(every[1:] == every[:-1]):
             key = _Table.at(folder).take(places[twice : twice + 1], "key")[0].as_py()
             raise ValueError(f"{self}: its table has the key {key!r} twice.")
+
+    def _pairs(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """The key and the value of each row that has a key."""
+        if lacking := {self.key, self.value}.difference(rows.schema.names):
+            raise ValueError(f"{self}: its table has no column {lacking.pop()!r}.")
+        pairs = pa.record_batch({"key": _plain(rows[self.key]), "value": rows[self.value]})
+        return pairs.filter(pairs["key"].is_valid()) if pairs["key"].null_count else pairs
 
     def transform(self, rows: pa.RecordBatch, folder: Path) -> pa.RecordBatch:
         """The values for each column of keys."""
@@ -150,10 +153,29 @@ class _Table(NamedTuple):
         for batch, start, run in zip(self.batches, self.starts, runs[1:], strict=True):
             if len(run):
                 parts.append(batch[name].take(run - start))
-        return pa.concat_arrays(parts).take(np.argsort(order))
+        ascending = pa.concat_arrays(parts)
+        parts.clear()  # or the values would be in memory three times
+        back = np.empty_like(order)
+        back[order] = np.arange(len(order))
+        return ascending.take(back)
 
 
 _opened = functools.lru_cache(8)(_Table.at)
+
+
+def _joined(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """A few large batches with the first one's types. A lookup makes one call for each."""
+    waiting, size, schema = [], 0, None
+    for batch in batches:
+        schema = schema or batch.schema
+        waiting.append(batch.cast(schema))
+        size += batch.nbytes
+        # Each batch of a dictionary has its own values, which may not all fit one's indices.
+        if size > _BATCH_BYTES or "dictionary" in str(schema):
+            yield pa.concat_batches(waiting)
+            waiting, size = [], 0
+    if waiting:
+        yield pa.concat_batches(waiting)
 
 
 def _plain(keys: pa.Array) -> pa.Array:
