@@ -133,13 +133,18 @@ def preview(stages: Sequence[Any], context: Context) -> Explanation:
 def _waits(schedule: Schedule) -> str | None:
     """Why the first step has to wait for a whole census, if it has."""
     traits = schedule.traits
+    for plan in ancestry(schedule.plan):
+        if plan.waits:
+            return plan.waits
     if traits.runs_of and not traits.waits and schedule.streams > 1:
-        return f"{traits.runs_of} needs the count of the stages before it. Put it before them"
+        remedy = traits.remedy("Put it before them")
+        return f"{traits.runs_of} needs the count of the stages before it.{remedy}"
     counts_alone = traits.updating or schedule.context.world_size == 1
     if traits.waits or not traits.counted or traits.quota or counts_alone:
         return traits.waits
     name = type(traits.counted).__name__
-    return f"ranks keep step by the count of {name}. Put Repeat() before {name}, and Take last"
+    remedy = traits.remedy(f"Put Repeat() before {name}, and Take last")
+    return f"ranks keep step by the count of {name}.{remedy}"
 
 
 def _shared_streams(schedule: Schedule) -> list[str]:
@@ -156,7 +161,7 @@ def _start(schedule: Schedule) -> list[str]:
     if not schedule.censuses and not schedule.traits.waits:
         return []
     if why := _waits(schedule):
-        return [f"It starts after a whole census, unless that is stored: {why} to start at once."]
+        return [f"It starts after a whole census, unless that is stored: {why}"]
     common = next((census for census in schedule.censuses if census.common), None)
     if common and schedule.context.world_size > 1:
         return [

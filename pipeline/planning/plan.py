@@ -149,6 +149,9 @@ class Plan:
     repeats = False
     """Whether the plan goes through its upstream several times."""
 
+    waits: str | None = None
+    """Why it has turned out to need a whole census before its first item, if it has."""
+
     shards: Any = None
     """In the plan of a source, that source's `Shards`."""
 

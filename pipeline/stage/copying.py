@@ -146,6 +146,7 @@ class _Copies(Selection):
         return from_census(census.values(window_items(census, self._window, number)))
 
     def _totals_at(self, number: int) -> list[Totals]:
+        self.waits = f"{type(self._stage).__name__} needs the totals of all rows."
         befores, total = self._running_totals
         return [befores[number], total]
 

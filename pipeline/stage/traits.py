@@ -124,7 +124,17 @@ class Traits(Record):
         if not self.counted or self.waits:
             return self
         name, other = type(stage).__name__, type(self.counted).__name__
-        return self.but(waits=f"{name} needs the count of {other}. Put {name} before {other}")
+        remedy = self.remedy(f"Put {name} before {other}")
+        return self.but(waits=f"{name} needs the count of {other}.{remedy}")
+
+    def remedy(self, advice: str) -> str:
+        """Some advice to reorder rows before the counted stage, unless that stage would refuse."""
+        try:
+            if self.counted:
+                self.counted._traits(Traits(changed=advice, reordered=advice))
+        except ValueError:
+            return ""
+        return f" {advice} to start at once."
 
 
 def _stays_in_place(node: nodes.Node) -> bool:

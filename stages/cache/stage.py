@@ -68,7 +68,7 @@ class Cache(Stage):
         for stage, why in reasons:
             if stage:
                 self._refuse(stage, why, "before")
-        waits = upstream.waits or "Cache is written first. Leave Cache out"
+        waits = upstream.waits or "Cache is written first. Leave Cache out to start at once."
         kept = {name: getattr(upstream, name) for name in ("packed", "labelled", "multiplied")}
         return Traits(waits=waits).but(**kept)
 

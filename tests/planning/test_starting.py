@@ -17,11 +17,15 @@ from stages import (
     BatchByTokens,
     Filter,
     FlatMap,
+    Generate,
+    GlobalBatch,
     Map,
     Mix,
+    Neighbours,
     Pack,
     ReadParquet,
     Repeat,
+    Sample,
     Shuffle,
     SplitByNode,
     Take,
@@ -113,6 +117,16 @@ def test_explain_says_whether_a_recipe_starts_at_once(documents):
     endless, finite = (documents(0, 2, each) | Pack(16) | Batch(4) for each in (True, False))
     assert "It starts at once" in str((endless | Take(3)).explain())
     assert "Put Repeat() before Pack, and Take last" in str(finite.explain())
+
+
+def test_explain_advises_no_order_that_would_be_refused(write):
+    rows = ReadParquet(write(20))
+    for stage in (Neighbours({"id": [1]}, edge="drop"), Generate(lambda rows: rows)):
+        for later in (Shuffle(), SplitByNode(0, 2)):
+            advice = (rows | stage | later).explain().data["advice"][-1]
+            assert "after a whole census" in advice and "Put" not in advice
+    balanced = rows | Shuffle() | Sample(balance="id") | GlobalBatch(4)
+    assert str(balanced.explain()).endswith("Sample needs the totals of all rows.")
 
 
 def test_a_window_of_many_passes_is_measured_in_the_first_few(write, log):
