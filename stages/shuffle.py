@@ -129,7 +129,10 @@ class Shuffle(Stage):
             return context.upstream_with(seed=seed, lanes=lanes)
         snaps = laning.snaps(upstream.layout, context)
         if context.handed.share and not shape.is_lazy:
-            upstream = EqualRun(_Lanes(upstream, 1, seed, context, 1), *context.handed.share)
+            in_order = _Lanes(upstream, 1, seed, context, 1)
+            if not context.saved_facts:  # those would have other totals
+                in_order.memo = context.recent("blocks", 4)(_memo_for, seed)
+            upstream = EqualRun(in_order, *context.handed.share)
         return _Lanes(upstream, window, seed, context, laning.most, snaps)
 
     def _why_unsteady(self, layout: Layout, rows: int) -> str | None:
@@ -235,7 +238,7 @@ class _Lanes(_Tabulated):
         super().__init__(upstream, table_items, seed, context.recent("lanes", 8))
         self._shuffled, self._most_lanes, self._parts = window, most, context.window_parts
         self._snap = snap
-        self._block_totals: dict[Any, Any] = {}
+        self.memo: dict[Any, Any] = {}  # the arrays that have an entry for each block
 
     def pick(self, items: Ints) -> Ints:
         return items if self._blocks is None else super().pick(items)
@@ -263,29 +266,27 @@ class _Lanes(_Tabulated):
     def totals(self, key: Any, items: Ints) -> Ints | None:
         if self._cuts is None or ((items == 0) | (items == self.size)).all():
             return self.upstream.totals(key, items)
-        if key not in self._block_totals:
+        if ("lanes", key) not in self.memo:
             edges = self.upstream.totals(key, self._cuts)
             if edges is None:
                 return None
             first, last = edges[self._order], edges[self._order + 1]
             before = np.cumsum(last - first, axis=0) - (last - first)
-            self._block_totals[key] = before - first
-            self._block_totals[key, "lanes"] = self._totals_in_order(key, self._lanes[0]).sum(
-                axis=0
-            )
+            self.memo["blocks", key] = before - first
+            self.memo["lanes", key] = self._totals_in_order(key, self._lanes[0]).sum(axis=0)
         # Each lane has given a prefix of its rows.
         (firsts, lengths), (place, lane) = self._lanes, self._turns(items)
         given = place[:, None] + (span(0, len(firsts)) < lane[:, None])
         reached = firsts + np.minimum(given, lengths)
         totals = self._totals_in_order(key, reached.ravel()).reshape(len(items), -1, 2).sum(axis=1)
-        return np.asarray(totals - self._block_totals[key, "lanes"])
+        return np.asarray(totals - self.memo["lanes", key])
 
     def _totals_in_order(self, key: Any, places: Ints) -> Any:
         """The totals before some places in the blocks as they are laid end to end."""
         assert self._blocks is not None
         starts, bounds = self._blocks
         block, within = find(bounds[:-1], places)
-        return self._block_totals[key][block] + self.upstream.totals(key, starts[block] + within)
+        return self.memo["blocks", key][block] + self.upstream.totals(key, starts[block] + within)
 
     def _turns(self, items: Ints) -> tuple[Ints, Ints]:
         """Each item's place in its lane, and that lane."""
@@ -351,16 +352,31 @@ class _Lanes(_Tabulated):
         """Where each block starts upstream, and here. None if lanes are of no use."""
         if self._cuts is None:
             return None
-        return self._cuts[self._order], offsets(np.diff(self._cuts)[self._order])
+        if "blocks" not in self.memo:
+            sizes = np.diff(self._cuts)[self._order]
+            self.memo["blocks"] = self._cuts[self._order], offsets(sizes)
+        starts, bounds = self.memo["blocks"]
+        return starts, bounds
 
     @lazy
     def _cuts(self) -> Ints | None:
-        return self.upstream.seek_points() if self._shuffled < self.size < ENDLESS else None
+        if "cuts" not in self.memo:
+            has_windows = self._shuffled < self.size < ENDLESS
+            self.memo["cuts"] = self.upstream.seek_points() if has_windows else None
+        cuts: Ints | None = self.memo["cuts"]
+        return cuts
 
     @lazy
     def _order(self) -> Ints:
         assert self._cuts is not None
-        return generator("blocks", *self._seed).permutation(len(self._cuts) - 1)
+        if "order" not in self.memo:
+            self.memo["order"] = generator("blocks", *self._seed).permutation(len(self._cuts) - 1)
+        return np.asarray(self.memo["order"])
+
+
+def _memo_for(seed: Seed) -> dict[Any, Any]:
+    """All ranks share one, since each of a thousand may have a million blocks to permute."""
+    return {}
 
 
 class _Permuted(_Tabulated):

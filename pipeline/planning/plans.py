@@ -25,7 +25,7 @@ from pipeline.planning.plan import (
     Work,
     in_parts,
 )
-from pipeline.util.integers import ENDLESS, Ints, capped, groups, span
+from pipeline.util.integers import ENDLESS, Ints, capped, distinct, groups, span
 from pipeline.util.memo import lazy
 
 
@@ -167,6 +167,13 @@ class Slice(Selection):
 
     def outputs_before(self, items: Ints) -> Ints:
         return np.clip(-((self.bounds[0] - items) // self.step), 0, self.size)
+
+    def seek_points(self) -> Ints | None:
+        points = self.upstream.seek_points()
+        if points is None:
+            return None
+        first, stop = np.searchsorted(points, self.bounds)  # a rank's run has few of them
+        return distinct(np.append(self.outputs_before(points[first:stop]), [0, self.size]))
 
     def reach(self, stop: int) -> int:
         return self.bounds[0] + (stop - 1) * self.step + 1

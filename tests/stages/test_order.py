@@ -27,6 +27,7 @@ from stages import (
     Skip,
     SplitByNode,
     Take,
+    shuffle,
 )
 from tests import formats
 from tests.helpers import real, source
@@ -257,6 +258,15 @@ def test_lanes_begin_where_long_blocks_do(write, monkeypatch, world):
         (resumed := Loader(rows | SplitByNode(rank, 4))).load_state_dict(loader.state_dict())
         seen += real(resumed)
     assert sorted(seen) == list(range(97 * 53))
+
+
+def test_long_blocks_are_permuted_once_for_all_ranks(write, monkeypatch):
+    monkeypatch.setattr(SIZES, "long_block_bytes", 1)
+    rows = ReadParquet(write(640, group=10, input_ids=lambda n: [n] * (n % 3))) | Shuffle(window=32)
+    assert len(rows | Pack(7))
+    with mock.patch.object(shuffle, "generator", wraps=shuffle.generator) as drawn:
+        assert len(rows | SplitByNode(0, 4) | Pack(7) | Batch(2, "drop")) > 9
+    assert [call.args[0] for call in drawn.call_args_list].count("blocks") == 1
 
 
 def test_one_sorted_compressed_file_is_mixed(tmp_path):
