@@ -16,9 +16,11 @@ import numpy as np
 
 from pipeline.census.facts import CensusPlan, from_census
 from pipeline.planning.context import Context
+from pipeline.planning.handed import ends_in_shuffle
 from pipeline.planning.order import value_of
 from pipeline.planning.plan import Plan, RowFetcher, Work
 from pipeline.planning.plans import Selection, with_salted_copies
+from pipeline.planning.shape import Shape
 from pipeline.scanning.windows import Windowed, window_items
 from pipeline.stage.failures import blame
 from pipeline.util.integers import ENDLESS, Ints, PrefixSums, distinct, generator, groups, span
@@ -71,7 +73,10 @@ def copied(census: CensusPlan, stage: Any, context: Context) -> Plan:
 class _Copies(Selection):
     def __init__(self, census: CensusPlan, stage: Any, window: int, context: Context) -> None:
         self._is_shuffled = bool(stage._upstream_traits(context).shuffled)
-        super().__init__(Windowed(census, window, context) if self._is_shuffled else census)
+        # Straight after a shuffle, these windows are in memory already.
+        is_held = census.layout.shuffled_rows == window and ends_in_shuffle(Shape(context.upstream))
+        needs_window = self._is_shuffled and not is_held
+        super().__init__(Windowed(census, window, context) if needs_window else census)
         self._census, self._stage, self._window, self._context = census, stage, window, context
         self._seeds = getattr(stage, "seed", 0), context.epoch, *context.passes, *context.names
         self._rank = context.rank if self.layout.split else 0
