@@ -44,7 +44,7 @@ HEADLINES = {
     "datasets streaming": "datasets streaming, Arrow format",
     "litdata": "litdata",
     "Grain": "Grain, no threads",
-    "Mosaic Streaming": "Mosaic Streaming, 2 workers",
+    "Mosaic Streaming": "Mosaic Streaming",
 }
 
 

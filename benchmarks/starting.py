@@ -192,9 +192,11 @@ def warm(root: str) -> Iterator[list[str]]:
         label = f"Warm `len` after {name} ({large['seconds']:.3f} s) at ten times the rows"
         yield _at_most(label, large["seconds"] / small["seconds"], 2)
         yield _at_most("The same in ten times the files", many["seconds"] / small["seconds"], 2)
-    for name, resume in (("`len`", False), ("`len` and a resume at 90%", True)):
+    first = isolated(huge, False, EVENFEED_CACHE=root)["seconds"]
+    yield ["Rank of 1,024, 10 billion rows: the first `len`", f"{first:.2f} s"]
+    for name, resume in (("`len` again", False), ("`len` and a resume at 90%", True)):
         (result,) = _medians((huge, resume), EVENFEED_CACHE=root)
-        yield _at_most(f"Rank of 1,024, 10 billion rows: {name}", result["seconds"], 10, " s")
+        yield _at_most(f"Rank of 1,024, 10 billion rows: {name}", result["seconds"], 4, " s")
     memory = isolated(huge, True, memory=True, EVENFEED_CACHE=root)["memory"]
     yield _at_most("The same, peak memory", memory, 1000, " MB")
     early, late = _medians((late_pass, 1), (late_pass, 100), EVENFEED_CACHE=root)

@@ -50,7 +50,10 @@ def _tokenizer(name: str | None) -> Tokenizer:
 
 
 def _loaded(tokenizer: Any = None, **options: Any) -> Tokenize:
-    """A stage whose engine has been loaded, as the peers' tokenizers have."""
+    """A stage whose engine has been loaded, as the peers' tokenizers have.
+
+    Before `Pack` it has to be told `add_eos`, or the recipe would have a new stage in its place.
+    """
     stage = Tokenize(tokenizer or _tokenizer(None), **options)
     stage._setup.encoder.sequences(["a"], True)
     return stage
@@ -91,14 +94,14 @@ def packed() -> Result:
 
     It stops short of the end, where the loader would begin to load the next pass.
     """
-    rows = ReadParquet(TEXT) | Shuffle() | SplitByNode() | Repeat() | _loaded()
+    rows = ReadParquet(TEXT) | Shuffle() | SplitByNode() | Repeat() | _loaded(add_eos=True)
     recipe = rows | Pack(LENGTH) | Batch(8) | Collate(pad_id=0) | Take(int(_packs() * 0.85))
     return {"seconds": _timed(lambda: sum(1 for _ in Loader(recipe)))["seconds"] / 0.85}
 
 
 def census(engine: str) -> Result:
     """Every document's number of tokens."""
-    recipe = ReadParquet(TEXT) | _loaded(engine=engine) | Pack(LENGTH)
+    recipe = ReadParquet(TEXT) | _loaded(engine=engine, add_eos=True) | Pack(LENGTH)
     return _timed(lambda: len(recipe))
 
 
