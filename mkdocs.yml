@@ -13,7 +13,11 @@ nav:
       - guides/embeddings.md
       - guides/images-and-audio.md
       - guides/tables.md
+      - guides/rl.md
       - guides/scoring.md
+      - guides/cleaning.md
+      - guides/meshes.md
+      - guides/speed.md
       - from-datasets.md
   - Ideas:
       - ideas.md

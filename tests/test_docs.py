@@ -27,6 +27,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+def save_files(page, folder):
+    for name, code in re.findall(r'```python title="(.*?)"\n(.*?)```', page.read_text(), re.DOTALL):
+        (folder / name).write_text(code)
+
+
 @pytest.fixture
 def folder(tmp_path, tokenizer, monkeypatch):
     rows = [
@@ -70,13 +75,9 @@ def stand_in_for_the_hub(code, folder, tokenizer):
         pq.write_table(pa.Table.from_pylist(tiny_vlm.questions(20)), folder / "questions")
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(page, id=page.stem, marks=[pytest.mark.frameworks] * (page.stem != "README"))
-        for page in PAGES
-        if blocks(page, "python")
-    ],
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.stem
 )
 def test_the_code_runs(page, folder, tokenizer):
     code = "\n".join(blocks(page, "python"))
@@ -102,13 +103,22 @@ def test_the_pretraining_recipe_resumes_on_two_ranks_and_its_state_can_be_traced
 
 
 @pytest.mark.frameworks
-def test_the_tutorial_shows_what_its_commands_print(tmp_path):
-    page = ROOT / "docs/tutorial.md"
-    for name, code in re.findall(r'```python title="(.*?)"\n(.*?)```', page.read_text(), re.DOTALL):
-        (tmp_path / name).write_text(code)
+def test_the_ranks_of_a_mesh_share_rows_as_the_guide_says(folder):
+    save_files(ROOT / "docs/guides/meshes.md", folder)
+    launch = *TORCHRUN, "--nproc-per-node=4", "--log-dir=logs", "--redirects=1"
+    python(*launch, "mesh.py", cwd=folder, GLOO_SOCKET_IFNAME="lo")
+    logs = sorted(folder.glob("logs/**/stdout.log"))
+    a, b, c, d = (re.findall(r"\[.*", log.read_text()) for log in logs)
+    assert a == b != c == d
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize(("name", "commands"), [("README.md", 1), ("docs/tutorial.md", 6)])
+def test_a_page_shows_what_its_commands_print(tmp_path, name, commands):
+    save_files(page := ROOT / name, tmp_path)
     programs = {"python": [], "evenfeed": ["-m", "pipeline.cli"], "torchrun": TORCHRUN}
     steps = "".join(blocks(page, "console")).split("$ ")[1:]
-    assert len(steps) == 6
+    assert len(steps) == commands
     for command, _, shown in (step.partition("\n") for step in steps):
         program, *arguments = shlex.split(command)
         result = python(*programs[program], *arguments, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
