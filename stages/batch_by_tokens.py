@@ -29,7 +29,7 @@ _ROUNDING = 1e-6  # so that ten clips of 0.1 seconds fit in one, also as 32-bit 
 class BatchByTokens(Stage):
     """Batches whose rows, padded to their longest, have at most `max_tokens` tokens.
 
-    Ranks are evened by whole steps of filler.
+    To even the ranks, one with too few batches cuts its last ones into more.
 
     Args:
         column: It holds lists, or numbers that are the rows' lengths, such as a clip's seconds.

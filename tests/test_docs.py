@@ -128,9 +128,8 @@ def test_a_page_shows_what_its_commands_print(tmp_path, name, commands):
 def test_links_lead_somewhere_and_every_public_name_is_described():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", page.read_text()):
-            headings = re.findall(
-                r"^#+ `?([\w -]+)", (page.parent / target).read_text(), re.MULTILINE
-            )
+            text = (page.parent / target).read_text().replace("`", "")
+            headings = re.findall(r"^#+ ([\w -]+)", text, re.MULTILINE)
             assert not anchor or anchor in [
                 heading.lower().replace(" ", "-") for heading in headings
             ]

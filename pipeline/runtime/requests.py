@@ -61,11 +61,8 @@ def is_measuring_slowly(schedule: Schedule) -> bool:
 def request_size(schedule: Schedule) -> tuple[int, int]:
     """The most rows and bytes to fetch and make at a time."""
     traits, layout = schedule.traits, schedule.layout
-    rows = (
-        SIZES.request_rows
-        if traits.batched and not traits.tokenizing
-        else SIZES.costly_request_rows
-    )
+    is_costly = traits.tokenizing or traits.enlarging or not traits.batched
+    rows = SIZES.costly_request_rows if is_costly else SIZES.request_rows
     if layout.media:  # its pixels are many times what is fetched, so one batch is enough
         return 1, _SMALL_REQUEST_BYTES
     slow = traits.by_row or layout.python

@@ -159,6 +159,8 @@ class Stage(Options):
             upstream = upstream.but(reshuffled=(*upstream.reshuffled, self))
         if self._defines("transform"):
             upstream = upstream.running(self, safe, by_row=self._declared("columns_read") is None)
+        if self._defines("store"):
+            upstream = upstream.but(enlarging=self)
         if self._defines("copies"):
             upstream = self._counting(upstream).running(self, safe, by_row=False)
             upstream = upstream.but(multiplied=self, reshuffled=(*upstream.reshuffled, self))

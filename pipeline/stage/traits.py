@@ -23,6 +23,7 @@ class Traits(Record):
     updating: Cause = None  # the stage that makes updates, each a list of micro-batches
     collated: Cause = None
     tokenizing: Cause = None
+    enlarging: Cause = None  # a stage that adds values from a table, which no source's size shows
     labelled: Cause = None  # the `Tokenize` that gives labels, on completions or on turns
     packed: Cause = None  # the stage that puts several documents in one row of the model's input
     token_run: int | None = None  # the length of its packs, if they are plain runs of tokens
