@@ -23,6 +23,7 @@ from pipeline.planning.plans import Selection, with_salted_copies
 from pipeline.planning.shape import Shape
 from pipeline.scanning.windows import Windowed, window_items
 from pipeline.stage.failures import blame
+from pipeline.storage import reads
 from pipeline.util.integers import ENDLESS, Ints, PrefixSums, distinct, generator, groups, span
 from pipeline.util.memo import lazy
 
@@ -152,7 +153,8 @@ class _Copies(Selection):
 
     def _totals_at(self, number: int) -> list[Totals]:
         self.waits = f"{type(self._stage).__name__} needs the totals of all rows."
-        befores, total = self._running_totals
+        with reads.unwatched():  # this is called from within the stage's `copies`
+            befores, total = self._running_totals
         return [befores[number], total]
 
     @lazy
@@ -176,9 +178,9 @@ class _Copies(Selection):
         census, stage = self._census, self._stage
         if rank != self._rank:
             theirs, context = self._context.on_other_rank(rank), self._context
-            reads = stage._declared("columns_read")
+            columns = stage._declared("columns_read")
             context = context.but(rank=rank, peer=True)
-            census = stage._census(theirs, context, stage._measured, reads, stage)
+            census = stage._census(theirs, context, stage._measured, columns, stage)
         if census.size and not census.is_stored():
             census.complete()
         tally: Any = getattr(stage, "tally", lambda facts: {None: facts.sum()})

@@ -9,12 +9,13 @@ Files are seen through Python's audit hook, so those that compiled code opens by
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 import stat
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
@@ -79,6 +80,16 @@ def watch(stage: Any) -> Reads:
     return reads
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """A block of Evenfeed's own work inside a user's function. What it reads is no input."""
+    token = watched.set(None)
+    try:
+        yield
+    finally:
+        watched.reset(token)
+
+
 def merged(each: Iterable[Hashes]) -> dict[str, str]:
     """All of some reads, sorted by name. The files are left out if they are too many."""
     hashes = {name: value for one in each for name, value in list(one.items())}
@@ -98,9 +109,9 @@ def changed(hashes: Hashes, known: Hashes | None = None) -> list[str]:
     return [name for name in hashes if hashes[name] != (now.get(name) or hash_of(name))]
 
 
+@unwatched()
 def hash_of(name: str) -> str:
     """A hash of what a file or a variable holds now."""
-    token = watched.set(None)
     try:
         if name.startswith("$"):
             return digest([name, os.environ.get(name[1:])])[:16]
@@ -110,8 +121,6 @@ def hash_of(name: str) -> str:
         return digest(Path(name).read_bytes())[:16]
     except OSError:
         return _ABSENT
-    finally:
-        watched.reset(token)
 
 
 def _stamp(path: str) -> tuple[int, int, int] | None:

@@ -262,3 +262,15 @@ def test_rows_that_wait_are_not_read_again(write):
     with mock.patch.object(Shards, "cursor", autospec=True, side_effect=Shards.cursor) as opened:
         assert len(real(recipe)) == 900
     assert opened.call_count == 30
+
+
+def test_the_census_that_totals_come_from_is_no_input_of_the_stage(write, tmp_path):
+    folder = write(30, 30, kind=lambda n: n % 3)
+
+    def state():
+        loader = Loader(ReadParquet(folder) | Shuffle(window=8) | Sample(balance="kind") | Batch(4))
+        next(iter(loader))
+        return loader.state_dict()
+
+    cold, warm = state(), state()
+    assert cold == warm and str(tmp_path) not in str(warm)
