@@ -530,6 +530,7 @@ def check_updates(draw, write, source, cases, epoch, split, batched):
             undivided = [real_rows(update) for update in build(0, 1)]
     except ValueError as error:  # where a real rank would get filler, a virtual one is refused
         assume("has nothing to repeat on some" not in str(error))
+        assume(remainder != "drop" or "would drop every row" not in str(error))
         raise
     mix = source._shape().weave
     if not (mix and mix.holds_shares):

@@ -9,11 +9,11 @@ COLUMNS = {
 
 
 def uneven(data, size=2):
-    """Rank 1 ends in filler, and the length differs from one epoch to the next."""
+    """A rank ends in batches of filler alone, and the length differs from one epoch to the next."""
     rows = ReadParquet(data) | Shuffle(seed=2) | SplitByNode() | Filter(lambda row: row["id"] % 3)
     return (
         rows
-        | Batch(size)
+        | Batch(size, "pad")
         | Collate(pad_id=0, columns=["input_ids", "attention_mask", "label", "id"])
     )
 
