@@ -7,6 +7,7 @@ import datasets
 import pandas as pd
 import pytest
 import yaml
+from packaging.version import Version
 
 from stages import ReadHub
 from tests import formats
@@ -54,7 +55,11 @@ def test_the_values_are_those_of_load_dataset(tmp_path, form, seed):
         rows = [dict(zip(names, row, strict=True)) for row in zip(*columns.values(), strict=False)]
         save(folder / f"train-{number}.{form}", rows)
     if seed % 2 and form != "tar":
-        if "label" in names and form.endswith("sv") and datasets.__version__ < "5":
+        if (
+            "label" in names
+            and form.endswith("sv")
+            and Version(datasets.__version__) < Version("5.2")
+        ):
             pytest.skip("this version of datasets cannot read the names of classes from CSV")
         features = [{"name": name, "dtype": rng.choice(COLUMNS[name][1])} for name in names]
         card = yaml.safe_dump({"dataset_info": {"features": features}})
