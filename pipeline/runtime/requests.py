@@ -61,8 +61,11 @@ def is_measuring_slowly(schedule: Schedule) -> bool:
 def request_size(schedule: Schedule) -> tuple[int, int]:
     """The most rows and bytes to fetch and make at a time."""
     traits, layout = schedule.traits, schedule.layout
-    is_costly = traits.tokenizing or traits.enlarging or not traits.batched
-    rows = SIZES.costly_request_rows if is_costly else SIZES.request_rows
+    rows = SIZES.request_rows
+    if traits.tokenizing or not traits.batched:
+        rows = SIZES.costly_request_rows
+    elif traits.enlarging:
+        rows = ceil_div(rows, 4)
     if layout.media:  # its pixels are many times what is fetched, so one batch is enough
         return 1, _SMALL_REQUEST_BYTES
     slow = traits.by_row or layout.python
